@@ -1,0 +1,97 @@
+"""Time forward + backward under instep, torch's DDP and no synchronisation, taking turns.
+
+torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
+"""
+
+import argparse
+import copy
+import inspect
+import random
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
+import instep
+from models import MODELS
+
+TURN_SECONDS = 0.1
+
+
+def tuned_torch(module):
+    options = {"gradient_as_bucket_view": True, "bucket_cap_mb": 5}
+    if "batched_grad_copy" in inspect.signature(TorchDDP).parameters:
+        options["batched_grad_copy"] = True
+    return TorchDDP(module, **options)
+
+
+CONTENDERS = {
+    "no sync": lambda module: module,
+    "instep": instep.DistributedDataParallel,
+    "torch": TorchDDP,
+    "torch tuned": tuned_torch,
+}
+
+
+def seconds_per_step(model, batch, steps):
+    """On the slowest rank."""
+
+    def step():
+        model.zero_grad()
+        model(batch).square().mean().backward()
+
+    dist.barrier()
+    step()  # warms the caches, and lines the ranks up better than the barrier does
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    seconds = torch.tensor((time.perf_counter() - start) / steps, dtype=torch.float64)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def measure(make, rounds):
+    """Each contender's median."""
+    module, batch = make()
+    models = {name: wrap(copy.deepcopy(module)) for name, wrap in CONTENDERS.items()}
+    warm = {name: seconds_per_step(model, batch, 3) for name, model in models.items()}
+    steps = max(2, round(TURN_SECONDS / warm["torch"]))
+    times = {name: [] for name in models}
+    order = random.Random(0)  # the same on all ranks; nobody always follows the same neighbour
+    for _ in range(rounds):
+        for name in order.sample(list(models), len(models)):
+            times[name].append(seconds_per_step(models[name], batch, steps))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=21)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+    def row(*cells):
+        if dist.get_rank() == 0:
+            print("|", " | ".join(cells), "|", flush=True)
+
+    row("ms per step", *CONTENDERS, "speed-up over torch's better", "share of no-sync speed")
+    row(*["---"] * (len(CONTENDERS) + 3))
+    gains, shares = [], []
+    for name in options.models:
+        times = measure(MODELS[name], options.rounds)
+        gains.append(min(times["torch"], times["torch tuned"]) / times["instep"])
+        shares.append(min(times["no sync"] / times["instep"], 1))
+        cells = [f"{1e3 * seconds:.3g}" for seconds in times.values()]
+        row(name, *cells, f"{gains[-1]:.2f}x", f"{shares[-1]:.0%}")
+    gain, share = statistics.geometric_mean(gains), statistics.geometric_mean(shares)
+    row("geometric mean", *[""] * len(CONTENDERS), f"{gain:.2f}x", f"{share:.0%}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

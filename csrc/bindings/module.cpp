@@ -1,0 +1,105 @@
+#include "bindings/python.h"
+#include "kernels/kernels.h"
+#include "reducer/autograd.h"
+
+namespace instep {
+namespace {
+
+// The Python classes, which live as long as the process.
+struct ErrorClasses {
+  PyObject* error;
+  PyObject* mismatch;
+  PyObject* desync;
+  PyObject* peer_lost;
+} classes;
+
+// Texts may have been cut in the middle of a character, or come from a file name.
+py::str decode_text(const std::string& text) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+// Sets the Python twin of one of our errors, and rethrows anything else.
+void set_python_error(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyObject* type = classes.error;
+    if (dynamic_cast<const MismatchError*>(&error) != nullptr) type = classes.mismatch;
+    if (dynamic_cast<const DesyncError*>(&error) != nullptr) type = classes.desync;
+    if (dynamic_cast<const PeerLostError*>(&error) != nullptr) type = classes.peer_lost;
+    PyErr_SetObject(type, decode_text(error.what()).ptr());
+  }
+}
+
+void throw_as_python_error(const std::exception_ptr& thrown) {
+  const py::gil_scoped_acquire gil;
+  set_python_error(thrown);
+  throw py::error_already_set();
+}
+
+PyObject* add_error(py::module_& module, const std::string& name, PyObject* base, const char* doc) {
+  PyObject* type = PyErr_NewExceptionWithDoc(("instep." + name).c_str(), doc, base, nullptr);
+  module.add_object(name.c_str(), type);
+  return type;
+}
+
+}  // namespace
+
+WeakObject::~WeakObject() {
+  if (Py_IsInitialized() == 0) return;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  reference_.dec_ref();
+  PyGILState_Release(state);
+}
+
+py::object WeakObject::require() const {
+  py::object object = get();
+  if (object.is_none()) throw Error("the wrapper was dropped in the middle of a step.");
+  return object;
+}
+
+void PythonLogger::record(const Event& event) {
+  const py::gil_scoped_acquire gil;
+  try {
+    if (const py::object receiver = receiver_.get(); !receiver.is_none()) {
+      receiver.attr("_receive")(event.kind, decode_text(event.message), event.fields);
+    }
+  } catch (py::error_already_set& error) {
+    // Unwinding from here would leave the ranks out of step, so Ctrl-C is delivered again later.
+    if (error.matches(PyExc_KeyboardInterrupt)) {
+      PyErr_SetInterrupt();
+    } else {
+      error.discard_as_unraisable("instep.Logger");
+    }
+  }
+}
+
+void bind_errors_and_logger(py::module_& module) {
+  classes.error = add_error(module, "Error", PyExc_RuntimeError, "The base of instep's errors.");
+  classes.mismatch =
+      add_error(module, "MismatchError", classes.error, "Ranks do not hold the same model.");
+  classes.desync = add_error(module, "DesyncError", classes.error,
+                             "Ranks are alive but no longer doing the same thing.");
+  classes.peer_lost = add_error(module, "PeerLostError", classes.error,
+                                "A rank died, or did not arrive before the deadline.");
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+  py::register_local_exception_translator(
+      [](std::exception_ptr thrown) { set_python_error(thrown); });
+  set_translator(throw_as_python_error);
+
+  py::class_<PythonLogger, LoggerHandle>(module, "LoggerHandle")
+      .def(py::init<py::handle>())
+      .def("set_wants_steps", &PythonLogger::set_wants_steps);
+}
+
+}  // namespace instep
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("vector_level") = instep::kernels().name;
+  instep::bind_errors_and_logger(module);
+  instep::bind_functions(module);
+  instep::bind_connection(module);
+  instep::bind_reducer(module);
+  instep::bind_walks(module);
+}

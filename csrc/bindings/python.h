@@ -1,0 +1,70 @@
+// The rules for holding Python objects from the core, and core objects from Python.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include <memory>
+
+#include "log/logger.h"
+
+namespace instep {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// A weak reference that any thread may drop. The core never holds a Python object strongly: the
+// garbage collector could not see a cycle through it.
+class WeakObject {
+ public:
+  explicit WeakObject(py::handle object) : reference_(py::weakref(object).release()) {}
+  WeakObject(const WeakObject&) = delete;
+  WeakObject& operator=(const WeakObject&) = delete;
+  ~WeakObject();
+
+  // None once the object is gone. Needs the GIL.
+  py::object get() const { return reference_(); }
+  // Throws Error once the object is gone. Needs the GIL.
+  py::object require() const;
+
+ private:
+  const py::handle reference_;
+};
+
+// For objects whose destructor joins threads or waits for other ranks. It runs without the GIL,
+// which those threads may want, and not at all in a forked child, which has none of them.
+template <typename T, typename... Args>
+std::shared_ptr<T> make_guarded(Args&&... args) {
+  return {new T(std::forward<Args>(args)...), [maker = getpid()](T* object) {
+            if (getpid() != maker) return;
+            std::optional<py::gil_scoped_release> release;
+            if (PyGILState_Check() != 0) release.emplace();
+            delete object;
+          }};
+}
+
+// Hands events to `receiver._receive(kind, message, data)`.
+class PythonLogger final : public Logger {
+ public:
+  explicit PythonLogger(py::handle receiver) : receiver_(receiver) {}
+
+  void record(const Event& event) override;
+  bool wants_steps() const override { return wants_steps_; }
+  void set_wants_steps(bool wanted) { wants_steps_ = wanted; }
+
+ private:
+  const WeakObject receiver_;
+  std::atomic<bool> wants_steps_ = false;
+};
+using LoggerHandle = std::shared_ptr<PythonLogger>;
+
+// Each adds its part of the module.
+void bind_errors_and_logger(py::module_& module);
+void bind_functions(py::module_& module);
+void bind_connection(py::module_& module);
+void bind_reducer(py::module_& module);
+void bind_walks(py::module_& module);
+
+// The tensors that require grad in `object`, to a bounded depth, whatever holds them.
+std::vector<at::Tensor> find_outputs(py::handle object);
+
+}  // namespace instep

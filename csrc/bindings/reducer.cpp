@@ -1,0 +1,141 @@
+#include "reducer/reducer.h"
+
+#include "bindings/grad_bucket.h"
+#include "bindings/python.h"
+
+namespace instep {
+namespace {
+
+class PythonWrapper final : public Wrapper {
+ public:
+  explicit PythonWrapper(py::handle object) : object_(object) {}
+
+  std::shared_ptr<Channel> connect() override {
+    const py::gil_scoped_acquire gil;
+    return object_.require().attr("connect")().cast<std::shared_ptr<Channel>>();
+  }
+  void before_step() override { call("before_step"); }
+  void after_step() override { call("after_step"); }
+
+ private:
+  void call(const char* method) {
+    const py::gil_scoped_acquire gil;
+    object_.require().attr(method)();
+  }
+
+  const WeakObject object_;
+};
+
+class PythonHook final : public CommHook {
+ public:
+  explicit PythonHook(py::handle runner) : runner_(runner) {}
+
+  void start(const HookBucket& bucket) override {
+    const py::gil_scoped_acquire gil;
+    runner_.require().attr("start")(make_grad_bucket(bucket));
+  }
+
+  std::optional<at::Tensor> take(Seconds limit) override {
+    const py::gil_scoped_acquire gil;
+    return runner_.require().attr("take")(limit).cast<std::optional<at::Tensor>>();
+  }
+
+ private:
+  const WeakObject runner_;
+};
+
+using ParamTuples = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
+using BufferTuples = std::vector<std::pair<std::string, at::Tensor>>;
+
+bool set_params(Reducer& reducer, const ParamTuples& tuples) {
+  std::vector<ParamSpec> params;
+  params.reserve(tuples.size());
+  for (const auto& [name, tensor, expects_sparse, is_delayed] : tuples) {
+    params.push_back({{name, tensor}, expects_sparse, is_delayed});
+  }
+  return reducer.set_params(std::move(params));
+}
+
+void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
+  std::vector<NamedTensor> buffers;
+  buffers.reserve(tuples.size());
+  for (const auto& [name, tensor] : tuples) buffers.push_back({name, tensor});
+  reducer.set_buffers(std::move(buffers));
+}
+
+// As a tuple, which is quicker to cross into Python with than a bound class.
+using RangeTuple = std::pair<uint64_t, uint64_t>;
+
+RangeTuple begin_call(Reducer& reducer, bool syncs) {
+  const NodeRange range = reducer.begin_call(syncs);
+  return {range.thread, range.first};
+}
+
+void end_call(Reducer& reducer, RangeTuple started, py::handle output, bool syncs) {
+  const Tensors outputs = syncs ? find_outputs(output) : Tensors();
+  const py::gil_scoped_release release;
+  reducer.end_call({started.first, started.second, started.second}, outputs, syncs);
+}
+
+void expect_backward(Reducer& reducer, py::handle output) {
+  const Tensors outputs = find_outputs(output);
+  const py::gil_scoped_release release;
+  reducer.expect_backward(outputs);
+}
+
+std::pair<std::string, uint64_t> follow(Reducer& reducer, double weight, bool has_joined) {
+  const auto [purpose, code] = reducer.follow(weight, has_joined);
+  if (purpose == Purpose::kAnnounce) return {"announcement", code};
+  if (purpose == Purpose::kBuffers) return {"buffers", 0};
+  return {purpose == Purpose::kRest ? "rest" : "step", 0};
+}
+
+Fields stats(const Reducer& reducer) {
+  const Stats totals = reducer.stats();
+  return {{"steps", static_cast<int64_t>(totals.steps)},
+          {"compute_seconds", totals.compute},
+          {"communication_seconds", totals.communication},
+          {"waiting_seconds", totals.waiting},
+          {"bytes", static_cast<int64_t>(totals.bytes)},
+          {"buckets_started_early", static_cast<int64_t>(totals.buckets_started_early)},
+          {"unused_parameters", reducer.unused_names()}};
+}
+
+}  // namespace
+
+// The reducer's lock is always taken without the GIL, because its holder may call into Python.
+void bind_reducer(py::module_& module) {
+  py::class_<Reducer, std::shared_ptr<Reducer>>(module, "Reducer")
+      .def(py::init([](std::vector<size_t> limits, bool as_views, py::handle wrapper,
+                       const LoggerHandle& logger) {
+        return make_guarded<Reducer>(ReducerOptions{std::move(limits), as_views},
+                                     std::make_shared<PythonWrapper>(wrapper), Log(logger));
+      }))
+      .def("set_params", set_params, WithoutGil())
+      .def("set_buffers", set_buffers, WithoutGil())
+      .def("set_setting", &Reducer::set_setting, WithoutGil())
+      .def("set_comm_hook",
+           [](Reducer& reducer, py::handle runner) {
+             auto hook = std::make_shared<PythonHook>(runner);
+             const py::gil_scoped_release release;
+             reducer.set_comm_hook(std::move(hook));
+           })
+      .def("set_wire_dtype", &Reducer::set_wire_dtype, WithoutGil())
+      .def("set_drift_check", &Reducer::set_drift_check, WithoutGil())
+      .def("set_step_callbacks", &Reducer::set_step_callbacks, WithoutGil())
+      .def("set_weight", &Reducer::set_weight, WithoutGil())
+      .def("begin_call", begin_call, WithoutGil())
+      .def("end_call", end_call)
+      .def("expect_backward", expect_backward)
+      .def("share_state", &Reducer::share_state, WithoutGil())
+      .def("share_buffers", &Reducer::share_buffers, WithoutGil())
+      .def("audit", &Reducer::audit, WithoutGil())
+      .def("announce", &Reducer::announce, WithoutGil())
+      .def("rest", &Reducer::rest, WithoutGil())
+      .def("follow", follow, WithoutGil())
+      .def("stats", stats, WithoutGil())
+      .def("has_learnt_plan", &Reducer::has_learnt_plan, WithoutGil())
+      .def("is_stepping", &Reducer::is_stepping, WithoutGil());
+}
+
+}  // namespace instep

@@ -1,0 +1,124 @@
+// Walks over Python objects that happen on every forward, and would be too slow in Python.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "bindings/python.h"
+#include "kernels/digest.h"
+
+namespace instep {
+namespace {
+
+PyObject* module_class;  // torch.nn.Module
+
+// Hashes the names and identities of a module tree's parameters, and apart from them its buffers.
+// The reducer holds the tensors it was given, so a new one cannot reuse an old one's address.
+class Fingerprint {
+ public:
+  void visit(PyObject* module) {
+    if (module == Py_None || std::ranges::count(path_, module) > 0) return;
+    const auto attributes =
+        py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module, nullptr));
+    if (!attributes) throw py::error_already_set();
+    static PyObject* const parameters_key = PyUnicode_InternFromString("_parameters");
+    static PyObject* const buffers_key = PyUnicode_InternFromString("_buffers");
+    static PyObject* const modules_key = PyUnicode_InternFromString("_modules");
+
+    for_items(attributes, parameters_key, [this](uint64_t name, PyObject* tensor) {
+      params = mix(mix(params, name), reinterpret_cast<uintptr_t>(tensor));
+    });
+    for_items(attributes, buffers_key, [this](uint64_t name, PyObject* tensor) {
+      buffers = mix(mix(buffers, name), reinterpret_cast<uintptr_t>(tensor));
+    });
+    path_.push_back(module);
+    for_items(attributes, modules_key, [this](uint64_t name, PyObject* child) {
+      params = mix(params, name);
+      visit(child);
+    });
+    path_.pop_back();
+  }
+
+  uint64_t params = 0;
+  uint64_t buffers = 0;
+
+ private:
+  template <typename Visit>
+  static void for_items(const py::object& attributes, PyObject* key, Visit visit) {
+    auto items = py::reinterpret_borrow<py::object>(PyDict_GetItem(attributes.ptr(), key));
+    if (!items) return;
+    // TorchScript modules keep theirs in wrappers.
+    if (PyDict_Check(items.ptr()) == 0) items = py::dict(items.attr("items")());
+    PyObject* name = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(items.ptr(), &at, &name, &value) != 0;) {
+      visit(PyObject_Hash(name), value);
+    }
+  }
+
+  std::vector<PyObject*> path_;
+};
+
+// Searches breadth first through whatever the garbage collector can see into.
+class OutputSearch {
+ public:
+  std::vector<at::Tensor> run(PyObject* root) {
+    offer(root, this);
+    size_t level_end = queue_.size();
+    for (size_t next = 0, depth = 0; next < queue_.size() && depth < kDeepest; ++next) {
+      PyObject* object = queue_[next];
+      Py_TYPE(object)->tp_traverse(object, offer, this);
+      if (next + 1 == level_end) {
+        level_end = queue_.size();
+        ++depth;
+      }
+    }
+    return std::move(found_);
+  }
+
+ private:
+  static constexpr size_t kDeepest = 10;
+  static constexpr size_t kMostContainers = 512;
+  static constexpr size_t kMostObjects = 8192;
+
+  // These lead to the whole program.
+  static bool is_gateway(PyObject* object) {
+    return PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object) ||
+           PyCFunction_Check(object) || PyFrame_Check(object) ||
+           PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(module_class));
+  }
+
+  static int offer(PyObject* object, void* search) {
+    auto& self = *static_cast<OutputSearch*>(search);
+    if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
+      const at::Tensor& tensor = THPVariable_Unpack(object);
+      if (tensor.requires_grad()) self.found_.push_back(tensor);
+    } else if (PyObject_IS_GC(object) != 0 && !is_gateway(object) &&
+               self.queue_.size() < kMostContainers &&
+               std::ranges::count(self.queue_, object) == 0) {
+      self.queue_.push_back(object);
+    }
+    return ++self.seen_ > kMostObjects ? 1 : 0;  // 1 stops the traversal
+  }
+
+  // Borrowed: no Python code runs during the search, so nothing can be freed.
+  std::vector<PyObject*> queue_;
+  std::vector<at::Tensor> found_;
+  size_t seen_ = 0;
+};
+
+}  // namespace
+
+std::vector<at::Tensor> find_outputs(py::handle object) {
+  return OutputSearch().run(object.ptr());
+}
+
+void bind_walks(py::module_& module) {
+  module_class = py::object(py::module_::import("torch.nn").attr("Module")).release().ptr();
+  module.def("fingerprint", [](py::handle root) {
+    Fingerprint fingerprint;
+    fingerprint.visit(root.ptr());
+    return std::pair(fingerprint.params, fingerprint.buffers);
+  });
+}
+
+}  // namespace instep

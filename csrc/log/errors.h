@@ -1,0 +1,27 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace instep {
+
+// The base of every error that instep raises. Each class has a Python twin of the same name.
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Ranks do not hold the same model.
+struct MismatchError : Error {
+  using Error::Error;
+};
+
+// Ranks are alive but no longer doing the same thing.
+struct DesyncError : Error {
+  using Error::Error;
+};
+
+// A rank died, or did not arrive before the deadline.
+struct PeerLostError : Error {
+  using Error::Error;
+};
+
+}  // namespace instep

@@ -1,0 +1,97 @@
+// Everything that touches the autograd engine's internals, which differ between torch releases.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace instep {
+
+// Hears what a backward does. Calls come on the engine's threads, without the GIL.
+class BackwardListener {
+ public:
+  virtual ~BackwardListener() = default;
+
+  // The engine has reached a tensor given to `mark_output`.
+  virtual void on_output() = 0;
+  // Around the accumulation of `incoming`, which is defined, into a tapped parameter's gradient.
+  // `contested` says that another listener taps the same parameter.
+  virtual void before_gradient(size_t param) = 0;
+  virtual void after_gradient(size_t param, const at::Tensor& incoming, bool contested) = 0;
+
+  // After `call_at_end`, exactly one of these two. `at_once` asks not to wait for other ranks.
+  virtual void on_backward_end() = 0;
+  virtual void on_backward_failure(bool at_once) noexcept = 0;
+
+  // Listeners that end together are called in this order, which is the same on every rank.
+  virtual uint64_t serial() const = 0;
+};
+
+// Hooks on one parameter's gradient accumulator, for as long as this lives.
+class Tap {
+ public:
+  Tap(const at::Tensor& param, size_t index, const std::weak_ptr<BackwardListener>& listener);
+  Tap(const Tap&) = delete;
+  Tap& operator=(const Tap&) = delete;
+  ~Tap();
+
+  // Casting or moving a parameter gives it a new accumulator, and the old hooks fall silent.
+  bool is_current(const at::Tensor& param) const;
+
+ private:
+  struct Hooks;
+  std::unique_ptr<Hooks> hooks_;
+};
+
+// `output` requires grad. A mark on a computed tensor lasts as long as its graph. A leaf outlives
+// its graphs, so its mark lasts only while the returned token is held.
+std::shared_ptr<void> mark_output(const at::Tensor& output,
+                                  const std::weak_ptr<BackwardListener>& listener);
+
+// The autograd nodes that one thread made between two moments.
+struct NodeRange {
+  uint64_t thread = 0;
+  uint64_t first = 0;
+  uint64_t end = 0;
+
+  static NodeRange starting_now();
+  // Empty if called on another thread than the one that started it.
+  NodeRange ending_now() const;
+};
+
+// The graph task that the calling thread is running: one call of backward() or autograd.grad().
+namespace task {
+
+inline constexpr int kNone = -1;
+
+int id();
+// Whether it accumulates into every leaf it reaches: a backward() without `inputs=`.
+bool accumulates_everywhere();
+bool passes_through(std::span<const NodeRange> ranges);
+// Whether its graph holds a reentrant checkpoint, and so may reach a parameter more than once.
+bool may_reenter();
+// Runs `callback` when this task ends, unless it fails.
+void then(std::function<void()> callback);
+
+}  // namespace task
+
+// Calls `listener` when the outermost backward that this thread is in has ended or failed.
+void call_at_end(std::shared_ptr<BackwardListener> listener);
+
+// The engine turns any C++ exception from the end of a backward into a plain RuntimeError. The
+// bindings install a function that rethrows it in a form that passes through with its type.
+using Translator = void (*)(const std::exception_ptr&);
+void set_translator(Translator translator);
+[[noreturn]] void throw_through_engine(const std::exception_ptr& error);
+
+// Makes `outputs` the results of a function of `inputs` whose derivative is `backward`. Inputs may
+// be undefined.
+using Tensors = std::vector<at::Tensor>;
+void attach_backward(const Tensors& inputs, const Tensors& outputs,
+                     std::function<Tensors(Tensors)> backward);
+
+}  // namespace instep

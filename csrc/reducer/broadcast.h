@@ -1,0 +1,14 @@
+#pragma once
+
+#include "reducer/channel.h"
+
+namespace instep {
+
+// Gives every rank the root's values of `tensors`, which the ranks have found to match. It leaves
+// the version counters of dense tensors alone, so graphs that saved them stay valid. Completes all
+// of the transport's exchanges.
+void broadcast(Channel& channel, const Tensors& tensors, int root);
+
+Tensors buffers_of(const Replica& replica);
+
+}  // namespace instep

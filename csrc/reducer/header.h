@@ -1,0 +1,66 @@
+// Every exchange opens with a round of headers, from which all ranks draw the same conclusions.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "transport/shares.h"
+
+namespace instep {
+
+enum class Purpose : uint8_t {
+  kFollow,       // "whatever the others are doing": a rank that has joined, or skips a batch
+  kShareState,   // copy one rank's parameters and buffers to all
+  kBuffers,      // copy one rank's buffers before a forward
+  kBegin,        // a backward has begun
+  kEnd,          // it has ended
+  kRead,         // this rank's gradients have all been read
+  kSecondOrder,  // average the derivatives of averaged gradients
+  kAudit,        // compare all parameters' values
+  kAnnounce,     // under join(): a forward is coming
+  kRest,         // under join(): that forward gets no backward
+};
+
+struct Header {
+  enum Flag : uint8_t {
+    kWeighted = 1,    // `weight` was set by the user
+    kFailed = 2,      // kEnd: backward raised
+    kAllRead = 4,     // kEnd: all started buckets have been read, so `suspect` is final
+    kCandidate = 8,   // kShareState: this rank's state may be the one
+    kJoined = 16,     // kFollow: out of data
+    kUnchecked = 32,  // kEnd: `checksum` means nothing
+  };
+
+  Purpose purpose = Purpose::kFollow;
+  uint8_t flags = 0;
+  uint16_t unused = 0;
+  uint32_t started = 0;   // kEnd: buckets started
+  uint64_t model = 0;     // digest of parameters and settings
+  uint64_t buffers = 0;   // digest of the buffers, where they are to be copied
+  uint64_t detail = 0;    // kEnd: digest of the gradients' states; otherwise up to the purpose
+  uint64_t checksum = 0;  // kEnd: of a window of the parameters' values
+  double weight = 1;      // kBegin, kFollow
+  int64_t suspect = -1;   // kEnd, kRead: the first parameter whose gradient was not finite
+
+  bool has(Flag flag) const { return (flags & flag) != 0; }
+};
+static_assert(sizeof(Header) == 56, "with the mailbox's round number, one cache line");
+
+using Headers = std::vector<Header>;  // by rank
+
+bool all_equal(const Headers& headers, uint64_t Header::* field);
+
+// The first rank that does not just follow, or rank 0 if all do.
+int leader_of(const Headers& headers);
+
+// Whether all ranks mean the same exchange. If all follow, that is a step without gradients.
+bool have_one_purpose(const Headers& headers);
+
+// Says what each rank was about to do.
+std::string describe_purposes(const Headers& headers, uint64_t steps);
+
+// From the headers that open a step.
+Shares shares_of(const Headers& headers);
+
+}  // namespace instep

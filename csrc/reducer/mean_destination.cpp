@@ -1,0 +1,54 @@
+#include "reducer/destination.h"
+#include "reducer/flat_buckets.h"
+
+namespace instep {
+namespace {
+
+class InPlace : public Destination {
+ public:
+  bool takes_whole_buckets() const override { return false; }
+  void replan(const Plan&) override {}
+  void receive(Replica&, const Plan&, size_t) override {}
+
+  void start(Replica& replica, const Plan&, size_t, std::span<const size_t> members,
+             Means& means) override {
+    for (const size_t index : members) {
+      const Param& param = replica.params()[index];
+      means.add(param.grad(), param, index);
+    }
+    means.start();
+  }
+
+  void finish(Replica&, const Plan&, const States&, Waiter&) override {}
+};
+
+class InViews final : public InPlace {
+ public:
+  void replan(const Plan& plan) override { flat_.replan(plan); }
+
+  // At once, so that autograd's own tensor is freed before the next is made.
+  void receive(Replica& replica, const Plan& plan, size_t param) override {
+    flat_.load(replica, plan, param);
+  }
+
+  void start(Replica& replica, const Plan& plan, size_t bucket, std::span<const size_t> members,
+             Means& means) override {
+    for (const size_t index : members) {
+      flat_.load(replica, plan, index);
+      flat_.store(replica, index);
+    }
+    InPlace::start(replica, plan, bucket, members, means);
+  }
+
+ private:
+  FlatBuckets flat_{/*as_gradients=*/true};
+};
+
+}  // namespace
+
+std::unique_ptr<Destination> make_mean_destination(bool as_views) {
+  if (as_views) return std::make_unique<InViews>();
+  return std::make_unique<InPlace>();
+}
+
+}  // namespace instep

@@ -1,0 +1,49 @@
+#include "reducer/means.h"
+
+namespace instep {
+
+void fill_from(const at::Tensor& dense, const at::Tensor& gradient) {
+  if (!gradient.defined()) {
+    dense.zero_();
+  } else if (gradient.layout() == at::kStrided) {
+    dense.copy_(gradient);
+  } else {
+    dense.copy_(gradient.to_dense());
+  }
+}
+
+void Means::add(at::Tensor& gradient, const Param& param, size_t index) {
+  at::ScalarType dtype = param.grad_dtype();
+  if (!gradient.defined() || gradient.layout() != at::kStrided) {
+    at::Tensor dense = param.new_gradient(dtype);
+    fill_from(dense, gradient);
+    gradient = std::move(dense);
+  }
+  if (wire_dtype_ && !c10::isComplexType(dtype)) dtype = *wire_dtype_;
+  if (!number_of(dtype)) dtype = at::kFloat;  // the 8-bit formats
+
+  at::Tensor travelling = gradient;
+  if (gradient.scalar_type() != dtype || !param.is_laid_out(gradient)) {
+    travelling = param.new_gradient(dtype).copy_(gradient);
+    detours_.push_back({gradient, travelling});
+  }
+  if (!parcels_.empty() && (parcels_.back().tensor.scalar_type() != dtype ||
+                            parcels_.back().tensor.device() != travelling.device())) {
+    start();
+  }
+  bytes_ += travelling.nbytes();
+  parcels_.push_back({std::move(travelling), static_cast<int64_t>(index)});
+}
+
+void Means::start() {
+  if (parcels_.empty()) return;
+  std::vector<Parcel> parcels = std::exchange(parcels_, {});
+  if (channel_.size() > 1) channel_.transport().start_mean(std::move(parcels), shares_);
+}
+
+void Means::finish() {
+  channel_.transport().finish(channel_.vigil());
+  for (const Detour& detour : std::exchange(detours_, {})) detour.gradient.copy_(detour.temporary);
+}
+
+}  // namespace instep

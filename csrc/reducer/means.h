@@ -1,0 +1,45 @@
+#pragma once
+
+#include "reducer/channel.h"
+
+namespace instep {
+
+// Averages dense gradients where they lie. One that the transport cannot take as it is (another
+// layout or dtype, a lazy conjugate, a subclass) goes through a temporary. Not thread safe.
+class Means {
+ public:
+  // Real gradients travel as `wire_dtype` if there is one.
+  Means(Channel& channel, Shares shares, std::optional<at::ScalarType> wire_dtype)
+      : channel_(channel), shares_(std::move(shares)), wire_dtype_(wire_dtype) {}
+
+  const Shares& shares() const { return shares_; }
+  Channel& channel() const { return channel_; }
+  uint64_t bytes() const { return bytes_; }
+
+  // Adds a gradient of `param` to the next exchange. If it is undefined or sparse, it is first
+  // replaced by a dense one.
+  void add(at::Tensor& gradient, const Param& param, size_t index);
+  // Starts an exchange of what was added.
+  void start();
+  // Completes all of the transport's exchanges.
+  void finish();
+
+ private:
+  struct Detour {
+    at::Tensor gradient;
+    at::Tensor temporary;
+  };
+
+  Channel& channel_;
+  const Shares shares_;
+  const std::optional<at::ScalarType> wire_dtype_;
+
+  std::vector<Parcel> parcels_;
+  std::vector<Detour> detours_;
+  uint64_t bytes_ = 0;
+};
+
+// Fills `dense` from `gradient`, which may be undefined (zeros) or sparse.
+void fill_from(const at::Tensor& dense, const at::Tensor& gradient);
+
+}  // namespace instep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "plan/arrivals.h"
+#include "reducer/channel.h"
+
+namespace instep {
+
+// Keeps the plan, and improves it from the order in which gradients really arrive.
+//
+// The plan is a pure function of the replica and of turns that change only by agreement. So ranks
+// that hold the same model hold the same plan, whatever each did on its own in between.
+class Planner {
+ public:
+  Planner(std::vector<size_t> limits, Log log) : limits_(std::move(limits)), log_(std::move(log)) {}
+
+  const Plan& plan() const { return plan_; }
+  Arrivals& arrivals() { return arrivals_; }
+  bool has_learnt() const { return lessons_ > 0; }
+
+  // Plans anew. Returns whether the plan changed, and if so logs it.
+  bool replan(const Replica& replica);
+
+  // Counts a finished step. After steps 1, 2, 4, 8 and so on, and then every 1,024, all ranks pool
+  // their arrival orders and plan anew; with `only_once`, after the first alone. Returns whether
+  // the plan changed.
+  bool learn(Channel& channel, const Replica& replica, bool only_once);
+
+ private:
+  const std::vector<size_t> limits_;
+  const Log log_;
+
+  Plan plan_;
+  Arrivals arrivals_;
+  std::vector<Turn> turns_;
+  uint64_t steps_ = 0;
+  uint64_t lessons_ = 0;
+};
+
+}  // namespace instep

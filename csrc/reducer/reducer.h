@@ -1,0 +1,133 @@
+#pragma once
+
+#include <mutex>
+
+#include "reducer/step.h"
+#include "reducer/synced_calls.h"
+
+namespace instep {
+
+// What the reducer needs from the wrapper around it. Calls may come on the engine's threads.
+class Wrapper {
+ public:
+  virtual ~Wrapper() = default;
+  // Collective. Called once, when the reducer first has to communicate.
+  virtual std::shared_ptr<Channel> connect() = 0;
+  // Around each step that a backward makes, if `set_step_callbacks` asked for them. A step that
+  // fails gets no `after_step`.
+  virtual void before_step() = 0;
+  virtual void after_step() = 0;
+};
+
+struct ReducerOptions {
+  std::vector<size_t> bucket_limits;  // see assign_by_size
+  bool gradients_as_views = false;
+};
+
+// What a rank that follows found the others doing.
+struct Followed {
+  Purpose purpose;
+  uint64_t code;  // for an announcement: all announcers' codes, combined with "or"
+};
+
+// Keeps one replica in step with its twins: listens to autograd, and runs a Step for each backward
+// that synchronises. Create it with std::make_shared.
+//
+// Thread safe. Members marked collective must be called by all ranks. After a lost peer, an
+// interrupt or any other failure that leaves ranks out of step, those members throw at once.
+class Reducer final : public BackwardListener, public std::enable_shared_from_this<Reducer> {
+ public:
+  Reducer(const ReducerOptions& options, std::shared_ptr<Wrapper> wrapper, Log log);
+
+  // Returns false, and does nothing, while a step is running.
+  bool set_params(std::vector<ParamSpec> params);
+  void set_buffers(std::vector<NamedTensor> buffers);
+  // An option that must be the same on all ranks.
+  void set_setting(const std::string& name, const std::string& value);
+
+  void set_comm_hook(std::shared_ptr<CommHook> hook);
+  void set_wire_dtype(std::optional<at::ScalarType> dtype);
+  void set_drift_check(bool enabled);
+  void set_step_callbacks(bool enabled);
+  // This rank's weight in the next step's mean. Finite, and not negative.
+  void set_weight(double weight);
+
+  // Around a call on the module that records gradients. `syncs` in `begin_call` only makes a broken
+  // reducer refuse early.
+  NodeRange begin_call(bool syncs);
+  void end_call(NodeRange started, const Tensors& outputs, bool syncs);
+  // Makes the next backward synchronise, whatever call its graph came from.
+  void expect_backward(const Tensors& outputs);
+
+  // Collective. Checks that the models match, then copies the parameters and buffers of the highest
+  // rank that is a candidate, and returns that rank.
+  int share_state(bool is_candidate);
+  // Collective.
+  void share_buffers();
+  // Collective. Throws MismatchError unless all ranks' parameters hold the same bits.
+  void audit();
+  // Collective. Tell ranks that follow what comes next; the code is the caller's to define.
+  void announce(uint64_t code);
+  void rest();
+  // Collective. Takes part in the others' next exchange with no gradients of its own. In a step
+  // this rank has `weight`, and receives the mean.
+  Followed follow(double weight, bool has_joined);
+
+  Stats stats() const;
+  std::vector<std::string> unused_names() const;
+  bool has_learnt_plan() const;
+  bool is_stepping() const;
+
+  void on_output() override;
+  void before_gradient(size_t param) override;
+  void after_gradient(size_t param, const at::Tensor& incoming, bool contested) override;
+  void on_backward_end() override;
+  void on_backward_failure(bool at_once) noexcept override;
+  uint64_t serial() const override { return serial_; }
+
+ private:
+  Workshop workshop();
+  Header header_for(Purpose purpose) const;
+  void set_place(Place place);
+  void refresh();
+  void refuse_if_broken() const;
+  void begin_step();
+  void finish_step();
+  void forget_step();
+  void average_derivatives(const std::vector<size_t>& params, Tensors& derivatives, uint64_t step);
+  // Runs `exchange` on the channel; if it ends with ranks out of step, the reducer breaks.
+  void communicate(const std::function<void(Channel&)>& exchange);
+  void break_down(const std::exception_ptr& cause, const std::string& how);
+
+  const uint64_t serial_;
+  const bool gradients_as_views_;
+  const std::shared_ptr<Wrapper> wrapper_;
+  const Log log_;
+
+  // Guards all below. Recursive, because hooks, loggers and signal handlers call back in.
+  mutable std::recursive_mutex mutex_;
+  std::shared_ptr<Channel> channel_;
+  Replica replica_;
+  Planner planner_;
+  std::unique_ptr<Destination> destination_;
+  std::optional<at::ScalarType> wire_dtype_;
+  bool step_callbacks_ = false;
+  SyncedCalls calls_;
+  DriftCheck drift_;
+  RateLimit non_finite_;
+  Stats stats_;
+
+  // Of the step to come, or in progress.
+  std::optional<double> weight_;
+  std::optional<Seconds> call_started_;
+  StepRecord record_;
+  std::optional<Step> step_;
+  bool creates_graph_ = false;
+
+  // Shared with every live graph that differentiates averaged gradients.
+  const std::shared_ptr<const int> second_order_token_ = std::make_shared<const int>();
+  // Why the reducer refuses to go on, once it does.
+  std::optional<Verdict> breakdown_;
+};
+
+}  // namespace instep

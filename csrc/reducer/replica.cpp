@@ -1,0 +1,138 @@
+#include "reducer/replica.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <algorithm>
+
+#include "kernels/digest.h"
+#include "plan/tensors.h"
+
+namespace instep {
+namespace {
+
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense();
+}
+
+// The same on ranks whose tensors can be exchanged byte for byte.
+uint64_t mix_shape(uint64_t state, const at::Tensor& tensor) {
+  state = mix(state, static_cast<uint64_t>(tensor.scalar_type()));
+  state = mix(state, static_cast<uint64_t>(tensor.device().type()));
+  state = mix(state, static_cast<uint64_t>(tensor.layout()));
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const bool has_strides = tensor.layout() == at::kStrided && tensor.numel() > 0;
+  const c10::IntArrayRef strides = has_strides ? tensor.strides() : sizes;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    state = mix(mix(state, sizes[dim]), sizes[dim] == 1 ? 0 : strides[dim]);
+  }
+  return mix(state, sizes.size());
+}
+
+uint64_t form_of(const at::Tensor& tensor) {
+  return mix_shape(mix(tensor.requires_grad() ? 1 : 2, tensor.device().index()), tensor);
+}
+
+}  // namespace
+
+bool is_plain_block(const at::Tensor& tensor) {
+  return is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
+         !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python);
+}
+
+at::ScalarType Param::grad_dtype() const {
+  return tensor.grad_dtype().value_or(tensor.scalar_type());
+}
+
+at::Tensor Param::new_gradient(at::ScalarType dtype) const {
+  const auto options = at::TensorOptions(tensor.device()).dtype(dtype);
+  return is_dense(tensor) ? at::empty_strided(tensor.sizes(), tensor.strides(), options)
+                          : at::empty(tensor.sizes(), options);
+}
+
+bool Param::is_laid_out(const at::Tensor& gradient) const {
+  if (!is_plain_block(gradient) || gradient.sizes() != tensor.sizes()) return false;
+  if (!is_dense(tensor) || tensor.is_contiguous()) return gradient.is_contiguous();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) != 1 && tensor.stride(dim) != gradient.stride(dim)) return false;
+  }
+  return true;
+}
+
+void Replica::set_params(std::vector<ParamSpec> specs) {
+  std::vector<Param> params(specs.size());
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const bool is_kept = i < params_.size() && params_[i].tensor.is_same(specs[i].tensor);
+    if (is_kept) params[i] = std::move(params_[i]);
+    static_cast<ParamSpec&>(params[i]) = std::move(specs[i]);
+    if (!is_kept) params[i].is_fresh = params[i].grad().defined();
+  }
+  params_ = std::move(params);
+  is_stale_ = true;
+}
+
+void Replica::set_setting(const std::string& name, const std::string& value) {
+  std::erase_if(settings_, [&](const Setting& setting) { return setting.name == name; });
+  settings_.push_back({name, value});
+  std::ranges::sort(settings_, {}, &Setting::name);
+  is_stale_ = true;
+}
+
+bool Replica::refresh(const std::weak_ptr<BackwardListener>& listener) {
+  bool changed = std::exchange(is_stale_, false);
+  may_thaw_ = false;
+  for (size_t i = 0; i < params_.size(); ++i) {
+    Param& param = params_[i];
+    const uint64_t form = form_of(param.tensor);
+    changed |= std::exchange(param.form, form) != form;
+    param.is_trainable = param.tensor.requires_grad();
+    if (!param.is_trainable) {
+      may_thaw_ |= param.tap != nullptr;
+    } else if (!param.tap || !param.tap->is_current(param.tensor)) {
+      param.tap = std::make_unique<Tap>(param.tensor, i, listener);
+    }
+  }
+  if (changed) {
+    Manifest model = manifest();
+    model.buffers.clear();
+    model_digest_ = digest(model);
+  }
+  return changed;
+}
+
+std::vector<Item> Replica::trainable_items() const {
+  std::vector<Item> items;
+  for (size_t i = 0; i < params_.size(); ++i) {
+    const Param& param = params_[i];
+    if (!param.is_trainable) continue;
+    const at::ScalarType dtype = param.grad_dtype();
+    items.push_back({i, param.tensor.numel() * c10::elementSize(dtype),
+                     kind_of(dtype, param.tensor.device()), param.expects_sparse});
+  }
+  return items;
+}
+
+Manifest Replica::manifest() const {
+  Manifest manifest{{}, {}, settings_};
+  for (const Param& param : params_) {
+    TensorEntry& entry = manifest.params.emplace_back(describe(param));
+    if (param.is_trainable && param.grad_dtype() != param.tensor.scalar_type()) {
+      entry.dtype += cat(" with ", c10::getDtypeNames(param.grad_dtype()).first, " gradients");
+    }
+    if (param.expects_sparse) entry.layout += " with sparse gradients";
+  }
+  for (const NamedTensor& buffer : buffers_) {
+    // A buffer that was assigned a computed value requires grad, which is no difference that
+    // matters.
+    manifest.buffers.emplace_back(describe(buffer)).requires_grad = false;
+  }
+  return manifest;
+}
+
+uint64_t Replica::buffer_digest() const {
+  uint64_t state = 0;
+  for (const NamedTensor& buffer : buffers_) state = mix_shape(state, buffer.tensor);
+  return state;
+}
+
+}  // namespace instep

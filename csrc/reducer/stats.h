@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "log/clock.h"
+#include "log/logger.h"
+
+namespace instep {
+
+// One step on one rank. Moments are on the host's monotonic clock. On an accelerator they are the
+// host's view: when work was queued, not when it ran.
+struct StepRecord {
+  Seconds start = 0;  // of its first forward
+  Seconds backward_start = 0;
+  Seconds backward_end = 0;  // autograd is done on this rank
+  Seconds agreed = 0;        // and on all others; nearly the same instant everywhere
+  Seconds end = 0;
+  Seconds compute = 0;        // in the wrapper's forwards, and in the synchronising backward
+  Seconds communication = 0;  // moving data instead of computing
+  Seconds waiting = 0;        // for other ranks to arrive
+  Seconds buffer_time = 0;    // the part of `communication` spent before forwards
+  uint64_t bytes = 0;         // of dense gradients averaged
+  std::vector<double> bucket_starts;
+  std::vector<size_t> unused;  // trainable parameters that got no gradient on this rank
+};
+
+struct Stats {
+  uint64_t steps = 0;
+  Seconds compute = 0;
+  Seconds communication = 0;
+  Seconds waiting = 0;
+  uint64_t bytes = 0;
+  uint64_t buckets_started_early = 0;  // before backward ended
+  std::vector<size_t> unused;          // in the last step
+
+  void add(const StepRecord& record);
+};
+
+Event describe_step(uint64_t number, const StepRecord& record);
+
+}  // namespace instep

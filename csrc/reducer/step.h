@@ -1,0 +1,99 @@
+// One synchronising backward, from its first gradient to the averaged result.
+//
+//   Begin   Posted when backward starts, and polled. Once all ranks' headers agree, full buckets
+//           start in the plan's order. Nothing waits for a peer.
+//   End     Posted when the outermost backward ends. It says how many buckets this rank started,
+//           and sums up the state of its gradients. All ranks catch up with the furthest, then
+//           average whatever else is fresh on any of them.
+//   Read    Says whose gradients were not finite, unless End could.
+#pragma once
+
+#include <map>
+
+#include "reducer/destination.h"
+#include "reducer/health.h"
+#include "reducer/planner.h"
+#include "reducer/stats.h"
+
+namespace instep {
+
+// What a step works with. All of it outlives the step.
+struct Workshop {
+  Replica& replica;
+  Planner& planner;
+  Destination& destination;
+  DriftCheck& drift;
+  RateLimit& non_finite;
+  StepRecord& record;
+  std::optional<at::ScalarType> wire_dtype;
+};
+
+// Another rank's backward raised. The step was closed in good order, so the next one can run.
+struct FailedStepError : DesyncError {
+  using DesyncError::DesyncError;
+};
+
+// Not thread safe.
+class Step {
+ public:
+  // `opening` is this rank's Begin or Follow header. With no `channel`, nothing is posted or
+  // started before `finish`.
+  Step(Workshop workshop, Header opening, Channel* channel);
+  // For a rank that follows, and already has all ranks' openings.
+  Step(Workshop workshop, Channel& channel, Headers openings);
+
+  void before_gradient(size_t param);
+  // `may_leave` says that the gradient may be exchanged before backward ends.
+  void after_gradient(size_t param, bool may_leave);
+
+  // Leaves the averaged gradients in place, and the root's buffers. Throws MismatchError or
+  // FailedStepError with the channel in good order; after any other exception, call `abandon`.
+  void finish(Channel& channel);
+  // Backward raised here. Completes the buckets that any rank has started, so that the ranks'
+  // gradients still add up to what they did.
+  void fail(Channel& channel);
+  // Makes sure that no gradient is written again, without the other ranks' help.
+  void abandon();
+
+  // After `finish`.
+  const States& states() const { return states_; }
+  double share() const { return means_->shares().of(channel_->rank()); }
+
+ private:
+  enum class Phase : uint8_t {
+    kHeld,      // Begin has not been posted
+    kOpening,   // posted
+    kDisputed,  // collected, and in need of settling
+    kRunning,   // agreed; buckets may start
+  };
+
+  const Plan& plan() const { return shop_.planner.plan(); }
+  void pump();
+  void run();
+  void start_bucket(std::span<const size_t> members);
+  void open(Channel& channel);
+  void take_back_gradients();
+  void drop_own_contribution();
+  Headers close(bool failed);
+  void start_the_rest();
+  void check_values(Headers endings, bool has_started_more);
+  void complete();
+  void copy_buffers(const Headers& endings);
+
+  const Workshop shop_;
+  const Header opening_;
+
+  Phase phase_ = Phase::kHeld;
+  Channel* channel_ = nullptr;
+  Headers openings_;
+  std::optional<Means> means_;  // from kRunning on
+  size_t started_ = 0;          // buckets
+  // A gradient that arrives after its bucket has left must not be added to memory in flight. During
+  // backward this holds the gradients in flight, so that autograd starts afresh; after it, the late
+  // parts, which are averaged on their own.
+  std::map<size_t, at::Tensor> aside_;
+  bool has_taken_back_ = false;
+  States states_;
+};
+
+}  // namespace instep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+#include "transport/waiter.h"
+
+namespace instep {
+
+inline constexpr size_t kCacheLine = 128;  // two lines on x86, which fetches them in pairs
+
+// Lets processes sleep until something in shared memory changes. It lives in that memory, where
+// all zeros is its initial state.
+//
+// No wake-up is lost as long as the change is a sequentially consistent store that precedes
+// `ring`, and `ready` reads it with a sequentially consistent load: then either the ringer sees the
+// sleeper's count or the sleeper sees the change.
+class alignas(kCacheLine) Bell {
+ public:
+  // Costs one load when nobody sleeps.
+  void ring();
+
+  // Returns once `ready()`. Spins for microseconds, then yields the core to any rank that needs
+  // it, then sleeps.
+  void wait(const std::function<bool()>& ready, Waiter& waiter);
+
+ private:
+  std::atomic<uint32_t> rings_;  // the futex word
+  std::atomic<uint32_t> sleepers_;
+};
+
+static_assert(sizeof(Bell) == kCacheLine);
+static_assert(std::atomic<uint32_t>::is_always_lock_free);
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
+
+}  // namespace instep

@@ -1,0 +1,101 @@
+#include "transport/packing.h"
+
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace instep {
+namespace {
+
+// Small enough that the check leaves the data in cache for the scaling.
+constexpr size_t kBlockBytes = size_t{32} << 10;
+
+std::byte* bytes_of(const at::Tensor& tensor) {
+  return static_cast<std::byte*>(tensor.mutable_data_ptr());
+}
+
+bool scale_finite(Number number, const std::byte* from, double scale, std::byte* to, size_t bytes) {
+  bool finite = true;
+  for (size_t at = 0; at < bytes; at += kBlockBytes) {
+    const size_t block = std::min(kBlockBytes, bytes - at);
+    finite &= kernels().copy_finite(number, from + at, nullptr, block);
+    const Term term{from + at, scale};
+    kernels().combine(number, &term, 1, 1, to + at, nullptr, block);
+  }
+  return finite;
+}
+
+std::optional<int64_t> pack_on_host(std::span<const Parcel> parcels, std::optional<double> scale,
+                                    const at::Tensor& flat) {
+  std::optional<int64_t> suspect;
+  std::byte* to = bytes_of(flat);
+  for (const auto& [tensor, tag] : parcels) {
+    const std::byte* from = bytes_of(tensor);
+    if (!scale) {
+      if (to != from) std::memcpy(to, from, tensor.nbytes());
+    } else if (*scale == 0) {
+      std::memset(to, 0, tensor.nbytes());
+    } else {
+      const Number number = number_of(flat.scalar_type()).value();
+      if (!scale_finite(number, from, *scale, to, tensor.nbytes()) && !suspect) suspect = tag;
+    }
+    to += tensor.nbytes();
+  }
+  return suspect;
+}
+
+void unpack_on_host(const at::Tensor& flat, std::span<const Parcel> parcels) {
+  const std::byte* from = bytes_of(flat);
+  for (const auto& [tensor, tag] : parcels) {
+    if (bytes_of(tensor) != from) std::memcpy(bytes_of(tensor), from, tensor.nbytes());
+    from += tensor.nbytes();
+  }
+}
+
+std::vector<at::Tensor> flat_views(std::span<const Parcel> parcels, at::ScalarType dtype) {
+  std::vector<at::Tensor> views;
+  views.reserve(parcels.size());
+  for (const Parcel& parcel : parcels) views.push_back(flat_view(parcel.tensor, dtype));
+  return views;
+}
+
+std::optional<int64_t> pack_with_aten(std::span<const Parcel> parcels, std::optional<double> scale,
+                                      const at::Tensor& flat) {
+  at::Tensor out = flat;
+  if (!flat.is_alias_of(parcels.front().tensor)) {
+    at::cat_out(out, flat_views(parcels, flat.scalar_type()));
+  }
+  if (scale == 0.0) {
+    out.zero_();
+  } else if (scale && *scale != 1) {
+    out.mul_(*scale);
+  }
+  return std::nullopt;
+}
+
+void unpack_with_aten(const at::Tensor& flat, std::span<const Parcel> parcels) {
+  if (flat.is_alias_of(parcels.front().tensor)) return;
+  const std::vector<at::Tensor> views = flat_views(parcels, flat.scalar_type());
+  std::vector<int64_t> lengths;
+  lengths.reserve(views.size());
+  for (const at::Tensor& view : views) lengths.push_back(view.numel());
+  at::_foreach_copy_(views, flat.split_with_sizes(lengths));
+}
+
+}  // namespace
+
+at::Tensor flat_view(const at::Tensor& tensor, at::ScalarType dtype) {
+  const auto width = static_cast<int64_t>(c10::elementSize(dtype));
+  const int64_t offset = tensor.storage_offset() * tensor.element_size() / width;
+  const int64_t length = tensor.numel() * tensor.element_size() / width;
+  return at::empty({0}, tensor.options().dtype(dtype))
+      .set_(tensor.storage(), offset, {length}, {1});
+}
+
+const Packer kHostPacker{pack_on_host, unpack_on_host};
+const Packer kAtenPacker{pack_with_aten, unpack_with_aten};
+
+}  // namespace instep

@@ -1,0 +1,63 @@
+#include "transport/c10d.h"
+
+namespace instep {
+namespace {
+
+class Router final : public Transport {
+ public:
+  Router(std::unique_ptr<Transport> cpu, std::unique_ptr<Transport> accelerator)
+      : cpu_(std::move(cpu)), accelerator_(std::move(accelerator)) {}
+
+  bool is_private(c10::Device device) const override { return pick(device).is_private(device); }
+
+  void start_mean(std::vector<Parcel> parcels, const Shares& shares) override {
+    Transport& transport = pick(parcels.front().tensor.device());
+    transport.start_mean(std::move(parcels), shares);
+  }
+
+  void start_broadcast(std::vector<Parcel> parcels, int root) override {
+    Transport& transport = pick(parcels.front().tensor.device());
+    transport.start_broadcast(std::move(parcels), root);
+  }
+
+  void poll() override {
+    accelerator_->poll();
+    cpu_->poll();
+  }
+
+  bool has_read_all() const override {
+    return accelerator_->has_read_all() && cpu_->has_read_all();
+  }
+
+  void read_all(Waiter& waiter) override {
+    accelerator_->read_all(waiter);
+    cpu_->read_all(waiter);
+  }
+
+  void finish(Waiter& waiter) override {
+    accelerator_->finish(waiter);
+    cpu_->finish(waiter);
+  }
+
+  bool abandon() override {
+    const bool settled = accelerator_->abandon();
+    return cpu_->abandon() && settled;
+  }
+
+  std::optional<int64_t> take_suspect() override { return cpu_->take_suspect(); }
+
+ private:
+  Transport& pick(c10::Device device) const { return device.is_cpu() ? *cpu_ : *accelerator_; }
+
+  const std::unique_ptr<Transport> cpu_;
+  const std::unique_ptr<Transport> accelerator_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> route_by_device(std::unique_ptr<Transport> cpu,
+                                           std::unique_ptr<Transport> accelerator) {
+  return std::make_unique<Router>(std::move(cpu), std::move(accelerator));
+}
+
+}  // namespace instep

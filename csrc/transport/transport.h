@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "transport/shares.h"
+#include "transport/waiter.h"
+
+namespace instep {
+
+// A tensor whose elements fill one block of memory, in the same order on every rank.
+struct Parcel {
+  at::Tensor tensor;
+  int64_t tag = -1;  // names it if it turns out not to be finite
+};
+
+// Moves tensors between ranks, in place. All ranks start the same exchanges in the same order; each
+// exchange's tensors are on one device. From `start_*` until `finish` or `abandon` returns, the
+// tensors are the transport's. Not thread safe.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Whether nothing but instep uses the underlying channel. If not, an exchange started during
+  // backward could pair with one of the user's collectives.
+  virtual bool is_private(c10::Device device) const = 0;
+
+  // The tensors share a floating or complex dtype. Somebody has a share.
+  virtual void start_mean(std::vector<Parcel> parcels, const Shares& shares) = 0;
+  virtual void start_broadcast(std::vector<Parcel> parcels, int root) = 0;
+
+  // Does what can be done without waiting for a peer. A failure shows in `finish`.
+  virtual void poll() = 0;
+  // Whether every started mean has read this rank's values, so that `suspect` is final.
+  virtual bool has_read_all() const = 0;
+  virtual void read_all(Waiter& waiter) = 0;
+  // Completes every exchange. On an accelerator that means ordering the current stream after it.
+  virtual void finish(Waiter& waiter) = 0;
+  // Gives up for good. Returns whether the tensors are certain not to be written again.
+  virtual bool abandon() = 0;
+
+  // The tag of the first CPU parcel that this rank contributed with a NaN or infinity in it since
+  // the last call.
+  virtual std::optional<int64_t> take_suspect() = 0;
+};
+
+// The numbers that make up a tensor of this dtype; a complex one counts as two.
+std::optional<Number> number_of(at::ScalarType dtype);
+
+}  // namespace instep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "log/logger.h"
+#include "transport/mailbox.h"
+#include "verify/manifest.h"
+
+namespace instep {
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+
+TensorEntry describe(const NamedTensor& named);
+
+// Gathers all ranks' manifests and throws the same MismatchError on each if they differ, leaving
+// the mailbox usable. Returns the warning about names, if there is one.
+Comparison require_same(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& log);
+
+// The same, at the cost of one 8-byte round when all agree. Logs the warning.
+void verify(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& log);
+
+// Logs the warning in `comparison`, if there is one.
+void warn_of_names(const Comparison& comparison, const Log& log);
+
+}  // namespace instep

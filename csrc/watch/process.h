@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+
+namespace instep {
+
+struct ProcessState {
+  enum Life : uint8_t { kRunning, kStopped, kEnded };
+
+  Life life = kEnded;
+  uint64_t started = 0;  // in clock ticks since boot
+};
+
+// Reads /proc. A process that has exited but not been reaped has ended.
+ProcessState look_at_process(int64_t pid);
+
+}  // namespace instep

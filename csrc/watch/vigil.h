@@ -1,0 +1,56 @@
+#pragma once
+
+#include "log/logger.h"
+#include "transport/waiter.h"
+#include "watch/watcher.h"
+
+namespace instep {
+
+struct Deadlines {
+  Seconds patience;  // then one warning
+  Seconds timeout;   // then an error
+};
+
+// One wrapper's Waiter: turns a long wait into an explanation. It throws PeerLostError or
+// DesyncError, after logging it and telling the other ranks, or whatever the interpreter throws for
+// an interrupt. For one thread at a time.
+class Vigil final : public Waiter {
+ public:
+  Vigil(std::shared_ptr<Watcher> watcher, Deadlines deadlines, Log log);
+  ~Vigil() override { leave("dropped the wrapper"); }
+
+  WrapperId wrapper() const { return enrolment_.first; }
+  Station& station() const { return *enrolment_.second; }
+
+  void still_waiting(Seconds since) override;
+  void failed(const std::string& what) override;
+
+  // While set, this rank is holding back an exception from its user: a certain deadlock ends the
+  // wait at once, and the patience is the deadline.
+  void set_hurried(bool hurried) { hurried_ = hurried; }
+  // See Watcher::leave.
+  void leave(const std::string& how) { watcher_->leave(wrapper(), how); }
+
+ private:
+  struct Wait {
+    Seconds since = -1;
+    Seconds next_look = 0;
+    Seconds next_question = 0;
+    bool has_warned = false;
+  };
+
+  void raise_if_announced();
+  [[noreturn]] void raise(const Verdict& verdict);
+  void judge(const Evidence& evidence, Seconds waited);
+
+  const std::shared_ptr<Watcher> watcher_;
+  const std::pair<WrapperId, std::shared_ptr<Station>> enrolment_;
+  const Deadlines deadlines_;
+  const Seconds question_interval_;
+  const Log log_;
+
+  Wait wait_;
+  bool hurried_ = false;
+};
+
+}  // namespace instep

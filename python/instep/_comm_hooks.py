@@ -1,0 +1,74 @@
+"""Communication hooks: checks them, and runs them for the reducer."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep._logger import Logger
+
+Hook = Callable[[Any, dist.GradBucket], "torch.futures.Future[torch.Tensor]"]
+
+_TORCH_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+_REPLICATING_MODULES = (f"{_TORCH_HOOKS}.default_hooks", f"{_TORCH_HOOKS}.powerSGD_hook")
+
+
+def check_hook(hook: Hook, log: Logger) -> None:
+    if not callable(hook):
+        log._raise(
+            TypeError(f"the communication hook must be callable, not {type(hook).__name__}.")
+        )
+    try:
+        inspect.signature(hook).bind(None, None)
+    except TypeError:
+        log._raise(TypeError("the communication hook must take two arguments: state and bucket."))
+    except ValueError:
+        pass  # a built-in function has no signature to check
+
+
+def name_of(hook: Hook) -> str:
+    return getattr(hook, "__qualname__", type(hook).__qualname__)
+
+
+def keeps_replicas_equal(hook: Hook) -> bool:
+    """Any other hook may let ranks differ on purpose, as local SGD does."""
+    is_wrapper = "wrapper" in name_of(hook)  # around a hook that could be anything
+    return getattr(hook, "__module__", "") in _REPLICATING_MODULES and not is_wrapper
+
+
+class HookRunner:
+    def __init__(self, state: object, hook: Hook) -> None:
+        self._state = state
+        self._hook = hook
+        self._pending: collections.deque[tuple[Any, threading.Event]] = collections.deque()
+
+    def start(self, bucket: dist.GradBucket) -> None:
+        future: Any = self._hook(self._state, bucket)
+        if not isinstance(future, torch._C.Future):
+            raise TypeError(
+                "the communication hook must return a torch.futures.Future, "
+                f"not {type(future).__name__}."
+            )
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        self._pending.append((future, done))
+
+    def take(self, limit: float) -> torch.Tensor | None:
+        future, done = self._pending[0]
+        if not done.wait(limit):
+            return None
+        self._pending.popleft()
+        result = future.wait()  # which orders the current stream after it
+        if isinstance(result, list | tuple) and len(result) == 1:
+            result = result[0]
+        if not isinstance(result, torch.Tensor):
+            raise TypeError(
+                f"the communication hook's future must hold a tensor, not {type(result).__name__}."
+            )
+        return result

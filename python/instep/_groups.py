@@ -1,0 +1,83 @@
+"""Facts about a process group that torch does not offer in public."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep import _C
+from instep._logger import Logger
+
+_CPU = torch.device("cpu")
+
+
+def resolve(group: object, log: Logger) -> dist.ProcessGroup:
+    """The group itself, or the default one for None."""
+    if group is None:
+        try:
+            return dist.distributed_c10d._get_default_group()
+        except ValueError as error:
+            log._raise(error)
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        log._raise(_C.Error("this rank is not a member of the process group that was passed."))
+    log._raise(TypeError(f"process_group must be a ProcessGroup, not {type(group).__name__}."))
+
+
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """None if the group has no backend for that kind of device."""
+    with contextlib.suppress(RuntimeError):
+        backend = group._get_backend(device)
+        return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    return None
+
+
+def device_for_messages(group: dist.ProcessGroup, hint: torch.device | None) -> torch.device:
+    """Where a tensor must be to travel through the group: the CPU if possible."""
+    types = [device.type for device in group._device_types]
+    if not types or "cpu" in types:
+        return _CPU
+    if hint is not None and hint.type in types:
+        return hint
+    return group.bound_device_id or torch.device(types[0], torch.accelerator.current_device_index())
+
+
+def timeout_of(group: dist.ProcessGroup) -> float:
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return float(backend_for(group, device).options._timeout.total_seconds())
+    return dist.constants.default_pg_timeout.total_seconds()
+
+
+def carries_cpu_without_gloo(group: dist.ProcessGroup) -> bool:
+    """Whether the user chose another backend, such as MPI, for CPU tensors."""
+    backend = backend_for(group, _CPU)
+    if backend is None:
+        return not group._device_types  # a group written in Python
+    return not isinstance(backend, dist.ProcessGroupGloo)
+
+
+def private_gloo(
+    group: dist.ProcessGroup, store: dist.Store, name: str, threads: int
+) -> dist.ProcessGroupGloo:
+    """A new Gloo backend among the group's ranks, which they alone set up. Collective."""
+    # instep keeps the deadlines itself, so that it can explain them. Gloo's must come later.
+    timeout = datetime.timedelta(seconds=2 * timeout_of(group) + 60)
+    gloo: Any = dist.ProcessGroupGloo
+    arguments = (dist.PrefixStore(name, store), group.rank(), group.size())
+    theirs: Any = backend_for(group, _CPU)
+    backend: dist.ProcessGroupGloo
+    if isinstance(theirs, gloo):
+        options = gloo._Options()
+        options._devices = theirs.options._devices  # the network interfaces that the user chose
+        options._threads = threads * len(options._devices)
+        options._timeout = timeout
+        backend = gloo(*arguments, options)
+    else:
+        backend = gloo(*arguments, timeout)
+    return backend

@@ -1,0 +1,103 @@
+"""The hook through which errors, warnings, plans and step statistics reach the user."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
+
+from instep import _C
+
+_log = logging.getLogger("instep")
+_LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "step": logging.DEBUG}
+_MOST_RECENT = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """Something that happened on this rank. docs/logging.md lists the kinds and their data."""
+
+    kind: str
+    message: str
+    data: dict[str, Any]
+    rank: int | None
+    time: float
+
+
+class Logger:
+    """Receives each error before it is raised, and every other event.
+
+    Events go to the callbacks and to Python's ``logging`` under the name "instep".
+    """
+
+    def __init__(self) -> None:
+        self._callbacks: collections.OrderedDict[int, Callable[[Event], object]] = (
+            collections.OrderedDict()
+        )
+        self._recent: collections.deque[Event] = collections.deque(maxlen=_MOST_RECENT)
+        self._rank = dist.get_rank() if dist.is_initialized() else None
+        self._error = ""
+        self._handle = _C.LoggerHandle(self)
+        self._handle.set_wants_steps(_log.isEnabledFor(logging.DEBUG))
+
+    def add_callback(self, callback: Callable[[Event], object]) -> RemovableHandle:
+        """Call ``callback(event)`` for every event until the returned handle's ``remove()``.
+
+        It may be called from any thread, and must not communicate with other ranks. If it raises,
+        the exception is logged and training goes on.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback must be callable, not {type(callback).__name__}.")
+        handle = RemovableHandle(self._callbacks)
+        self._callbacks[handle.id] = callback
+        self._handle.set_wants_steps(True)
+        return handle
+
+    @property
+    def events(self) -> list[Event]:
+        """The latest 100 events other than steps, oldest first."""
+        return list(self._recent)
+
+    def set_error_and_log(self, error: str) -> None:
+        """Record an error. torch's logger has the same method."""
+        self._receive("error", error, {"cause": "argument"})
+
+    def _raise(self, error: Exception, cause: str = "argument", **data: Any) -> NoReturn:
+        self._receive("error", str(error), {"cause": cause, **data})
+        raise error
+
+    def _receive(self, kind: str, message: str, data: dict[str, Any]) -> None:
+        event = Event(kind, message, data, self._rank, time.time())
+        if kind == "error":
+            self._error = message
+        if kind != "step":
+            self._recent.append(event)
+        prefix = "" if self._rank is None else f"[instep on {self._rank}] "
+        _log.log(_LEVELS.get(kind, logging.INFO), "%s%s", prefix, message, extra={"event": event})
+        for callback in list(self._callbacks.values()):
+            try:
+                callback(event)
+            except Exception:
+                _log.exception("%sa logger callback raised; training goes on", prefix)
+
+
+def adapt_logger(logger: object) -> Logger:
+    """Turn the ``logger=`` argument (ours, torch's or None) into one of ours."""
+    if isinstance(logger, Logger):
+        return logger
+    ours = Logger()
+    if logger is not None:
+        report = getattr(logger, "set_error_and_log", None)
+        if report is None:
+            raise TypeError(
+                "logger must be an instep.Logger, a torch.distributed.Logger or None, "
+                f"not {type(logger).__name__}."
+            )
+        ours.add_callback(lambda event: event.kind == "error" and report(event.message))
+    return ours

@@ -1,0 +1,107 @@
+"""Starts one watcher for each process group, and ends it with the process."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import multiprocessing.util
+import os
+import sys
+import uuid
+import weakref
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from instep import _C, _groups
+from instep._logger import Logger
+from instep._roll_call import RollCall
+from instep._version import __version__
+from instep._whereabouts import Locator
+
+_MOST_ERROR_CHARACTERS = 300
+
+
+class Watch:
+    """What the wrappers of one group share. Making it is collective."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device | None, host: str, log: Logger
+    ) -> None:
+        mine = {
+            "version": __version__,
+            "host": host,
+            "pid": os.getpid(),
+            "started": _C.process_start(os.getpid()),
+            "pid_space": _pid_space(),
+            "nonce": uuid.uuid4().hex,
+        }
+        with RollCall(group, "the set-up of the wrapper", log) as roll_call:
+            device = _groups.device_for_messages(group, device)
+            texts = _C.gather(group, device, json.dumps(mine), roll_call)
+        members = [json.loads(text) for text in texts]
+        if len(versions := {member["version"] for member in members}) > 1:
+            error = _C.MismatchError(
+                f"ranks run different versions of instep: {', '.join(sorted(versions))}. "
+                "Install the same one on every host."
+            )
+            log._raise(error, "mismatch")
+
+        # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
+        self.store = dist.PrefixStore(f"instep/{members[0]['nonce']}", group.get_group_store())
+        self.pid = os.getpid()
+        self._locator = Locator(group)
+        here = (mine["host"], mine["pid_space"])
+        self.watcher = _C.Watcher(
+            _groups.private_gloo(group, self.store, "watch", threads=1),
+            [
+                (m["host"], m["pid"], m["started"], (m["host"], m["pid_space"]) == here)
+                for m in members
+            ],
+            self._locator,
+        )
+        _close_all_at_exit(self.pid)
+
+
+_watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
+
+
+def watch_for(
+    group: dist.ProcessGroup, device: torch.device | None, host: str, log: Logger
+) -> Watch:
+    """Collective the first time for each group."""
+    if group not in _watches:
+        _watches[group] = Watch(group, device, host, log)
+    return _watches[group]
+
+
+def _pid_space() -> str:
+    """Equal for processes that see each other under the same pids."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return uuid.uuid4().hex
+
+
+@functools.cache
+def _close_all_at_exit(pid: int) -> None:
+    # The watcher's thread calls Python, so it must end before the interpreter does.
+    atexit.register(_close_all)
+    if multiprocessing.parent_process() is not None:  # which may skip atexit
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+
+
+def _close_all() -> None:
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    how = "exited"
+    if error is not None:
+        text = str(error).partition("\n")[0][:_MOST_ERROR_CHARACTERS]
+        how = f"crashed with {type(error).__name__}: {text}".encode(errors="replace").decode()
+    for watch in list(_watches.values()):
+        if watch.pid == os.getpid():
+            watch.watcher.close(how, error is not None)
