@@ -1,6 +1,7 @@
 """Builds the compiled module with CMake, against the torch that is already installed."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,11 +35,11 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
             "INSTEP_TORCH": TORCH,
             "INSTEP_OUTPUT_DIR": output.resolve(),
+            # The last build's ninja may have gone with its temporary environment.
+            "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
         }
         definitions = [f"-D{name}={value}" for name, value in options.items()]
-        # Afresh, because the last build's cmake and ninja went with its temporary environment.
-        configure = ["cmake", "--fresh", "-S", ROOT, "-B", folder, "-G", "Ninja", *definitions]
-        subprocess.run(configure, check=True)
+        subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *definitions], check=True)
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         subprocess.run(["cmake", "--build", folder, "--target", "_C", "-j", jobs], check=True)
 

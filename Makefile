@@ -1,0 +1,66 @@
+# Each target does all the set-up that it needs. `make test TORCH=torch==2.11.0` picks the torch.
+TORCH ?= torch==2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+BUILD := build/dev
+JOBS ?= $(shell nproc)
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+TORCH_STAMP := $(VENV)/.torch-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
+CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test bench soak lint format build build-tests clean
+.NOTPARALLEL:
+
+demo: $(VENV)/.extra-demo build
+	torchrun --standalone --nproc-per-node 2 examples/digits.py --compare
+
+test: $(VENV)/.extra-test build-tests
+	ctest --test-dir $(BUILD) --output-on-failure --timeout 300
+	pytest
+
+bench: $(VENV)/.extra-demo build
+	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
+	python benchmarks/memory.py
+	python benchmarks/assignment.py
+
+soak: $(VENV)/.extra-test build
+	pytest tests/python/test_soak.py --full-soak
+
+lint: $(VENV)/.extra-lint build-tests
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	python tools/tidy.py $(BUILD) $(JOBS)
+
+format: $(VENV)/.extra-lint
+	ruff format .
+	ruff check --fix .
+	clang-format -i $(CXX_FILES)
+
+build: $(TORCH_STAMP)
+	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
+	  -DCMAKE_MAKE_PROGRAM=$(abspath $(VENV))/bin/ninja -DINSTEP_TORCH= $(CMAKE_ARGS)
+	cmake --build $(BUILD) --target _C -j $(JOBS)
+	@ln -sf $(BUILD)/compile_commands.json .
+
+build-tests: build
+	cmake $(BUILD) -DINSTEP_TESTS=ON
+	cmake --build $(BUILD) -j $(JOBS)
+
+$(TORCH_STAMP):
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.torch-*
+	$(PIP) $(TORCH) numpy 'setuptools>=77' 'cmake>=3.25' ninja
+	touch $@
+
+# An editable install shares the build folder, so pip finds nothing left to compile.
+$(VENV)/.extra-%: pyproject.toml $(TORCH_STAMP) | build
+	$(PIP) --no-build-isolation --editable '.[$*]'
+	touch $@
+
+clean:
+	rm -rf build python/*.egg-info python/instep/*.so python/instep/_built_for.txt
+	rm -f compile_commands.json $(VENV)/.extra-*

@@ -1,0 +1,24 @@
+include(${PROJECT_SOURCE_DIR}/cmake/googletest.cmake)
+
+function(instep_add_test name library)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE ${library} GTest::gmock GTest::gtest_main)
+  target_compile_options(${name} PRIVATE -O1)
+  add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${name}>)
+endfunction()
+
+set(concurrent mailbox_test.cpp ring_test.cpp watcher_test.cpp)
+instep_add_test(plain_test instep_plain ${concurrent}
+  header_test.cpp judge_test.cpp kernels_test.cpp manifest_test.cpp plan_test.cpp segment_test.cpp
+  text_test.cpp)
+instep_add_test(core_test instep_core c10d_transport_test.cpp)
+
+# Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
+execute_process(COMMAND setarch -R true RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+if(NOT refused)
+  set(launcher setarch -R)
+endif()
+instep_add_plain_library(instep_tsan -fsanitize=thread -g1)
+instep_add_test(thread_sanitizer_test instep_tsan ${concurrent})
+instep_add_plain_library(instep_asan -fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+instep_add_test(address_sanitizer_test instep_asan ${concurrent} kernels_test.cpp segment_test.cpp)

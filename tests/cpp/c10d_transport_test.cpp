@@ -1,0 +1,111 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "ranks.h"
+#include "transport/c10d.h"
+#include "transport/packing.h"
+
+namespace instep {
+namespace {
+
+// Rank 0 of two, whose peer always brings ones. Nothing completes until it is waited for.
+class LateGroup final : public Group {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 2; }
+
+  std::unique_ptr<Pending> sum(const at::Tensor& tensor) override {
+    issued.push_back(tensor);
+    most_in_flight = std::max(most_in_flight, ++in_flight);
+    return std::make_unique<Late>([this, tensor](Waiter& waiter) {
+      if (is_broken) waiter.failed("connection closed");
+      tensor.add_(1);
+      --in_flight;
+    });
+  }
+  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int) override { return sum(tensor); }
+  std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor&) override {
+    return sum(all);
+  }
+
+  std::vector<at::Tensor> issued;
+  int in_flight = 0;
+  int most_in_flight = 0;
+  bool is_broken = false;
+
+ private:
+  struct Late final : Pending {
+    explicit Late(std::function<void(Waiter&)> action) : complete(std::move(action)) {}
+    bool is_done() override { return false; }
+    void wait(Waiter& waiter) override { complete(waiter); }
+    const std::function<void(Waiter&)> complete;
+  };
+};
+
+class C10dTransport : public testing::Test {
+ protected:
+  std::vector<Parcel> start(int count, int64_t length) {
+    std::vector<Parcel> parcels(count);
+    for (int i = 0; i < count; ++i) parcels[i] = {at::full({length}, 2.0 * i, at::kFloat), i};
+    transport->start_mean(parcels, Shares::from_weights({1, 1}));
+    transport->poll();
+    return parcels;
+  }
+
+  const std::shared_ptr<LateGroup> group = std::make_shared<LateGroup>();
+  const std::unique_ptr<Transport> transport =
+      make_c10d_transport(group, true, {.in_place_bytes = 64, .buffer_bytes = 128, .buffers = 2});
+  Deadline deadline;
+};
+
+TEST_F(C10dTransport, SmallTensorsShareABoundedPool) {
+  const auto parcels = start(40, 8);
+  EXPECT_FALSE(transport->has_read_all());
+  transport->finish(deadline);
+  for (const auto& [tensor, tag] : parcels) {
+    EXPECT_TRUE(tensor.equal(at::full({8}, tag + 1, at::kFloat)));
+  }
+  std::set<const void*> buffers;
+  for (const at::Tensor& tensor : group->issued) buffers.insert(tensor.data_ptr());
+  EXPECT_EQ(group->issued.size(), 10);
+  EXPECT_EQ(group->most_in_flight, 2);
+  EXPECT_EQ(buffers.size(), 2);
+}
+
+TEST_F(C10dTransport, LargeTensorsTravelWhereTheyLie) {
+  const auto parcels = start(3, 16);
+  ASSERT_EQ(group->issued.size(), 3);
+  for (const auto& [tensor, tag] : parcels) EXPECT_TRUE(tensor.is_alias_of(group->issued[tag]));
+}
+
+TEST_F(C10dTransport, AFailureReachesTheWaiterAndLeavesTheTensorsUnsettled) {
+  start(1, 16);
+  group->is_broken = true;
+  EXPECT_THROW(transport->finish(deadline), PeerLostError);
+  EXPECT_FALSE(transport->abandon());
+}
+
+TEST(Packing, AtenAndTheHostKernelsAgree) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16}) {
+    for (const Packer* packer : {&kHostPacker, &kAtenPacker}) {
+      const at::Tensor whole = at::arange(40, dtype);
+      const std::vector<Parcel> parcels{{whole.narrow(0, 0, 6).view({2, 3}).t()},
+                                        {whole.narrow(0, 6, 34)}};
+      const at::Tensor flat = at::empty({40}, dtype);
+      packer->pack(parcels, 0.5, flat);
+      EXPECT_TRUE(flat.equal(at::arange(40, dtype).mul(0.5)));
+      packer->unpack(flat, parcels);
+      EXPECT_TRUE(whole.equal(flat));
+      whole.fill_(NAN);
+      packer->pack(parcels, 0, flat);
+      EXPECT_TRUE(flat.equal(at::full({40}, 0, dtype)));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace instep

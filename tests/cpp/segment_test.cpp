@@ -1,0 +1,27 @@
+#include "transport/segment.h"
+
+#include <gtest/gtest.h>
+
+#include "log/errors.h"
+
+namespace instep {
+namespace {
+
+TEST(Segment, IsSharedAndOutlivesItsCreatorsHandle) {
+  auto created = Segment::create(4096);
+  const std::string ticket = created->ticket();
+  const auto attached = Segment::attach(ticket, 4096);
+  created->data()[4095] = std::byte{7};
+  created.reset();
+  EXPECT_EQ(attached->data()[4095], std::byte{7});
+  EXPECT_THROW(Segment::attach(ticket, 4096), Error);
+}
+
+TEST(Segment, ATicketFromAnotherHostOpensNothing) {
+  const auto mine = Segment::create(4096);
+  const std::string path = mine->ticket().substr(0, mine->ticket().find(' '));
+  EXPECT_THROW(Segment::attach(path + " instep-another", 4096), Error);
+}
+
+}  // namespace
+}  // namespace instep

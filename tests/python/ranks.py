@@ -1,0 +1,150 @@
+"""Runs a function on real ranks: forked processes that share a Gloo group."""
+
+import contextlib
+import datetime
+import inspect
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TRANSPORTS = ("shm", "c10d")
+ALL_SIZES = (1, 2, 3, 4, 7)
+_FORK = multiprocessing.get_context("fork")
+_GRACE_SECONDS = 3
+
+
+def launch(body, size=2, transport="auto", *, timeout=60, deadline=120, dying=(), before=None, **env):
+    """Returns each rank's ``body(rank)``, and fails the test if any raises, dies or hangs.
+
+    Ranks in ``dying`` may die, and then give None. ``before(rank)`` runs before the group is made,
+    and may return the store for it. ``timeout`` is the group's.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(rank):
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            os.environ.update(INSTEP_TRANSPORT=transport, **{k: str(v) for k, v in env.items()})
+            try:
+                store = (before and before(rank)) or dist.FileStore(f"{folder}/store", -1)
+                limit = datetime.timedelta(seconds=timeout)
+                dist.init_process_group("gloo", rank=rank, world_size=size, store=store, timeout=limit)
+                torch.manual_seed(0)
+                outcome = None, body(rank)
+            except BaseException:
+                outcome = traceback.format_exc(), None
+            with open(f"{folder}/{rank}", "wb") as file:
+                pickle.dump(outcome, file)
+            sys.exit(outcome[0] is not None)
+
+        processes = [_FORK.Process(target=run, args=(rank,)) for rank in range(size)]
+        try:
+            for process in processes:
+                process.start()
+            _await(processes, dying, time.monotonic() + deadline)
+            codes = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        outcomes = [_outcome(f"{folder}/{r}", code, r in dying) for r, code in enumerate(codes)]
+    if problems := [f"rank {r}: {problem}" for r, (problem, _) in enumerate(outcomes) if problem]:
+        pytest.fail("\n".join(problems), pytrace=False)
+    return [value for _, value in outcomes]
+
+
+def _await(processes, dying, deadline):
+    def running():
+        return {rank: p.sentinel for rank, p in enumerate(processes) if p.exitcode is None}
+
+    while (left := running()).keys() - set(dying) and time.monotonic() < deadline:
+        multiprocessing.connection.wait(left.values(), 0.1)
+        if any(p.exitcode and rank not in dying for rank, p in enumerate(processes)):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+
+
+def _outcome(path, code, may_die):
+    problem, value = None, None
+    with contextlib.suppress(FileNotFoundError, EOFError), open(path, "rb") as file:
+        problem, value = pickle.load(file)
+    if not problem and code != 0 and not may_die:
+        problem = "still running" if code is None else f"exit code {code}"
+    return problem, value
+
+
+def on_ranks(*sizes, transports=TRANSPORTS, **options):
+    """Makes a test run on every rank. It may ask for ``rank``, ``size`` and ``transport``."""
+
+    def decorate(body):
+        wanted = list(inspect.signature(body).parameters)
+
+        def test(size, transport, **fixtures):
+            def run(rank):
+                known = {"rank": rank, "size": size, "transport": transport, **fixtures}
+                body(**{name: known[name] for name in wanted})
+
+            launch(run, size, transport, **options)
+
+        names = dict.fromkeys(name for name in ["size", "transport", *wanted] if name != "rank")
+        kind = inspect.Parameter.KEYWORD_ONLY
+        test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        test.pytestmark = getattr(body, "pytestmark", [])
+        test = pytest.mark.parametrize("transport", transports)(test)
+        return pytest.mark.parametrize("size", sizes)(test)
+
+    return decorate
+
+
+def gathered(value, group=None):
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def flag():
+    """Something for ranks to wait on without using their group. Make it before ``launch``."""
+    return _Flag()
+
+
+class _Flag:
+    # multiprocessing's Event holds a lock, which a rank that is killed could take with it.
+    def __init__(self):
+        self._moment = _FORK.RawValue("d", 0)
+
+    def set(self):
+        self._moment.value = time.monotonic()
+
+    def wait(self):
+        wait_until(lambda: self._moment.value)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def python(*arguments, **env):
+    """Runs a fresh interpreter to its end."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=240)
+
+
+def torchrun(script, *arguments, **env):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return python(*launcher, "--nproc-per-node=2", script, *arguments, **env)

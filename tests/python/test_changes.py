@@ -1,0 +1,127 @@
+"""The model may change after it was wrapped."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import instep
+from oracle import assert_same_everywhere, batch, check, check_steps, mlp, ordinary, wrap
+from ranks import on_ranks
+
+CHANGES = {
+    "freeze": lambda m: m[0].requires_grad_(False),
+    "cast": lambda m: m.double(),
+    "add a layer": lambda m: m.append(nn.Linear(6, 2)),
+    "remove a layer": lambda m: m.pop(2),
+    "resize": lambda m: m.__setitem__(4, nn.Linear(6, 3)),
+    "restride": lambda m: setattr(m[0].weight, "data", m[0].weight.data.t()),
+    "parametrize": lambda m: nn.utils.parametrizations.weight_norm(m[0]),
+}
+
+
+def turn(model, rank, step=0):
+    model(batch(rank, step).to(next(model.parameters()).dtype)).square().mean().backward()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_a_mismatch_until_every_rank_has_made_it(rank, change):
+    for views in (False, True):
+        ddp = wrap(mlp(), gradient_as_bucket_view=views)
+        check_steps(ddp, turn)
+        ddp.zero_grad()
+        if rank == 1:
+            change(ddp.module)
+        with pytest.raises(instep.MismatchError, match="rank 1"):
+            turn(ddp, rank)
+        if rank == 0:
+            change(ddp.module)
+        check_steps(ddp, turn)
+
+
+@on_ranks(2)
+def test_replaced_parameters_are_followed():
+    ddp = wrap(mlp())
+    check(ddp)
+    ddp.module[0].weight = nn.Parameter(torch.randn(6, 6))
+    check(ddp)
+    ddp.load_state_dict(mlp().state_dict(), assign=True)
+    check(ddp)
+    ddp.double().float()
+    check(ddp)
+
+
+@on_ranks(2)
+def test_a_module_that_is_frozen_at_first_thaws_layer_by_layer():
+    ddp = wrap(mlp().requires_grad_(False))
+    for index in (4, 2, 0):
+        ddp.module[index].requires_grad_(True)
+        check_steps(ddp, steps=2)
+
+
+@on_ranks(2)
+def test_wrapping_again_works_with_the_old_wrapper_alive_or_gone():
+    first = wrap(mlp())
+    check(first)
+    second = wrap(first.module)
+    check_steps(second)
+    check_steps(first)
+    assert (first.stats()["steps"], second.stats()["steps"]) == (4, 3)
+    del first
+    check(second)
+    outer = wrap(second)
+    expected = copy.deepcopy(second.module)
+    check(wrap(expected))
+    outer.zero_grad()
+    ordinary(outer, torch.distributed.get_rank())
+    torch.testing.assert_close(second.module[0].weight.grad, expected[0].weight.grad)
+
+
+@on_ranks(2)
+def test_functional_call_averages_into_the_real_parameters():
+    def scaled(model, rank, step):
+        params = {name: 2 * param for name, param in model.named_parameters()}
+        torch.func.functional_call(model, params, batch(rank, step)).sum().backward()
+
+    check_steps(wrap(mlp()), scaled)
+
+
+@on_ranks(2, 3)
+def test_all_ranks_evaluate_with_the_same_buffers(rank):
+    ddp = wrap(mlp(norm=True))
+    check_steps(ddp)
+    with torch.no_grad():
+        assert_same_everywhere({"output": ddp.eval()(batch(0))})
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_one_rank_may_evaluate_and_copy_alone(rank, mode):
+    ddp = wrap(mlp(norm=True))
+    for _ in range(2):
+        if rank == 1:
+            average = copy.deepcopy(ddp)
+            with mode():
+                torch.testing.assert_close(ddp.eval()(batch(0)), average.eval()(batch(0)))
+            del average
+        check(ddp.train())
+
+
+@on_ranks(2)
+def test_two_forwards_with_batch_norm_keep_their_graphs_valid():
+    check_steps(wrap(mlp(norm=True)), lambda m, r, s: (m(batch(r)) * m(batch(r, 1))).sum().backward())
+
+
+@on_ranks(2)
+def test_a_buffer_that_forward_replaces_is_followed(rank):
+    class Queue(nn.Linear):
+        def forward(self, x):
+            self.seen = torch.cat([self.seen, x[0, :1]])
+            return super().forward(x)
+
+    model = Queue(6, 6)
+    model.register_buffer("seen", torch.empty(0))
+    check_steps(wrap(model))
+    assert model.seen.tolist() == [batch(0, step)[0, 0].item() for step in range(3)]

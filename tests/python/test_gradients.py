@@ -1,0 +1,224 @@
+"""The mean itself, on every transport and number of ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import instep
+from oracle import (
+    Layers,
+    assert_gradients,
+    assert_same_everywhere,
+    batch,
+    check,
+    check_steps,
+    events,
+    gradients,
+    mean_gradients,
+    mlp,
+    ordinary,
+    wrap,
+)
+from ranks import ALL_SIZES, gathered, on_ranks
+
+
+class Zoo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+        dtypes += [torch.complex64, torch.complex128]
+        self.plain = nn.ParameterList(torch.randn(n, dtype=d) for n in (1, 37) for d in dtypes)
+        self.odd = nn.ParameterList(
+            [
+                torch.randn(()),
+                torch.randn(0, 3),
+                torch.randn(5, 3).t(),
+                torch.randn(4, 6)[:, ::2],
+                torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+                torch.randn(600_001),  # wraps around the ring, and travels in place over c10d
+            ]
+        )
+
+    def forward(self, seed):
+        noise = torch.Generator().manual_seed(seed)
+        terms = (p * torch.randn(p.shape, generator=noise).to(p.dtype) for p in self.parameters())
+        return sum(term.conj().abs().square().sum().double() for term in terms)
+
+
+@on_ranks(*ALL_SIZES)
+@pytest.mark.parametrize("options", [{"bucket_cap_mb": None}, {"gradient_as_bucket_view": True}])
+def test_every_dtype_and_layout_gets_the_mean_with_the_same_bits(transport, options):
+    ddp = wrap(Zoo(), **options)
+    check_steps(ddp, lambda model, rank, step: model(10 * step + rank).backward(), steps=2)
+    assert ddp.stats()["transport"] == transport
+    assert ddp.module.odd[4].grad.is_contiguous(memory_format=torch.channels_last)
+
+
+@on_ranks(*ALL_SIZES)
+def test_parameters_and_buffers_start_from_rank_zero(rank):
+    def make(seed):
+        torch.manual_seed(seed)
+        model = Zoo()
+        model.plain[0].requires_grad_(False)
+        model.register_buffer("count", torch.randint(1000, (3,)))
+        model.register_buffer("mask", torch.rand(5) > 0.5)
+        model.register_buffer("expanded", torch.randn(1).expand(4))
+        return model
+
+    torch.testing.assert_close(wrap(make(rank)).module.state_dict(), make(0).state_dict(), atol=0, rtol=0)
+
+
+@on_ranks(*ALL_SIZES)
+def test_each_rank_may_use_different_parameters(size):
+    def turn(model, rank, step):
+        model(lambda layers: layers[(rank + step) % 3](batch(rank))).sum().backward()
+
+    ddp = wrap(Layers(4))
+    check_steps(ddp, turn, steps=5)
+    assert ddp.module.layers[3].weight.grad is None
+
+
+@on_ranks(2, 3)
+def test_no_sync_stays_local_and_the_next_step_averages_it_all(rank):
+    ddp = wrap(Layers())
+
+    def accumulate(model, rank):
+        with model.no_sync():
+            model(lambda layers: layers[rank](batch(rank))).sum().backward()
+
+    def turn(model, rank, step):
+        accumulate(model, rank)
+        model(lambda layers: layers[0](batch(rank, step))).sum().backward()
+
+    check_steps(ddp, turn)
+    ddp.zero_grad()
+    accumulate(ddp, rank)
+    assert_gradients(ddp.module, mean_gradients(ddp.module, accumulate, [rank]))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("views", [False, True])
+def test_gradients_that_are_kept_or_zeroed_in_place_accumulate(views):
+    def turn(model, rank, step):
+        model(lambda layers: layers[(rank * step) % 4](batch(rank))).sum().backward()
+
+    ddp = wrap(Layers(), gradient_as_bucket_view=views)
+    check_steps(ddp, turn, steps=4, clear=False)
+    ddp.zero_grad(set_to_none=False)
+    check_steps(ddp, turn, clear=False)
+
+
+@on_ranks(4)
+def test_subgroups_train_apart(rank):
+    groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    torch.manual_seed(rank)
+    check_steps(wrap(mlp(), process_group=groups[rank % 2]))
+    with pytest.raises(instep.Error, match="not a member"):
+        wrap(mlp(), process_group=groups[1 - rank % 2])
+
+
+@on_ranks(2)
+def test_training_matches_torchs_ddp_with_batch_norm(rank):
+    results = []
+    for wrapper in (wrap, nn.parallel.DistributedDataParallel):
+        torch.manual_seed(rank)
+        ddp = wrapper(mlp(norm=True))
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1, momentum=0.9)
+        for step in range(10):
+            optimizer.zero_grad()
+            ordinary(ddp, rank, step)
+            optimizer.step()
+        with torch.no_grad():
+            results.append((ddp.eval()(batch(0)), ddp.state_dict()))
+    torch.testing.assert_close(*results)
+
+
+@on_ranks(2)
+def test_the_plan_follows_arrivals_with_unused_parameters_last(rank):
+    ddp = wrap(Layers())
+    for _ in range(2):
+        ddp(lambda layers: layers[0](layers[2](layers[1](batch(rank))))).sum().backward()
+    order = [names[0].split(".")[1] for names in events(ddp, "plan")[-1].data["buckets"]]
+    assert order == list("00221133")
+    assert ddp.stats()["unused_parameters"] == ["layers.3.weight", "layers.3.bias"]
+
+
+@on_ranks(2, transports=["shm"])
+def test_buckets_start_while_backward_runs(rank):
+    ddp = wrap(mlp())
+    output = ddp(batch(rank))
+    output.register_hook(lambda _: dist.barrier())  # so that both have begun the step
+    output.sum().backward()
+    assert ddp.stats()["buckets_started_early"] == 6
+
+
+@on_ranks(2)
+def test_a_gradient_that_shares_its_storage_is_not_averaged_under_others():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.position = mlp(), nn.Parameter(torch.randn(4, 6))
+
+        def forward(self, x):
+            return self.body(x) + self.position.unsqueeze(0)
+
+    def turn(model, rank, step):
+        output = model(batch(rank, step)[None])
+        output.register_hook(lambda _: dist.barrier() if model is ddp else None)
+        output.square().sum().backward()
+
+    ddp = wrap(Positions())
+    check_steps(ddp, turn)
+
+
+@on_ranks(2, 3)
+def test_the_users_collectives_inside_backward_never_pair_with_ours(rank, size):
+    def tally(_):
+        total = torch.ones(6)
+        dist.all_reduce(total)
+        assert total.tolist() == [size] * 6
+
+    def turn(model, rank, step):
+        def forward(layers):
+            hidden = layers[0](batch(rank, step))
+            if model is ddp:
+                hidden.register_hook(tally)
+            return layers[1 + rank](hidden)
+
+        model(forward).sum().backward()
+
+    ddp = wrap(Layers())
+    check_steps(ddp, turn)
+
+
+@on_ranks(3)
+def test_half_precision_does_not_overflow_in_the_sum():
+    ddp = wrap(nn.Linear(1, 1, bias=False).half())
+    ddp(torch.full((1, 1), 49152.0).half()).sum().backward()
+    assert ddp.module.weight.grad.item() == pytest.approx(49152, rel=1e-3)
+
+
+@on_ranks(2, 3, transports=["shm"])
+def test_a_worker_thread_gives_the_same_bits(rank, monkeypatch):
+    results = []
+    for spare in (False, True, rank == 0):
+        monkeypatch.setattr(instep._connect, "has_spare_cores", lambda _, spare=spare: spare)
+        torch.manual_seed(0)
+        ddp = wrap(Zoo())
+        for step in range(4):
+            ddp(10 * step + rank).backward()
+        results.append(gradients(ddp))
+    torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+    assert_same_everywhere(results[-1])
+
+
+@on_ranks(2)
+def test_gradients_are_averaged_where_they_lie(rank):
+    ddp = wrap(mlp())
+    addresses = {}
+    for param in ddp.parameters():
+        param.register_post_accumulate_grad_hook(lambda p: addresses.update({p: p.grad.data_ptr()}))
+    check(ddp)
+    assert all(param.grad.data_ptr() == addresses[param] for param in ddp.parameters())
+    assert len(set(gathered(ddp.module[0].bias.grad.sum().item()))) == 1

@@ -1,0 +1,182 @@
+"""A rank dies or leaves. The group's timeout is far away, so only a real diagnosis ends the wait."""
+
+import gc
+import os
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import instep
+from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
+from ranks import die, flag, gathered, launch, on_ranks, python, torchrun
+
+FAR = {"timeout": 600, "deadline": 60}
+
+
+def die_in_forward(ddp):
+    ddp.module[2].register_forward_hook(lambda *_: die())
+    ordinary(ddp, 1)
+
+
+def die_in_backward(ddp):
+    ddp.module[0].weight.register_hook(lambda _: die())
+    ordinary(ddp, 1)
+
+
+@on_ranks(2, 3, dying=[1], **FAR)
+@pytest.mark.parametrize("death", [lambda ddp: die(), die_in_forward, die_in_backward])
+def test_a_killed_rank_is_named_and_the_others_can_still_save(rank, death, tmp_path):
+    ddp = wrap(mlp())
+    pid = gathered(os.getpid())[1]
+    for step in range(2):
+        ordinary(ddp, rank, step)
+    if rank == 1:
+        time.sleep(0.1)
+        death(ddp)
+    with pytest.raises(instep.PeerLostError, match="lost rank 1 in step 3") as caught:
+        ordinary(ddp, rank)
+    assert f"rank 1 (host {socket.gethostname()}, pid {pid})" in str(caught.value)
+    assert events(ddp, "error")[0].data == {"cause": "lost", "ranks": [1], "step": 3}
+    with pytest.raises(instep.PeerLostError, match="earlier error: lost rank 1"):
+        ddp(batch(rank))
+    torch.save(ddp.state_dict(), tmp_path / f"{rank}.pt")
+
+
+@on_ranks(3, transports=["auto"], dying=[2], **FAR)
+def test_on_another_host_a_closed_connection_is_the_sign(rank):
+    os.environ["INSTEP_HOST"] = f"node{rank}"
+    ddp = wrap(mlp())
+    ordinary(ddp, rank)
+    if rank == 2:
+        time.sleep(0.1)
+        die()
+    with pytest.raises(instep.PeerLostError, match=r"host node2.*closed its connection"):
+        ordinary(ddp, rank)
+
+
+def test_losing_the_rank_that_hosts_the_store(transport, tmp_path):
+    is_listening = flag()
+
+    def connect(rank):
+        if rank != 0:
+            is_listening.wait()
+            return dist.TCPStore("127.0.0.1", int((tmp_path / "port").read_text()))
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        (tmp_path / "port").write_text(str(store.port))
+        is_listening.set()
+        return store
+
+    def run(rank):
+        ddp = wrap(mlp())
+        ordinary(ddp, rank)
+        if rank == 0:
+            time.sleep(0.1)
+            die()
+        with pytest.raises(instep.PeerLostError, match="lost rank 0"):
+            ordinary(ddp, rank)
+
+    launch(run, 3, transport, before=connect, dying=[0], **FAR)
+
+
+@pytest.mark.parametrize("how", ["exited", "dropped the wrapper", "destroyed its process group"])
+def test_a_rank_that_stops_early_is_named_with_step_counts(transport, how):
+    has_raised = flag()
+
+    def run(rank):
+        ddp = wrap(mlp())
+        for step in range(2):
+            ordinary(ddp, rank, step)
+        if rank == 1:
+            if how == "exited":
+                globals()["kept_until_exit"] = ddp
+                return
+            if how == "dropped the wrapper":
+                del ddp
+            else:
+                dist.destroy_process_group()
+            has_raised.wait()
+            return
+        with pytest.raises(instep.DesyncError, match=r"(?s)join\(\).*skip_backward\(\)") as caught:
+            ordinary(ddp, rank)
+        has_raised.set()
+        assert "ranks 0, 2: finished 2 steps, and went on to step 3" in str(caught.value)
+        assert f"rank 1:     finished 2 steps, then {how}" in str(caught.value)
+
+    launch(run, 3, transport, **FAR)
+
+
+@on_ranks(2)
+def test_forked_workers_disturb_nothing(rank):
+    ddp = wrap(mlp())
+    data = [batch(rank, step) for step in range(4)]
+    for _ in range(2):
+        for x in torch.utils.data.DataLoader(data, batch_size=None, num_workers=2):
+            ddp(x).sum().backward()
+    if (child := os.fork()) == 0:
+        try:
+            ordinary(ddp, rank)
+        except instep.Error as error:
+            del ddp
+            gc.collect()
+            os._exit(0 if "forked process" in str(error) else 1)
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    check_steps(ddp)
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(transport):
+    has_raised = flag()
+
+    def run(rank):
+        ddp = wrap(mlp())
+        check(ddp)
+        if rank == 1:
+            if os.fork() == 0:  # holds the parent's sockets open
+                has_raised.wait()
+                os._exit(0)
+            time.sleep(0.1)
+            die()
+        with pytest.raises(instep.PeerLostError, match="lost rank 1"):
+            ordinary(ddp, rank)
+        has_raised.set()
+
+    launch(run, 2, transport, dying=[1], **FAR)
+
+
+SCRIPT = """
+import sys, torch, torch.distributed as dist, instep
+
+def train(rank, store, crash):
+    dist.init_process_group("gloo", store, rank=rank, world_size=2)
+    ddp = instep.DistributedDataParallel(torch.nn.Linear(2, 2))
+    for step in range(3):
+        if crash and (rank, step) == (1, 2):
+            raise KeyError("label")
+        ddp(torch.ones(2)).sum().backward()
+    return ddp
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        spawn = torch.multiprocessing.get_context("spawn")
+        ranks = [spawn.Process(target=train, args=(r, sys.argv[1], True)) for r in range(2)]
+        [rank.start() for rank in ranks]
+        [rank.join() for rank in ranks]
+    else:
+        kept = train(int(__import__("os").environ["RANK"]), None, False)
+"""
+
+
+def test_a_healthy_job_ends_in_silence(transport, tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    result = torchrun(tmp_path / "job.py", INSTEP_TRANSPORT=transport)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_an_uncaught_exception_is_quoted_to_the_others(tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    result = python(tmp_path / "job.py", f"file://{tmp_path}/store")
+    assert "instep.PeerLostError: lost rank 1 in step 3" in result.stderr
+    assert "then crashed with KeyError: 'label'" in result.stderr

@@ -1,0 +1,68 @@
+"""Faults on a real link between two network namespaces."""
+
+import time
+
+import pytest
+
+import instep
+from network import two_hosts
+from oracle import check, events, mlp, ordinary, wrap
+from ranks import die, flag, launch
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as made:
+        if made is None:
+            pytest.skip("needs iproute2, and the right to make network namespaces")
+        yield made
+
+
+def test_a_cut_link_is_a_warning_and_training_goes_on_when_it_is_mended(hosts):
+    is_cut = flag()
+
+    def run(rank):
+        ddp = wrap(mlp())
+        check(ddp)
+        if rank == 0:
+            time.sleep(0.2)
+            hosts.set_link("down")
+            is_cut.set()
+            ddp.logger.add_callback(lambda event: event.kind == "warning" and hosts.set_link("up"))
+        is_cut.wait()
+        check(ddp)
+        return events(ddp, "warning")
+
+    (warning,), _ = launch(run, before=hosts.enter, INSTEP_PATIENCE=1)
+    assert "host node1" in warning.message
+    assert "does not answer (frozen, or cut off); last seen after step 1" in warning.message
+
+
+def test_a_link_that_stays_cut_is_an_error_on_both_sides_at_the_timeout(hosts):
+    is_cut = flag()
+
+    def run(rank):
+        ddp = wrap(mlp())
+        check(ddp)
+        if rank == 0:
+            time.sleep(0.2)
+            hosts.set_link("down")
+            is_cut.set()
+        is_cut.wait()
+        with pytest.raises(instep.PeerLostError, match=f"(?s)for rank {1 - rank}.*cut off"):
+            ordinary(ddp, rank)
+
+    launch(run, before=hosts.enter, timeout=4)
+
+
+def test_a_rank_killed_on_the_other_host(hosts):
+    def run(rank):
+        ddp = wrap(mlp())
+        check(ddp)
+        if rank == 3:
+            time.sleep(0.2)
+            die()
+        with pytest.raises(instep.PeerLostError, match=r"(?s)lost rank 3.*host node1"):
+            ordinary(ddp, rank)
+
+    launch(run, 4, before=lambda rank: hosts.enter(rank // 2), dying=[3], timeout=600, deadline=60)

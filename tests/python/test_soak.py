@@ -1,0 +1,113 @@
+"""Seeded faults at random moments, and a long healthy run. ``make soak`` runs them at full length."""
+
+import os
+import pathlib
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import instep
+from oracle import events, wrap
+from ranks import gathered, launch
+
+FAULTS = ("kill", "stop", "delay", "leave", "raise")
+LENGTH = 400_000  # so that a step is mostly exchange, and faults land in the middle of one
+
+
+class Ramp(nn.Module):
+    """Every element of every gradient is the input."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.params = nn.ParameterList(torch.zeros(n) for n in (3, length, 100, length))
+
+    def forward(self, x):
+        return sum(param.sum() for param in self.params) * x
+
+
+def checked_step(ddp, rank, size, step):
+    ddp.zero_grad()
+    ddp(float(12 * (rank + step % 100))).backward()
+    mean = 12 * (step % 100) + 6 * (size - 1)
+    for param in ddp.parameters():
+        low, high = param.grad.aminmax()
+        assert mean - 1e-3 < low <= high < mean + 1e-3
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(500 if metafunc.config.getoption("--full-soak") else 10))
+
+
+def test_a_fault_never_hangs_or_spoils_a_gradient(seed):
+    rng = random.Random(seed)
+    fault, transport = FAULTS[seed % 5], ("shm", "c10d")[seed % 2]
+    size = rng.choice([2, 3, 4])
+    victim, moment, fault_step = rng.randrange(size), rng.uniform(0, 0.05), rng.randrange(1, 8)
+    pause, has_worker = rng.uniform(0.01, 1.5), rng.random() < 0.5
+
+    def strike(pid):
+        time.sleep(moment)
+        os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        if fault == "stop":
+            time.sleep(pause)
+            os.kill(pid, signal.SIGCONT)
+
+    def train(ddp, rank):
+        for step in range(10**9 if fault == "kill" else 30):
+            hook = None
+            if (rank, step) == (victim, fault_step):
+                if fault == "leave":
+                    return
+                action = {"delay": lambda _: time.sleep(pause), "raise": lambda _: 1 / 0}.get(fault)
+                hook = action and ddp.module.params[seed % 4].register_hook(action)
+            if fault == "raise" and step == fault_step:
+                with pytest.raises(ZeroDivisionError if rank == victim else instep.DesyncError):
+                    checked_step(ddp, rank, size, step)
+            else:
+                checked_step(ddp, rank, size, step)
+            if hook:
+                hook.remove()
+
+    def run(rank):
+        instep._connect.has_spare_cores = lambda _: has_worker
+        ddp = wrap(Ramp(LENGTH))
+        pid = gathered(os.getpid())[victim]
+        checked_step(ddp, rank, size, 0)
+        if fault in ("kill", "stop") and rank == (victim + 1) % size:
+            threading.Thread(target=strike, args=(pid,)).start()
+        if fault in ("kill", "leave") and rank != victim:
+            error = instep.PeerLostError if fault == "kill" else instep.DesyncError
+            with pytest.raises(error, match=f"^(lost )?rank {victim} "):
+                train(ddp, rank)
+        else:
+            train(ddp, rank)
+
+    dying = [victim] if fault == "kill" else []
+    launch(run, size, transport, timeout=600, deadline=60, dying=dying, INSTEP_PATIENCE=1 if fault != "raise" else 60)
+    assert not [name for name in os.listdir("/dev/shm") if "instep" in name]
+
+
+def resident_bytes():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_a_healthy_run_raises_no_alarm_and_keeps_its_memory_flat(transport, request):
+    steps = 100_000 if request.config.getoption("--full-soak") else 2000
+
+    def run(rank):
+        ddp = wrap(Ramp(10), bucket_cap_mb=1)
+        for step in range(steps):
+            if step == 1000:
+                before = resident_bytes()
+            checked_step(ddp, rank, 2, step)
+        print(f"rank {rank} grew by {resident_bytes() - before} bytes in {steps} steps")
+        assert resident_bytes() - before < 1 << 20
+        assert events(ddp, "warning") + events(ddp, "error") == []
+
+    launch(run, 2, transport, deadline=3000)

@@ -1,0 +1,78 @@
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from oracle import assert_gradients, batch, check_steps, mean_gradients, wrap
+from ranks import on_ranks
+
+
+class Lookup(nn.Module):
+    def __init__(self, kind=nn.Embedding):
+        super().__init__()
+        self.table, self.head = kind(20, 6, sparse=True), nn.Linear(6, 6)
+
+    def forward(self, rank, looks_up=True, tied=False):
+        hidden = batch(rank, rows=1)
+        if looks_up:
+            hidden = hidden * self.table(torch.tensor([[rank, 7, 7, 10 + rank][: rank + 2]])).sum()
+        hidden = self.head(hidden)
+        return (hidden @ self.table.weight.t() if tied else hidden).square().mean()
+
+
+@on_ranks(1, 3)
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_sparse_gradients_stay_sparse(kind):
+    ddp = wrap(Lookup(kind))
+    check_steps(ddp, lambda model, rank, _: model(rank).backward())
+    check_steps(ddp, lambda model, rank, _: model(rank).backward(), clear=False)
+    assert ddp.module.table.weight.grad.is_sparse
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_sparse_gradient_may_be_unused_or_dense_on_any_ranks(hooked):
+    def turn(model, rank, step):
+        model(rank, looks_up=rank < step % 4, tied=step - 4 == rank).backward()
+
+    ddp = wrap(Lookup())
+    if hooked:
+        ddp.register_comm_hook(None, allreduce_hook)
+    check_steps(ddp, turn, steps=8)
+
+
+@on_ranks(2)
+def test_a_sparse_gradient_that_nothing_announced():
+    def turn(model, rank, step):
+        rows = nn.functional.embedding(torch.tensor([rank, step]), model.module.weight, sparse=True)
+        model(batch(rank))
+        (rows.sum() * model(batch(rank)).detach().sum() + model(batch(rank)).sum() * 0).backward()
+
+    class Table(nn.Linear):
+        def forward(self, x):
+            return x * self.bias
+
+    ddp = wrap(Table(6, 6))
+    check_steps(ddp, turn)
+    assert ddp.module.weight.grad.is_sparse
+
+
+@on_ranks(2)
+def test_a_parameter_with_a_sparse_layout(rank, size):
+    class Graph(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.edges = nn.Parameter((torch.randn(4, 4).relu() + torch.eye(4)).to_sparse())
+
+        def forward(self, x):
+            return torch.sparse.mm(self.edges, x)
+
+    def turn(model, rank):
+        model(batch(rank)).square().sum().backward()
+
+    expected = mean_gradients(Graph(), turn, range(size))
+    torch.manual_seed(rank)
+    ddp = wrap(Graph())
+    turn(ddp, rank)
+    assert_gradients(ddp.module, expected)
+    ddp.verify()

@@ -1,0 +1,119 @@
+import json
+import pathlib
+import shutil
+import time
+
+import pytest
+import torch
+
+from instep import _trace
+from instep.__main__ import main
+from oracle import events, mlp, ordinary, wrap
+from ranks import die, launch, on_ranks
+
+STORED = pathlib.Path(__file__).with_name("stored") / "traces-1"
+
+
+def train(rank, steps=6, pause=0.05):
+    ddp = wrap(mlp())
+    ddp.module.register_forward_hook(lambda *_: time.sleep(pause * (rank == 1)))
+    for step in range(steps):
+        ordinary(ddp, rank, step)
+    return ddp
+
+
+def spans(path, name):
+    return [event for event in json.loads(path.read_text()) if event["name"] == name]
+
+
+@pytest.fixture
+def traces(tmp_path):
+    """Three ranks, of which rank 1 was slow."""
+    return shutil.copytree(STORED, tmp_path / "traces")
+
+
+@on_ranks(2)
+def test_stats_say_where_the_time_went(rank):
+    stats = train(rank).stats()
+    assert (stats["steps"], stats["bytes"], stats["unused_parameters"]) == (6, 6 * 504, [])
+    assert stats["communication_seconds"] > 0
+    larger, smaller = ("compute_seconds", "waiting_seconds")[:: 1 if rank == 1 else -1]
+    assert stats[larger] > stats[smaller] >= 0
+
+
+def test_a_run_can_be_reported_on(transport, tmp_path, capsys):
+    launch(lambda rank: train(rank).stats(), 3, transport, INSTEP_TRACE=tmp_path / "new")
+    assert main(["report", str(tmp_path / "new")]) == 0
+    assert "Straggler: rank 1" in capsys.readouterr().out
+    assert len(spans(tmp_path / "new" / "merged.json", "step")) == 18
+
+
+def test_a_trace_is_bounded_and_whole_after_a_kill(tmp_path, monkeypatch):
+    monkeypatch.setattr(_trace, "MOST_BYTES", 20_000)
+    launch(lambda rank: (train(rank, 100, 0), die()), 1, dying=[0], INSTEP_TRACE=tmp_path)
+    path = tmp_path / "rank-0.json"
+    assert path.stat().st_size <= 20_000
+    assert spans(path, "step")[-1]["args"]["step"] == 100
+
+
+def test_names_stay_text(tmp_path):
+    name = '"]}\n<script>\\'
+
+    def run(rank):
+        ddp = wrap(torch.nn.ModuleDict({name: torch.nn.Linear(1, 1)}))
+        ddp.module.forward = ddp.module[name].forward
+        ddp(torch.tensor([torch.nan])).backward()
+
+    launch(run, 1, INSTEP_TRACE=tmp_path)
+    assert main(["report", str(tmp_path)]) == 0
+    assert name in spans(tmp_path / "merged.json", "warning")[0]["args"]["message"]
+
+
+def test_a_folder_that_cannot_be_written_is_only_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    ((warning,),) = launch(
+        lambda rank: events(train(rank), "warning"), 1, INSTEP_TRACE=tmp_path / "file"
+    )
+    assert warning.data["cause"] == "trace"
+
+
+def test_clocks_are_aligned(traces):
+    path = traces / "rank-2.json"
+    path.write_text(path.read_text().replace('"ts":', '"ts":5'))  # another host's clock
+    assert main(["report", str(traces)]) == 0
+    ends = [e["ts"] for e in spans(traces / "merged.json", "communication")]
+    assert len(ends) == 9
+    assert max(ends) - min(ends) < 1e6
+
+
+def test_missing_and_cut_files_are_reported_not_fatal(traces, capsys):
+    (traces / "rank-2.json").unlink()
+    path = traces / "rank-0.json"
+    whole = path.read_bytes()
+    for length in range(len(whole) - 2, -1, -97):
+        path.write_bytes(whole[:length])
+        assert main(["report", str(traces)]) == 0
+        output = capsys.readouterr().out
+        assert "rank-0.json is cut off" in output
+        assert "2 is missing" in output
+
+
+def test_traces_stored_in_format_1_are_read(traces, capsys):
+    assert main(["report", str(traces)]) == 0
+    output = capsys.readouterr().out
+    assert "Straggler: rank 1, last in 3 of 3 steps" in output
+    assert "Exposed communication: " in output
+
+
+@pytest.mark.parametrize(("folder", "words"), [("absent", "not a folder"), ("", "no readable trace")])
+def test_nothing_to_report_on_is_an_error(tmp_path, capsys, folder, words):
+    assert main(["report", str(tmp_path / folder)]) == 1
+    assert words in capsys.readouterr().err
+
+
+@on_ranks(2)
+def test_buckets_appear_in_torchs_profiler(rank):
+    ddp = wrap(mlp())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ordinary(ddp, rank)
+    assert [event.name for event in profile.events()].count("instep::bucket") == 6

@@ -1,0 +1,39 @@
+"""Run clang-tidy on every C++ file that the build compiles: python tools/tidy.py BUILD JOBS"""
+
+import concurrent.futures
+import json
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+
+
+def main(build, jobs):
+    commands = json.loads(pathlib.Path(build, "compile_commands.json").read_text())
+    # The tests build some files again under sanitizers, which gives nothing new to check.
+    ours = [
+        entry
+        for entry in commands
+        if entry["file"].startswith((f"{ROOT}/csrc/", f"{ROOT}/tests/"))
+        and "-fsanitize" not in entry["command"]
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "compile_commands.json").write_text(json.dumps(ours))
+
+        def check(file):
+            command = ["clang-tidy", "--quiet", "-p", folder, file]
+            result = subprocess.run(command, capture_output=True, text=True)
+            if result.returncode != 0:
+                print(result.stdout or result.stderr, flush=True)
+            return result.returncode == 0
+
+        with concurrent.futures.ThreadPoolExecutor(int(jobs)) as pool:
+            passed = list(pool.map(check, sorted({entry["file"] for entry in ours})))
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} files pass")
+    return 0 if passed and all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
