@@ -32,7 +32,16 @@ void remove_hook(std::vector<std::unique_ptr<Hook>>& hooks, const Hook* hook) {
   std::erase_if(hooks, [&](const auto& candidate) { return candidate.get() == hook; });
 }
 
-struct BeforeGradient final : ag::FunctionPreHook {
+template <typename Hook>
+struct Uncompiled : Hook {
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+    throw Error(
+        "compiled autograd cannot run instep's reducer. Set torch._dynamo.config.optimize_ddp = "
+        "\"python_reducer\" before wrapping the model, or turn compiled autograd off.");
+  }
+};
+
+struct BeforeGradient final : Uncompiled<ag::FunctionPreHook> {
   BeforeGradient(WeakListener to, size_t index) : listener(std::move(to)), param(index) {}
 
   Tensors operator()(const Tensors& grads) override {
@@ -44,7 +53,7 @@ struct BeforeGradient final : ag::FunctionPreHook {
   const size_t param;
 };
 
-struct AfterGradient final : ag::FunctionPostHook {
+struct AfterGradient final : Uncompiled<ag::FunctionPostHook> {
   AfterGradient(WeakListener to, size_t index, const ag::Node& on)
       : listener(std::move(to)), param(index), node(on) {}
 
@@ -68,7 +77,7 @@ struct AfterGradient final : ag::FunctionPostHook {
   const ag::Node& node;
 };
 
-struct OutputMark final : ag::FunctionPreHook {
+struct OutputMark final : Uncompiled<ag::FunctionPreHook> {
   explicit OutputMark(WeakListener to) : listener(std::move(to)) {}
 
   Tensors operator()(const Tensors& grads) override {

@@ -9,31 +9,38 @@ namespace instep {
 void FlatBuckets::replan(const Plan& plan) {
   buffers_.assign(plan.buckets.size(), {});
   views_.assign(plan.bucket_of.size(), {});
+  offsets_.resize(views_.size());
 }
 
 void FlatBuckets::allocate(const Replica& replica, const Plan& plan, size_t bucket) {
   const std::vector<size_t>& members = plan.buckets[bucket].members;
   int64_t length = 0;
-  for (const size_t index : members) length += replica.params()[index].tensor.numel();
+  for (const size_t index : members) {
+    offsets_[index] = length;
+    length += replica.params()[index].tensor.numel();
+  }
   const Param& first = replica.params()[members.front()];
   buffers_[bucket] =
       at::empty({length}, at::TensorOptions(first.tensor.device()).dtype(first.grad_dtype()));
+}
 
-  int64_t offset = 0;
-  for (const size_t index : members) {
-    const at::Tensor& tensor = replica.params()[index].tensor;
-    const at::Tensor piece = buffers_[bucket].narrow(0, offset, tensor.numel());
-    const at::Tensor view = as_gradients_ && is_plain_block(tensor)
-                                ? piece.as_strided(tensor.sizes(), tensor.strides())
-                                : piece.view(tensor.sizes());
-    // Not a view to autograd, so that optimizers can call detach_() on it.
-    views_[index] = view.variable_data();
-    offset += tensor.numel();
-  }
+at::Tensor FlatBuckets::make_view(const at::Tensor& param, size_t bucket, int64_t offset) const {
+  const at::Tensor piece = buffers_[bucket].narrow(0, offset, param.numel());
+  const at::Tensor view = as_gradients_ && is_plain_block(param)
+                              ? piece.as_strided(param.sizes(), param.strides())
+                              : piece.view(param.sizes());
+  // Not a view to autograd, so that optimizers can call detach_() on it.
+  return view.variable_data();
 }
 
 void FlatBuckets::load(Replica& replica, const Plan& plan, size_t param) {
-  if (!views_[param].defined()) allocate(replica, plan, plan.bucket_of[param]);
+  const size_t bucket = plan.bucket_of[param];
+  if (!buffers_[bucket].defined()) allocate(replica, plan, bucket);
+  // `grad.data = ...`, which Module.to() does too, points a view that was lent out elsewhere.
+  if (!views_[param].defined() || !views_[param].has_storage() ||
+      !views_[param].is_alias_of(buffers_[bucket])) {
+    views_[param] = make_view(replica.params()[param].tensor, bucket, offsets_[param]);
+  }
   at::Tensor& gradient = replica.params()[param].grad();
   if (gradient.is_same(views_[param])) return;
   fill_from(views_[param], gradient);

@@ -16,7 +16,6 @@ class FlatBuckets {
 
   bool are_gradients() const { return as_gradients_; }
   const at::Tensor& buffer(size_t bucket) const { return buffers_[bucket]; }
-  const at::Tensor& view(size_t param) const { return views_[param]; }
 
   // Brings the parameter's gradient (zeros, if it has none) into its view.
   void load(Replica& replica, const Plan& plan, size_t param);
@@ -25,10 +24,12 @@ class FlatBuckets {
 
  private:
   void allocate(const Replica& replica, const Plan& plan, size_t bucket);
+  at::Tensor make_view(const at::Tensor& param, size_t bucket, int64_t offset) const;
 
   const bool as_gradients_;
   std::vector<at::Tensor> buffers_;
   std::vector<at::Tensor> views_;
+  std::vector<int64_t> offsets_;
 };
 
 }  // namespace instep

@@ -3,6 +3,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 vector_level: str
 
@@ -27,7 +28,7 @@ class _Wrapper(Protocol):
     def after_step(self) -> None: ...
 
 class _HookRunner(Protocol):
-    def start(self, bucket: dist.GradBucket) -> None: ...
+    def start(self, bucket: c10d.GradBucket) -> None: ...
     def take(self, limit: float) -> torch.Tensor | None: ...
 
 class LoggerHandle:

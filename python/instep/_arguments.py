@@ -74,7 +74,7 @@ def delayed_params(named: Any, trigger: object) -> list[torch.Tensor]:
 
 def check_initialized(params: Sequence[tuple[str, torch.Tensor]]) -> None:
     for name, param in params:
-        if isinstance(param, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(param):
             raise _C.Error(
                 f"the module has uninitialized parameters, {name} among them. "
                 "Run one forward before wrapping it."

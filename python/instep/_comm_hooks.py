@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep._logger import Logger
 
-Hook = Callable[[Any, dist.GradBucket], "torch.futures.Future[torch.Tensor]"]
+Hook = Callable[[Any, c10d.GradBucket], "torch.futures.Future[torch.Tensor]"]
 
 _TORCH_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 _REPLICATING_MODULES = (f"{_TORCH_HOOKS}.default_hooks", f"{_TORCH_HOOKS}.powerSGD_hook")
@@ -48,7 +48,7 @@ class HookRunner:
         self._hook = hook
         self._pending: collections.deque[tuple[Any, threading.Event]] = collections.deque()
 
-    def start(self, bucket: dist.GradBucket) -> None:
+    def start(self, bucket: c10d.GradBucket) -> None:
         future: Any = self._hook(self._state, bucket)
         if not isinstance(future, torch._C.Future):
             raise TypeError(

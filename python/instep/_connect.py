@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups
 from instep._logger import Logger
@@ -42,7 +43,7 @@ class Connector:
         patience = self.settings.patience_within(timeout)
         vigil = _C.Vigil(watch.watcher, patience, timeout, self._log._handle)
         self.wrapper = vigil.wrapper()
-        meeting = _Meeting(group, dist.PrefixStore(str(self.wrapper), watch.store), vigil)
+        meeting = _Meeting(group, c10d.PrefixStore(str(self.wrapper), watch.store), vigil)
         try:
             channel = self._open(meeting)
         except BaseException:
@@ -149,7 +150,7 @@ def _share_memory(meeting: _Meeting) -> tuple[_C.Segment | None, str]:
 class _Meeting:
     """Rounds of all-gather through the store, under the watch."""
 
-    def __init__(self, group: dist.ProcessGroup, store: dist.Store, vigil: _C.Vigil) -> None:
+    def __init__(self, group: dist.ProcessGroup, store: c10d.Store, vigil: _C.Vigil) -> None:
         self.group = group
         self.store = store
         self.vigil = vigil

@@ -15,6 +15,7 @@ from instep._dynamo import not_compiled
 from instep._in_backward import InBackwardOptimizers
 from instep._join import Announcer
 from instep._logger import Logger
+from instep._traced import TracedMeans
 from instep._tracker import Tracker
 
 if TYPE_CHECKING:
@@ -24,8 +25,11 @@ if TYPE_CHECKING:
 class Core:
     """Everything about a wrapper that is not copied or pickled with it.
 
-    It refers to the wrapper only weakly, so that dropping the wrapper tells the other ranks at once.
+    It refers to the wrapper weakly, so that dropping the wrapper tells the other ranks at once.
     """
+
+    reducer: _C.Reducer
+    has_trained: bool
 
     def __init__(self, ddp: DistributedDataParallel, log: Logger) -> None:
         self.log = log
@@ -37,6 +41,7 @@ class Core:
         self.comm_hook_name: str | None = None
         self.buffer_hook: BufferHook | None = None
         self.announcer: Announcer | None = None
+        self.traced: TracedMeans | None = None
         self.has_trained = False
         self._ddp = weakref.ref(ddp)
         self._hook_runner: HookRunner | None = None
@@ -49,7 +54,7 @@ class Core:
 
     def update(self, ddp: DistributedDataParallel) -> None:
         shares_buffers = ddp.forward_sync_buffers and self.buffer_hook is None
-        changed = self.tracker.update(ddp._modules["module"], shares_buffers)  # type: ignore[arg-type]
+        changed = self.tracker.update(ddp._modules["module"], shares_buffers)
         if (changed or not self.has_trained) and self._optimizers.take_over(self.tracker.params):
             self.reducer.set_step_callbacks(True)
 
@@ -57,9 +62,16 @@ class Core:
         self.tracker.update(ddp.module, buffers)
         return self.reducer.share_state(is_candidate)
 
+    def leave_to_compiler(self, ddp: DistributedDataParallel) -> None:
+        self.update(ddp)
+        self.traced = TracedMeans(ddp)
+        self.tracker.release()
+
     @not_compiled
     def before_call(self, ddp: DistributedDataParallel, is_forward: bool) -> tuple[int, int] | None:
         """Returns what ``after_call`` needs, or None if the call records no gradients."""
+        if self.traced is not None:
+            return None
         announcer = self.announcer if is_forward and ddp._join_config.enable else None
         if not torch.is_grad_enabled():
             if announcer is not None and announcer.announces_evaluation:
@@ -130,6 +142,9 @@ class Core:
     def set_comm_hook(self, state: object, hook: Hook) -> None:
         check_hook(hook, self.log)
         self.claim_comm_hook(name_of(hook))
+        if self.traced is not None:
+            self.traced.comm_hook = state, hook
+            return
         self._hook_runner = HookRunner(state, hook)
         self.reducer.set_comm_hook(self._hook_runner)
         self.reducer.set_setting("communication hook", "registered")

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from instep import _C, _arguments, _groups, _mixed_precision, _storage
+from instep import _C, _arguments, _groups, _mixed_precision, _storage, _traced
 from instep._comm_hooks import Hook
 from instep._connect import refuse_on_all_ranks
 from instep._core import Core
@@ -34,6 +34,11 @@ class DistributedDataParallel(TorchPrivate):
     ``skip_all_reduce_unused_params`` and ``batched_grad_copy`` are accepted and never needed.
     The module's public attributes and methods can be used through the wrapper.
     """
+
+    mixed_precision: Any
+    require_backward_grad_sync: bool
+    _bucket_limits: list[int]
+    _delay_all_reduce_params: list[torch.Tensor]
 
     def __init__(
         self,
@@ -60,9 +65,7 @@ class DistributedDataParallel(TorchPrivate):
     ) -> None:
         nn.Module.__init__(self)
         self.logger = log = Logger()
-        self._group: dist.ProcessGroup | None = _arguments.process_group(
-            process_group, device_mesh, module, log
-        )
+        self._group = _arguments.process_group(process_group, device_mesh, module, log)
         if device_mesh is not None:
             self.device_mesh = device_mesh
         if check_reduction:
@@ -100,6 +103,8 @@ class DistributedDataParallel(TorchPrivate):
         # Only now, so that a module that is empty on some ranks is reported as a mismatch.
         if next(module.parameters(), None) is None:
             log._raise(_C.Error("the module has no parameters, so there is nothing to train."))
+        if _traced.is_wanted():
+            self._core.leave_to_compiler(self)
 
     def _adopt(self, module: nn.Module, device_ids: Any, output_device: Any) -> None:
         if not isinstance(module, nn.Module):
@@ -273,7 +278,7 @@ class DistributedDataParallel(TorchPrivate):
         return _storage.pack(self.__dict__)
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        nn.Module.__setstate__(self, _storage.unpack(state))  # type: ignore[no-untyped-call]
+        nn.Module.__setstate__(self, _storage.unpack(state))
         self.logger = Logger()
         self._group = None
         self._start()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups
 from instep._logger import Logger, adapt_logger
@@ -20,7 +21,7 @@ def compute_bucket_assignment_by_size(
     bucket_size: Sequence[int],
     expect_sparse_gradient: Sequence[bool] = (),
     tensor_indices: Sequence[int] = (),
-    logger: Logger | dist.Logger | None = None,
+    logger: Logger | c10d.Logger | None = None,
 ) -> tuple[list[list[int]], list[int]]:
     """Group tensors into buckets, exactly as torch does. Needs no process group.
 
@@ -56,7 +57,7 @@ def verify_params_across_processes(
     | Mapping[str, torch.Tensor]
     | Iterable[torch.Tensor]
     | Iterable[tuple[str, torch.Tensor]],
-    logger: Logger | dist.Logger | None = None,
+    logger: Logger | c10d.Logger | None = None,
 ) -> None:
     """Check that all ranks hold tensors of the same count, order, shape, dtype and so on.
 
@@ -82,7 +83,7 @@ def verify_params_across_processes(
 def verify_model_across_ranks(
     process_group: dist.ProcessGroup | None,
     replicas: Iterable[Iterable[torch.Tensor]],
-    logger: Logger | dist.Logger | None = None,
+    logger: Logger | c10d.Logger | None = None,
 ) -> None:
     """:func:`verify_params_across_processes` for a list of replicas, each a list of tensors."""
     log = adapt_logger(logger)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._logger import Logger
@@ -63,21 +64,20 @@ def carries_cpu_without_gloo(group: dist.ProcessGroup) -> bool:
 
 
 def private_gloo(
-    group: dist.ProcessGroup, store: dist.Store, name: str, threads: int
+    group: dist.ProcessGroup, store: c10d.Store, name: str, threads: int
 ) -> dist.ProcessGroupGloo:
     """A new Gloo backend among the group's ranks, which they alone set up. Collective."""
     # instep keeps the deadlines itself, so that it can explain them. Gloo's must come later.
     timeout = datetime.timedelta(seconds=2 * timeout_of(group) + 60)
     gloo: Any = dist.ProcessGroupGloo
-    arguments = (dist.PrefixStore(name, store), group.rank(), group.size())
+    arguments = (c10d.PrefixStore(name, store), group.rank(), group.size())
     theirs: Any = backend_for(group, _CPU)
-    backend: dist.ProcessGroupGloo
     if isinstance(theirs, gloo):
         options = gloo._Options()
         options._devices = theirs.options._devices  # the network interfaces that the user chose
         options._threads = threads * len(options._devices)
         options._timeout = timeout
-        backend = gloo(*arguments, options)
     else:
-        backend = gloo(*arguments, timeout)
+        options = timeout
+    backend: dist.ProcessGroupGloo = gloo(*arguments, options)
     return backend

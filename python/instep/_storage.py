@@ -39,7 +39,9 @@ def with_prefix(state_dict: Mapping[str, Any], module: nn.Module) -> Mapping[str
     prefixed = sum(key.startswith(_PREFIX) and key[len(_PREFIX) :] in own for key in state_dict)
     if prefixed >= sum(key in own for key in state_dict):
         return state_dict
-    result: Any = collections.OrderedDict((_PREFIX + key, v) for key, v in state_dict.items())
+    result = collections.OrderedDict((_PREFIX + key, v) for key, v in state_dict.items())
     if (metadata := getattr(state_dict, "_metadata", None)) is not None:
-        result._metadata = {(_PREFIX + path).rstrip("."): v for path, v in metadata.items()}
+        vars(result)["_metadata"] = {
+            (_PREFIX + path).rstrip("."): v for path, v in metadata.items()
+        }
     return result

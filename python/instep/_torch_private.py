@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups
 from instep._buffer_hook import BufferHook
@@ -26,7 +27,7 @@ class ReducerFacade:
         self._ddp = ddp
 
     def prepare_for_backward(self, outputs: Sequence[torch.Tensor]) -> None:
-        self._ddp._core.update(self._ddp)  # type: ignore[arg-type]
+        self._ddp._core.update(self._ddp)
         self._ddp._core.reducer.expect_backward(outputs)
 
     def prepare_for_forward(self) -> None:
@@ -39,9 +40,9 @@ class ReducerFacade:
 
 class TorchPrivate(TorchDDP):  # type: ignore[misc]
     _core: Core
+    _group: dist.ProcessGroup | None
+    static_graph: bool
 
-    # dynamo reads these.
-    _use_python_reducer = False
     # torch's _sync_module_states helper is called with this.
     broadcast_bucket_size = 250 << 20
     # For the inherited to_kwargs.
@@ -50,6 +51,11 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
     @property
     def reducer(self) -> ReducerFacade:
         return ReducerFacade(self)
+
+    @property
+    def _use_python_reducer(self) -> bool:
+        """For dynamo."""
+        return self._core.traced is not None
 
     @property
     def _has_rebuilt_buckets(self) -> bool:
@@ -105,10 +111,10 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         """Both of torch's are things that the reducer does itself."""
-        if not isinstance(comm_hook_type, dist.BuiltinCommHookType):
+        if not isinstance(comm_hook_type, c10d.BuiltinCommHookType):
             self._core.log._raise(TypeError("expected a torch.distributed.BuiltinCommHookType."))
         self._core.claim_comm_hook(str(comm_hook_type))
-        if comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
+        if comm_hook_type == c10d.BuiltinCommHookType.FP16_COMPRESS:
             self._core.reducer.set_wire_dtype(torch.float16)
 
     def _register_buffer_comm_hook(

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups
 from instep._logger import Logger
@@ -50,7 +51,7 @@ class Watch:
             log._raise(error, "mismatch")
 
         # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
-        self.store = dist.PrefixStore(f"instep/{members[0]['nonce']}", group.get_group_store())
+        self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", group.get_group_store())
         self.pid = os.getpid()
         self._locator = Locator(group)
         here = (mine["host"], mine["pid_space"])

@@ -47,7 +47,8 @@ TEST(Judge, ADeadRankIsNamedWithHostPidAndStep) {
   const Verdict verdict = or_nothing(judge_absence(evidence));
   EXPECT_TRUE(verdict.is_loss);
   EXPECT_EQ(verdict.ranks, Ranks{1});
-  EXPECT_THAT(verdict.message, HasSubstr("rank 1 (host node0, pid 101) was last seen after step 4"));
+  EXPECT_THAT(verdict.message,
+              HasSubstr("rank 1 (host node0, pid 101) was last seen after step 4"));
 }
 
 TEST(Judge, SilenceIsNotDeath) {

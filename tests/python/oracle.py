@@ -98,13 +98,19 @@ def assert_gradients(module, expected, tolerance=None):
             limit = tolerance or max(8 * torch.finfo(actual.dtype).eps, 1e-12)
             limit *= max(1, expected[name].abs().max().item()) if actual.numel() else 1
             torch.testing.assert_close(
-                actual, expected[name].to(actual.dtype), atol=limit, rtol=0, msg=f"{name}: {{}}".format
+                actual,
+                expected[name].to(actual.dtype),
+                atol=limit,
+                rtol=0,
+                msg=f"{name}: {{}}".format,
             )
 
 
 def assert_same_everywhere(tensors, group=None):
     def bits(tensor):
-        return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        return (
+            tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        )
 
     mine = {name: None if t is None else bits(t) for name, t in tensors.items()}
     for theirs in gathered(mine, group):
@@ -118,7 +124,7 @@ def check(ddp, turn=ordinary, *, clear=True, tolerance=None, through=None):
         ddp.zero_grad()
     means = mean_gradients(ddp.module, turn, dist.get_process_group_ranks(group))
     expected = {name: _add(old, means[name]) for name, old in gradients(ddp.module).items()}
-    turn(through or ddp, dist.get_rank())
+    turn(ddp if through is None else through, dist.get_rank())
     assert_gradients(ddp.module, expected, tolerance)
     assert_same_everywhere(gradients(ddp.module), group)
 

@@ -24,7 +24,9 @@ _FORK = multiprocessing.get_context("fork")
 _GRACE_SECONDS = 3
 
 
-def launch(body, size=2, transport="auto", *, timeout=60, deadline=120, dying=(), before=None, **env):
+def launch(
+    body, size=2, transport="auto", *, timeout=60, deadline=120, dying=(), before=None, **env
+):
     """Returns each rank's ``body(rank)``, and fails the test if any raises, dies or hangs.
 
     Ranks in ``dying`` may die, and then give None. ``before(rank)`` runs before the group is made,
@@ -38,7 +40,9 @@ def launch(body, size=2, transport="auto", *, timeout=60, deadline=120, dying=()
             try:
                 store = (before and before(rank)) or dist.FileStore(f"{folder}/store", -1)
                 limit = datetime.timedelta(seconds=timeout)
-                dist.init_process_group("gloo", rank=rank, world_size=size, store=store, timeout=limit)
+                dist.init_process_group(
+                    "gloo", rank=rank, world_size=size, store=store, timeout=limit
+                )
                 torch.manual_seed(0)
                 outcome = None, body(rank)
             except BaseException:
@@ -67,7 +71,8 @@ def _await(processes, dying, deadline):
     def running():
         return {rank: p.sentinel for rank, p in enumerate(processes) if p.exitcode is None}
 
-    while (left := running()).keys() - set(dying) and time.monotonic() < deadline:
+    awaited = set(range(len(processes))) - set(dying) or set(dying)
+    while (left := running()).keys() & awaited and time.monotonic() < deadline:
         multiprocessing.connection.wait(left.values(), 0.1)
         if any(p.exitcode and rank not in dying for rank, p in enumerate(processes)):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
@@ -142,7 +147,9 @@ def die():
 def python(*arguments, **env):
     """Runs a fresh interpreter to its end."""
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=240)
+    return subprocess.run(
+        command, env=os.environ | env, capture_output=True, text=True, timeout=240
+    )
 
 
 def torchrun(script, *arguments, **env):

@@ -122,7 +122,9 @@ def test_ignored_parameters_and_buffers_are_left_alone(rank):
     model = mlp(1)
     model.own = nn.Parameter(torch.full((1 + rank,), float(rank)))
     model.register_buffer("count", torch.tensor(rank))
-    instep.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["own", "count"])
+    instep.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, ["own", "count"]
+    )
     ddp = wrap(model)
     for _ in range(90):
         ddp.zero_grad()

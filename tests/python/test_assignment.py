@@ -21,7 +21,9 @@ def test_random_calls_return_exactly_what_torch_returns():
         count = rng.randint(1, 40)
         dtypes = rng.sample(DTYPES, rng.randint(1, len(DTYPES)))
         tensors = [
-            torch.empty(rng.randint(0, 50), dtype=rng.choice(dtypes), device=rng.choice(["cpu", "meta"]))
+            torch.empty(
+                rng.randint(0, 50), dtype=rng.choice(dtypes), device=rng.choice(["cpu", "meta"])
+            )
             for _ in range(count)
         ]
         limits = [rng.randint(0, 600) for _ in range(rng.randint(1, 4))]

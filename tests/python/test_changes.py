@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import instep
 from oracle import assert_same_everywhere, batch, check, check_steps, mlp, ordinary, wrap
@@ -111,7 +112,9 @@ def test_one_rank_may_evaluate_and_copy_alone(rank, mode):
 
 @on_ranks(2)
 def test_two_forwards_with_batch_norm_keep_their_graphs_valid():
-    check_steps(wrap(mlp(norm=True)), lambda m, r, s: (m(batch(r)) * m(batch(r, 1))).sum().backward())
+    check_steps(
+        wrap(mlp(norm=True)), lambda m, r, s: (m(batch(r)) * m(batch(r, 1))).sum().backward()
+    )
 
 
 @on_ranks(2)
@@ -125,3 +128,13 @@ def test_a_buffer_that_forward_replaces_is_followed(rank):
     model.register_buffer("seen", torch.empty(0))
     check_steps(wrap(model))
     assert model.seen.tolist() == [batch(0, step)[0, 0].item() for step in range(3)]
+
+
+@on_ranks(2)
+def test_bucket_views_survive_an_assignment_to_their_data():
+    ddp = wrap(mlp(), gradient_as_bucket_view=True)
+    ddp.register_comm_hook(None, allreduce_hook)
+    for _ in range(3):
+        check(ddp)
+        for param in ddp.parameters():
+            param.grad.data = param.grad.data.clamp(-1, 1)

@@ -7,15 +7,26 @@ from oracle import assert_gradients, check_steps, mean_gradients, mlp, ordinary,
 from ranks import on_ranks
 
 
+class Model(nn.Module):
+    """dynamo does not start compiling at one of torch's own modules."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, x):
+        return self.body(x)
+
+
 @on_ranks(2)
 def test_compiling_the_wrapper_with_buffers():
-    ddp = wrap(mlp(norm=True))
+    ddp = wrap(Model(mlp(norm=True)), bucket_cap_mb=1)
     check_steps(ddp, through=torch.compile(ddp, backend="aot_eager"), tolerance=1e-5)
 
 
 @on_ranks(2)
 def test_compiling_a_whole_training_step(rank, size):
-    ddp = wrap(mlp())
+    ddp = wrap(Model(mlp()), bucket_cap_mb=1)
     expected = mean_gradients(ddp.module, ordinary, range(size))
     step = torch.compile(ordinary, backend="aot_eager")
     for _ in range(2):
@@ -39,7 +50,7 @@ def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, inside)
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+    model = Model(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))))
     ddp = wrap(torch.compile(model, backend=backend) if inside else model, bucket_cap_mb=1)
     compiled = ddp if inside else torch.compile(ddp, backend=backend)
     expected = mean_gradients(model, turn, range(size))
@@ -49,3 +60,16 @@ def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, inside)
         assert_gradients(model, expected)
     assert len(graphs) == 4
     assert ddp.stats()["buckets_started_early"] >= 9
+
+
+@on_ranks(2, transports=["auto"])
+def test_compiled_autograd_needs_the_python_reducer_as_under_torch(rank, size):
+    torch._dynamo.config.compiled_autograd = True
+    with pytest.raises(RuntimeError, match="python_reducer"):
+        torch.compile(ordinary, backend="aot_eager")(wrap(Model(mlp()), bucket_cap_mb=1), rank)
+    torch._dynamo.reset()
+    torch._dynamo.config.optimize_ddp = "python_reducer"
+    ddp = wrap(Model(mlp()), bucket_cap_mb=1)
+    expected = mean_gradients(ddp.module, ordinary, range(size))
+    torch.compile(ordinary, backend="aot_eager")(ddp, rank)
+    assert_gradients(ddp.module, expected)

@@ -66,7 +66,9 @@ def test_parameters_and_buffers_start_from_rank_zero(rank):
         model.register_buffer("expanded", torch.randn(1).expand(4))
         return model
 
-    torch.testing.assert_close(wrap(make(rank)).module.state_dict(), make(0).state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        wrap(make(rank)).module.state_dict(), make(0).state_dict(), atol=0, rtol=0
+    )
 
 
 @on_ranks(*ALL_SIZES)

@@ -53,7 +53,9 @@ def parameter_used_only_in_the_loss(model, rank, x):
 def undefined_gradients(model, rank, x):
     def forward(layers):
         hidden = layers[0](x)
-        return layers[1](NoGradient.apply(hidden) if rank else hidden) + NoGradient.apply(layers[2](x))
+        return layers[1](NoGradient.apply(hidden) if rank else hidden) + NoGradient.apply(
+            layers[2](x)
+        )
 
     model(forward).sum().backward()
 
@@ -87,7 +89,9 @@ def gradient_penalty(model, rank, x):
 
 
 def penalty_alone(model, rank, x):
-    (slope,) = torch.autograd.grad(chain(model, x.requires_grad_(), 0, 1).sum(), x, create_graph=True)
+    (slope,) = torch.autograd.grad(
+        chain(model, x.requires_grad_(), 0, 1).sum(), x, create_graph=True
+    )
     slope.square().sum().backward()
 
 
@@ -148,15 +152,22 @@ TURNS = [
 @on_ranks(3)
 @pytest.mark.parametrize("turn", TURNS)
 def test_the_gradients_are_one_processes(turn):
-    for options in ({}, {"bucket_cap_mb": 1, "gradient_as_bucket_view": True, "static_graph": True}):
-        check_steps(wrap(Layers(), **options), lambda m, rank, step: turn(m, rank, batch(rank, step)))
+    for options in (
+        {},
+        {"bucket_cap_mb": 1, "gradient_as_bucket_view": True, "static_graph": True},
+    ):
+        check_steps(
+            wrap(Layers(), **options), lambda m, rank, step: turn(m, rank, batch(rank, step))
+        )
 
 
 @on_ranks(2)
 def test_checkpoints_nested_deeper_than_the_engine_stays_on_one_thread():
     def nest(layers, depth, x):
         inner = functools.partial(nest, layers, depth - 1)
-        return layers[depth % 2](checkpoint(inner, x, use_reentrant=True)).tanh() if depth else x * 1
+        return (
+            layers[depth % 2](checkpoint(inner, x, use_reentrant=True)).tanh() if depth else x * 1
+        )
 
     def turn(model, rank, step):
         model(lambda layers: nest(layers, 70, batch(rank).requires_grad_())).sum().backward()

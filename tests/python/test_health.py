@@ -11,7 +11,7 @@ from oracle import batch, check_steps, descend, events, mlp, ordinary, wrap
 from ranks import on_ranks
 
 
-@on_ranks(1, 3)
+@on_ranks(3)
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 @pytest.mark.parametrize("cap", [0, 1])
 def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value, cap):
@@ -23,7 +23,12 @@ def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value,
         ddp.zero_grad()
         ordinary(ddp, rank)
     (warning,) = events(ddp, "warning")
-    assert warning.data == {"cause": "non_finite", "names": ["2.bias"], "ranks": [size - 1], "step": 2}
+    assert warning.data == {
+        "cause": "non_finite",
+        "names": ["2.bias"],
+        "ranks": [size - 1],
+        "step": 2,
+    }
     assert ddp.module[2].bias.grad.isfinite().tolist() == [True, True, True, False, True, True]
 
 

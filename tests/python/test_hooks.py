@@ -5,13 +5,28 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    default_hooks,
+    post_localSGD_hook,
+    powerSGD_hook,
+)
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel.distributed import _BufferCommHookLocation
 from torch.utils.checkpoint import checkpoint
 
 import instep
-from oracle import Layers, batch, check, check_steps, descend, events, gradients, mlp, ordinary, wrap
+from oracle import (
+    Layers,
+    batch,
+    check,
+    check_steps,
+    descend,
+    events,
+    gradients,
+    mlp,
+    ordinary,
+    wrap,
+)
 from ranks import gathered, on_ranks
 
 TorchDDP = torch.nn.parallel.DistributedDataParallel
@@ -51,7 +66,9 @@ def test_the_bfloat16_hook_works_on_the_cpu():
     ("make_state", "hook"),
     [
         (
-            lambda: powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1),
+            lambda: powerSGD_hook.PowerSGDState(
+                None, start_powerSGD_iter=2, min_compression_rate=1
+            ),
             powerSGD_hook.powerSGD_hook,
         ),
         (
@@ -169,7 +186,9 @@ def test_optimizers_in_backward_step_with_the_mean(rank, size, fused):
     alone = copy.deepcopy(model)
     optimizer = torch.optim.SGD(alone.parameters(), lr=0.1, momentum=0.9)
     if not fused:
-        _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1, "momentum": 0.9})
+        _apply_optimizer_in_backward(
+            torch.optim.SGD, model.parameters(), {"lr": 0.1, "momentum": 0.9}
+        )
     ddp = wrap(model)
     if fused:
         ddp._register_fused_optim(torch.optim.SGD, 0.1, momentum=0.9)

@@ -20,7 +20,10 @@ def test_callbacks_get_steps_and_plans_until_removed(rank):
     handle.remove()
     check(ddp)
     steps = [event for event in seen if event.kind == "step"]
-    assert [(e.data["step"], e.data["bytes"], e.rank) for e in steps] == [(1, 336, rank), (2, 336, rank)]
+    assert [(e.data["step"], e.data["bytes"], e.rank) for e in steps] == [
+        (1, 336, rank),
+        (2, 336, rank),
+    ]
     (bucket,) = events(ddp, "plan")[-1].data["buckets"]
     assert sorted(bucket) == ["0.bias", "0.weight", "2.bias", "2.weight"]
 

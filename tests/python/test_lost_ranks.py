@@ -1,4 +1,4 @@
-"""A rank dies or leaves. The group's timeout is far away, so only a real diagnosis ends the wait."""
+"""A rank dies or leaves. The group's timeout is far away, so only a diagnosis ends the wait."""
 
 import gc
 import os

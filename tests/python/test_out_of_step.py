@@ -90,13 +90,15 @@ def test_a_rank_blocked_in_torchs_collective_is_a_deadlock(rank, name):
 
 
 @on_ranks(2, **IMPATIENT)
-def test_a_rank_that_waits_on_an_asynchronous_collective_is_a_deadlock(rank):
+def test_a_rank_that_waits_on_an_asynchronous_collective_is_shown_doing_so(rank):
     ddp = wrap(mlp())
     if rank == 0:
-        with pytest.raises(instep.DesyncError, match="rank 1: blocked in"):
-            ordinary(ddp, rank)
-    work = dist.all_reduce(torch.ones(1), async_op=True)
-    work.wait()
+        on_warning(ddp, lambda: dist.all_reduce(torch.ones(1)))
+    else:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        work.wait()
+    ordinary(ddp, rank)
+    assert rank == 1 or "work.wait()" in events(ddp, "warning")[0].message
 
 
 @on_ranks(3, **IMPATIENT)

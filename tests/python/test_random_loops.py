@@ -109,7 +109,9 @@ def test_random_loops(rank, size, monkeypatch, request):
     for seed in range(1000 * size, 1000 * size + count):
         print("seed", seed)
         rng = random.Random(seed)
-        monkeypatch.setattr(instep._connect, "has_spare_cores", lambda _, s=seed: (s + rank) % 3 == 0)
+        monkeypatch.setattr(
+            instep._connect, "has_spare_cores", lambda _, s=seed: (s + rank) % 3 == 0
+        )
         torch.manual_seed(seed)
         ddp = wrap(
             Network(rng).double(),

@@ -1,4 +1,4 @@
-"""Seeded faults at random moments, and a long healthy run. ``make soak`` runs them at full length."""
+"""Seeded faults at random moments, and a long healthy run. ``make soak`` runs them in full."""
 
 import os
 import pathlib
@@ -89,7 +89,15 @@ def test_a_fault_never_hangs_or_spoils_a_gradient(seed):
             train(ddp, rank)
 
     dying = [victim] if fault == "kill" else []
-    launch(run, size, transport, timeout=600, deadline=60, dying=dying, INSTEP_PATIENCE=1 if fault != "raise" else 60)
+    launch(
+        run,
+        size,
+        transport,
+        timeout=600,
+        deadline=60,
+        dying=dying,
+        INSTEP_PATIENCE=1 if fault != "raise" else 60,
+    )
     assert not [name for name in os.listdir("/dev/shm") if "instep" in name]
 
 

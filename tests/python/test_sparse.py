@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from oracle import assert_gradients, batch, check_steps, mean_gradients, wrap
+from oracle import assert_gradients, batch, check_steps, wrap
 from ranks import on_ranks
 
 
@@ -45,8 +45,7 @@ def test_a_sparse_gradient_may_be_unused_or_dense_on_any_ranks(hooked):
 def test_a_sparse_gradient_that_nothing_announced():
     def turn(model, rank, step):
         rows = nn.functional.embedding(torch.tensor([rank, step]), model.module.weight, sparse=True)
-        model(batch(rank))
-        (rows.sum() * model(batch(rank)).detach().sum() + model(batch(rank)).sum() * 0).backward()
+        (rows.sum() * model(batch(rank)).sum()).backward()
 
     class Table(nn.Linear):
         def forward(self, x):
@@ -70,7 +69,10 @@ def test_a_parameter_with_a_sparse_layout(rank, size):
     def turn(model, rank):
         model(batch(rank)).square().sum().backward()
 
-    expected = mean_gradients(Graph(), turn, range(size))
+    alone = Graph()
+    for r in range(size):
+        turn(alone, r)
+    expected = {"edges": alone.edges.grad.to_dense() / size}
     torch.manual_seed(rank)
     ddp = wrap(Graph())
     turn(ddp, rank)

@@ -64,7 +64,7 @@ def test_names_stay_text(tmp_path):
         ddp.module.forward = ddp.module[name].forward
         ddp(torch.tensor([torch.nan])).backward()
 
-    launch(run, 1, INSTEP_TRACE=tmp_path)
+    launch(run, 2, INSTEP_TRACE=tmp_path)
     assert main(["report", str(tmp_path)]) == 0
     assert name in spans(tmp_path / "merged.json", "warning")[0]["args"]["message"]
 
@@ -105,7 +105,9 @@ def test_traces_stored_in_format_1_are_read(traces, capsys):
     assert "Exposed communication: " in output
 
 
-@pytest.mark.parametrize(("folder", "words"), [("absent", "not a folder"), ("", "no readable trace")])
+@pytest.mark.parametrize(
+    ("folder", "words"), [("absent", "not a folder"), ("", "no readable trace")]
+)
 def test_nothing_to_report_on_is_an_error(tmp_path, capsys, folder, words):
     assert main(["report", str(tmp_path / folder)]) == 1
     assert words in capsys.readouterr().err

@@ -84,4 +84,6 @@ def test_a_scripted_module_trains(rank):
     scripted.load_state_dict(model.state_dict())
     for ddp in (reference, scripted):
         ordinary(ddp, rank)
-    torch.testing.assert_close([p.grad for p in scripted.parameters()], [p.grad for p in model.parameters()])
+    torch.testing.assert_close(
+        [p.grad for p in scripted.parameters()], [p.grad for p in model.parameters()]
+    )
