@@ -34,12 +34,13 @@ add_library(instep_core STATIC
   csrc/transport/c10d_group.cpp
   csrc/transport/c10d_mailbox.cpp
   csrc/transport/c10d_transport.cpp
+  csrc/transport/engine_transport.cpp
   csrc/transport/future_wait.cpp
   csrc/transport/gloo_courier.cpp
   csrc/transport/packing.cpp
   csrc/transport/router.cpp
-  csrc/transport/shm.cpp
   csrc/transport/transport.cpp
+  csrc/transport/wiring.cpp
   csrc/verify/verify.cpp
   csrc/reducer/autograd.cpp
   csrc/reducer/broadcast.cpp
@@ -55,7 +56,12 @@ add_library(instep_core STATIC
   csrc/reducer/second_order.cpp
   csrc/reducer/sparse.cpp
   csrc/reducer/step.cpp
-  csrc/reducer/synced_calls.cpp)
+  csrc/reducer/synced_calls.cpp
+  csrc/backend/arguments.cpp
+  csrc/backend/backend.cpp
+  csrc/backend/call.cpp
+  csrc/backend/line.cpp
+  csrc/backend/moves.cpp)
 target_link_libraries(instep_core PUBLIC instep_plain torch::core)
 
 Python_add_library(_C MODULE WITH_SOABI

@@ -11,19 +11,24 @@ function(instep_add_plain_library name)
     ${src}/kernels/digest.cpp
     ${src}/kernels/dispatch.cpp
     ${src}/transport/bell.cpp
+    ${src}/transport/driver.cpp
+    ${src}/transport/exchange.cpp
     ${src}/transport/mailbox.cpp
+    ${src}/transport/relayed_mailbox.cpp
     ${src}/transport/ring.cpp
-    ${src}/transport/ring_driver.cpp
     ${src}/transport/segment.cpp
     ${src}/transport/shares.cpp
     ${src}/transport/shm_mailbox.cpp
+    ${src}/transport/two_level.cpp
     ${src}/verify/manifest.cpp
+    ${src}/watch/breakdown.cpp
     ${src}/watch/judge.cpp
     ${src}/watch/process.cpp
     ${src}/watch/vigil.cpp
     ${src}/watch/watcher.cpp
     ${src}/reducer/header.cpp
-    ${src}/reducer/stats.cpp)
+    ${src}/reducer/stats.cpp
+    ${src}/backend/queue.cpp)
   target_link_libraries(${name} PUBLIC Threads::Threads)
   target_compile_options(${name} PUBLIC ${ARGN})
   target_link_options(${name} PUBLIC ${ARGN})

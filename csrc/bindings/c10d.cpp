@@ -1,13 +1,14 @@
 // The bindings that need torch's c10d types, whose headers are slow to compile.
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
+#include "backend/backend.h"
 #include "bindings/grad_bucket.h"
 #include "bindings/python.h"
 #include "plan/tensors.h"
 #include "reducer/channel.h"
 #include "transport/c10d.h"
 #include "transport/c10d_group.h"
-#include "transport/shm.h"
+#include "transport/wiring.h"
 #include "watch/process.h"
 
 namespace instep {
@@ -17,6 +18,7 @@ using ProcessGroup = c10::intrusive_ptr<c10d::ProcessGroup>;
 using Backend = c10::intrusive_ptr<c10d::Backend>;
 
 void check_signals() {
+  if (gettid() != getpid()) return;  // only the main thread handles them
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
@@ -110,31 +112,28 @@ std::shared_ptr<Watcher> make_watcher(const Backend& backend, const MemberTuples
 }
 
 // Tensors on an accelerator always travel through the user's group.
-std::shared_ptr<Channel> make_channel(std::unique_ptr<Mailbox> mailbox,
-                                      std::unique_ptr<Transport> cpu, const ProcessGroup& group,
-                                      const std::shared_ptr<Vigil>& vigil) {
-  auto transport = route_by_device(std::move(cpu),
-                                   make_c10d_transport(borrow_group(group), /*is_private=*/false));
-  return make_guarded<Channel>(std::move(mailbox), std::move(transport), vigil,
+std::shared_ptr<Channel> make_channel(const Wiring& wiring, const std::shared_ptr<Vigil>& vigil,
+                                      const ProcessGroup& group) {
+  auto transport =
+      route_by_device(make_transport(wiring), make_c10d_transport(borrow_group(group)));
+  return make_guarded<Channel>(make_mailbox(wiring), std::move(transport), vigil,
                                vigil->station().log);
 }
 
-std::shared_ptr<Channel> shm_channel(const ProcessGroup& group,
-                                     const std::shared_ptr<Segment>& segment, bool use_worker,
-                                     const std::shared_ptr<Vigil>& vigil) {
-  const int rank = group->getRank();
-  const int size = group->getSize();
-  return make_channel(make_shm_mailbox(segment, rank, size),
-                      make_shm_transport(segment, rank, size, use_worker), group, vigil);
-}
-
-// Without a backend of its own for `data`, CPU tensors travel through the user's group too.
-std::shared_ptr<Channel> c10d_channel(const ProcessGroup& group, const Backend& headers,
-                                      const std::optional<Backend>& data,
-                                      const std::shared_ptr<Vigil>& vigil) {
-  auto cpu = make_c10d_transport(data ? own_group(*data) : borrow_group(group), data.has_value());
-  return make_channel(make_c10d_mailbox(own_group(headers), c10::kCPU), std::move(cpu), group,
-                      vigil);
+// Also returns `stop(finishes)`, which ends the backend's thread if the backend is still there.
+std::pair<Backend, py::cpp_function> make_python_backend(const Wiring& wiring,
+                                                         const std::shared_ptr<Vigil>& vigil,
+                                                         const Backend& gloo, py::object keepsake) {
+  Backend backend =
+      make_backend(make_guarded<Line>(make_mailbox(wiring), make_engine(wiring), vigil), gloo,
+                   {keepsake.release().ptr(), drop_from_any_thread});
+  const auto stop = [weak = c10::weak_intrusive_ptr<c10d::Backend>(backend)](bool finishes) {
+    if (const Backend live = weak.lock()) {
+      if (finishes) live->waitForPendingWorks();
+      live->abort();
+    }
+  };
+  return {std::move(backend), py::cpp_function(stop, WithoutGil())};
 }
 
 }  // namespace
@@ -166,11 +165,8 @@ void bind_connection(py::module_& module) {
   module.def("process_start", [](int64_t pid) { return look_at_process(pid).started; });
 
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
-      .def_static("create", [](int size) { return Segment::create(shm_segment_bytes(size)); })
-      .def_static("attach",
-                  [](const std::string& ticket, int size) {
-                    return Segment::attach(ticket, shm_segment_bytes(size));
-                  })
+      .def_static("create", Segment::create)
+      .def_static("attach", Segment::attach)
       .def("ticket", &Segment::ticket);
 
   py::class_<Watcher, std::shared_ptr<Watcher>>(module, "Watcher")
@@ -188,9 +184,26 @@ void bind_connection(py::module_& module) {
       .def("failed", &Vigil::failed, WithoutGil())
       .def("leave", &Vigil::leave, WithoutGil());
 
-  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
-      .def_static("over_shm", shm_channel)
-      .def_static("over_c10d", c10d_channel);
+  module.def("segment_bytes", [](int rank, std::vector<int> host_of) {
+    return segment_bytes({rank, std::move(host_of)});
+  });
+  py::class_<Wiring>(module, "Wiring")
+      .def(py::init([](int rank, std::vector<int> host_of, std::shared_ptr<Segment> segment,
+                       bool has_spare_core) {
+        return Wiring{{rank, std::move(host_of)}, std::move(segment), {}, {}, has_spare_core};
+      }))
+      .def("link_headers",
+           [](Wiring& wiring, Backend gloo) { wiring.headers = own_group(std::move(gloo)); })
+      .def("link_data",
+           [](Wiring& wiring, Backend gloo, Backend in_order) {
+             wiring.data = own_group(std::move(gloo), std::move(in_order));
+           })
+      .def("borrow_data", [](Wiring& wiring, ProcessGroup group) {
+        wiring.data = borrow_group(std::move(group));
+      });
+
+  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel").def(py::init(&make_channel));
+  module.def("make_backend", make_python_backend);
 }
 
 }  // namespace instep

@@ -46,10 +46,10 @@ PyObject* add_error(py::module_& module, const std::string& name, PyObject* base
 
 }  // namespace
 
-WeakObject::~WeakObject() {
+void drop_from_any_thread(PyObject* object) {
   if (Py_IsInitialized() == 0) return;
   const PyGILState_STATE state = PyGILState_Ensure();
-  reference_.dec_ref();
+  Py_DECREF(object);
   PyGILState_Release(state);
 }
 
@@ -83,9 +83,9 @@ void bind_errors_and_logger(py::module_& module) {
                              "Ranks are alive but no longer doing the same thing.");
   classes.peer_lost = add_error(module, "PeerLostError", classes.error,
                                 "A rank died, or did not arrive before the deadline.");
+  // Not a local one, since the backend's errors leave through torch's own bindings.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
-  py::register_local_exception_translator(
-      [](std::exception_ptr thrown) { set_python_error(thrown); });
+  py::register_exception_translator([](std::exception_ptr thrown) { set_python_error(thrown); });
   set_translator(throw_as_python_error);
 
   py::class_<PythonLogger, LoggerHandle>(module, "LoggerHandle")

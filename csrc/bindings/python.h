@@ -12,6 +12,9 @@ namespace instep {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// Gives up one reference to a Python object.
+void drop_from_any_thread(PyObject* object);
+
 // A weak reference that any thread may drop. The core never holds a Python object strongly: the
 // garbage collector could not see a cycle through it.
 class WeakObject {
@@ -19,7 +22,7 @@ class WeakObject {
   explicit WeakObject(py::handle object) : reference_(py::weakref(object).release()) {}
   WeakObject(const WeakObject&) = delete;
   WeakObject& operator=(const WeakObject&) = delete;
-  ~WeakObject();
+  ~WeakObject() { drop_from_any_thread(reference_.ptr()); }
 
   // None once the object is gone. Needs the GIL.
   py::object get() const { return reference_(); }

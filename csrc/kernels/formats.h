@@ -54,6 +54,13 @@ struct Native {
 using Float32 = Native<float, Floats>;
 using Float64 = Native<double, Doubles>;
 
+template <typename S>
+struct VectorOf {
+  typedef S Type __attribute__((vector_size(kVectorBytes)));  // NOLINT(modernize-use-using): GCC
+};
+template <typename S>
+using Integer = Native<S, typename VectorOf<S>::Type>;
+
 struct SixteenBits {
   using Scalar = float;
   using Wide = Floats;

@@ -7,6 +7,7 @@
 
 #include "reducer/broadcast.h"
 #include "reducer/second_order.h"
+#include "watch/breakdown.h"
 
 namespace instep {
 namespace {
@@ -402,11 +403,7 @@ void Reducer::refuse_if_broken() const {
   if (channel_ && channel_->is_inherited()) {
     log_.raise("fork", "a forked process cannot train through its parent's wrapper.");
   }
-  if (!breakdown_) return;
-  const std::string message =
-      "this wrapper cannot go on after an earlier error: " + breakdown_->message;
-  if (breakdown_->is_loss) log_.raise<PeerLostError>("broken", message);
-  log_.raise<DesyncError>("broken", message);
+  if (breakdown_) refuse_after(*breakdown_, "wrapper", log_);
 }
 
 void Reducer::communicate(const std::function<void(Channel&)>& exchange) {
@@ -443,15 +440,7 @@ void Reducer::communicate(const std::function<void(Channel&)>& exchange) {
 
 void Reducer::break_down(const std::exception_ptr& cause, const std::string& how) {
   if (breakdown_) return;
-  breakdown_.emplace();
-  try {
-    std::rethrow_exception(cause);
-  } catch (const Error& error) {
-    breakdown_->is_loss = dynamic_cast<const PeerLostError*>(&error) != nullptr;
-    breakdown_->message = error.what();
-  } catch (...) {
-    breakdown_->message = "it " + how + " in the middle of an exchange.";
-  }
+  breakdown_ = breakdown_from(cause, how);
   if (step_) {
     step_->abandon();
   } else if (channel_) {

@@ -12,8 +12,6 @@ namespace instep {
 namespace {
 
 constexpr Seconds kSpin = 3e-6;
-// Waking from a futex takes tens of microseconds, which is little beside a wait this long.
-constexpr Seconds kYield = 2e-3;
 
 void relax() {
 #ifdef __x86_64__
@@ -31,7 +29,7 @@ void Bell::ring() {
   syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Bell::wait(const std::function<bool()>& ready, Waiter& waiter) {
+void Bell::wait(const std::function<bool()>& ready, Waiter& waiter, Seconds vigilance) {
   if (ready()) return;
   const Seconds since = now();
   Seconds reported = since;
@@ -39,7 +37,7 @@ void Bell::wait(const std::function<bool()>& ready, Waiter& waiter) {
     const Seconds time = now();
     if (time - since < kSpin) {
       relax();
-    } else if (time - since < kYield) {
+    } else if (time - since < vigilance) {
       sched_yield();
     } else if (time - reported >= kTick) {
       waiter.still_waiting(since);

@@ -18,12 +18,15 @@ inline constexpr size_t kCacheLine = 128;  // two lines on x86, which fetches th
 // sleeper's count or the sleeper sees the change.
 class alignas(kCacheLine) Bell {
  public:
+  // Waking from a futex takes tens of microseconds, which is little beside a wait this long.
+  static constexpr Seconds kVigilance = 2e-3;
+
   // Costs one load when nobody sleeps.
   void ring();
 
   // Returns once `ready()`. Spins for microseconds, then yields the core to any rank that needs
-  // it, then sleeps.
-  void wait(const std::function<bool()>& ready, Waiter& waiter);
+  // it, and after `vigilance` sleeps.
+  void wait(const std::function<bool()>& ready, Waiter& waiter, Seconds vigilance = kVigilance);
 
  private:
   std::atomic<uint32_t> rings_;  // the futex word

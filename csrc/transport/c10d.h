@@ -20,8 +20,7 @@ struct PoolShape {
   size_t buffers = 4;
 };
 
-std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, bool is_private,
-                                               PoolShape pool = {});
+std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, PoolShape pool = {});
 
 // Sends CPU tensors through `cpu` and all others through `accelerator`.
 std::unique_ptr<Transport> route_by_device(std::unique_ptr<Transport> cpu,

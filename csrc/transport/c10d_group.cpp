@@ -2,11 +2,14 @@
 
 #include <atomic>
 
+#include "transport/exchange.h"
 #include "transport/future_wait.h"
+#include "transport/packing.h"
 
 namespace instep {
 namespace {
 
+using Backend = c10::intrusive_ptr<c10d::Backend>;
 using Work = c10::intrusive_ptr<c10d::Work>;
 
 class C10dPending final : public Pending {
@@ -38,6 +41,11 @@ class C10dPending final : public Pending {
     }
   }
 
+  void then(std::function<void()> callback) override {
+    if (future_)
+      future_->addCallback([call = std::move(callback)](c10::ivalue::Future&) { call(); });
+  }
+
  private:
   const Work work_;
   const std::shared_ptr<std::atomic<bool>> abandoned_;
@@ -46,17 +54,15 @@ class C10dPending final : public Pending {
 
 // ProcessGroup and Backend spell their collectives alike but share no base class.
 template <typename C10d>
-class C10dGroup final : public Group {
+class C10dGroup : public Group {
  public:
   explicit C10dGroup(c10::intrusive_ptr<C10d> c10d) : c10d_(std::move(c10d)) {}
-  ~C10dGroup() override {
-    if (std::is_same_v<C10d, c10d::Backend> && abandoned_->load()) (void)c10d_.release();
-  }
 
   int rank() const override { return c10d_->getRank(); }
   int size() const override { return c10d_->getSize(); }
+  bool is_private() const override { return std::is_same_v<C10d, c10d::Backend>; }
 
-  std::unique_ptr<Pending> sum(const at::Tensor& tensor) override {
+  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     std::vector<at::Tensor> tensors{tensor};
     return pending(c10d_->allreduce(tensors));
   }
@@ -74,7 +80,7 @@ class C10dGroup final : public Group {
     return pending(c10d_->allgather(outputs, inputs));
   }
 
- private:
+ protected:
   std::unique_ptr<Pending> pending(Work work) {
     return std::make_unique<C10dPending>(std::move(work), abandoned_);
   }
@@ -83,14 +89,69 @@ class C10dGroup final : public Group {
   const std::shared_ptr<std::atomic<bool>> abandoned_ = std::make_shared<std::atomic<bool>>();
 };
 
+class OwnGroup final : public C10dGroup<c10d::Backend> {
+ public:
+  OwnGroup(Backend backend, Backend in_order)
+      : C10dGroup(std::move(backend)), in_order_(std::move(in_order)) {}
+  ~OwnGroup() override {
+    if (!abandoned_->load()) return;
+    (void)c10d_.release();
+    (void)in_order_.release();
+  }
+
+  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op op) override {
+    // Gloo rounds after each addition, which is once if there are only two ranks.
+    const at::ScalarType dtype = tensor.scalar_type();
+    const bool suits_gloo =
+        op == Op::kSum && at::isFloatingType(dtype) && (tensor.element_size() > 2 || size() <= 2);
+    return suits_gloo ? C10dGroup::reduce(tensor, op) : pending(reduce_by_slices(tensor, op));
+  }
+
+ private:
+  // Each rank receives everybody's copy of one slice, combines them, and sends the result to all.
+  // The backend's only thread runs the callback between the two collectives.
+  Work reduce_by_slices(const at::Tensor& tensor, Op op) {
+    const at::Tensor whole = flat_view(tensor, at::kByte);
+    const std::vector<size_t> lanes = even_lanes(whole.nbytes(), size(), size());
+    const size_t bytes = lanes[rank()];
+    const std::vector<int64_t> slices(lanes.begin(), lanes.end());
+    const std::vector<int64_t> copies(size(), slices[rank()]);
+    const at::Tensor mine = at::empty({size() * slices[rank()]}, at::kByte);
+    swap(mine, whole, copies, slices)
+        ->getFuture()
+        ->addCallback([mine, bytes, op, count = lanes.size(),
+                       number = number_of(tensor.scalar_type()).value()](c10::ivalue::Future&) {
+          if (bytes == 0) return;
+          auto* first = static_cast<std::byte*>(mine.data_ptr());
+          std::vector<Term> terms(count);
+          for (size_t i = 0; i < count; ++i) terms[i] = {first + (i * bytes), 1};
+          kernels().combine({number, op, terms.data(), count, 1, first, nullptr, bytes});
+          for (size_t i = 1; i < count; ++i) std::memcpy(first + (i * bytes), first, bytes);
+        });
+    return swap(whole, mine, slices, copies);
+  }
+
+  // Gloo takes the lists of sizes away from its caller.
+  Work swap(at::Tensor to, at::Tensor from, std::vector<int64_t> to_sizes,
+            std::vector<int64_t> from_sizes) {
+    return in_order_->alltoall_base(to, from, to_sizes, from_sizes);
+  }
+
+  Backend in_order_;
+};
+
 }  // namespace
 
 std::shared_ptr<Group> borrow_group(c10::intrusive_ptr<c10d::ProcessGroup> group) {
   return std::make_shared<C10dGroup<c10d::ProcessGroup>>(std::move(group));
 }
 
-std::shared_ptr<Group> own_group(c10::intrusive_ptr<c10d::Backend> backend) {
-  return std::make_shared<C10dGroup<c10d::Backend>>(std::move(backend));
+std::shared_ptr<Group> own_group(Backend backend, Backend in_order) {
+  return std::make_shared<OwnGroup>(std::move(backend), std::move(in_order));
+}
+
+std::unique_ptr<Pending> pending_of(Work work) {
+  return std::make_unique<C10dPending>(std::move(work), std::make_shared<std::atomic<bool>>());
 }
 
 }  // namespace instep

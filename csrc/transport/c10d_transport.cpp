@@ -25,19 +25,12 @@ struct Load {
   const Packer& packer() const { return device().is_cpu() ? kHostPacker : kAtenPacker; }
 };
 
-// Notes a failure without acting on it.
-struct Doubter final : Waiter {
-  void still_waiting(Seconds) override {}
-  void failed(const std::string&) override { saw_failure = true; }
-  bool saw_failure = false;
-};
-
 class C10dTransport final : public Transport {
  public:
-  C10dTransport(std::shared_ptr<Group> group, bool is_private, PoolShape shape)
-      : group_(std::move(group)), is_private_(is_private), shape_(shape) {}
+  C10dTransport(std::shared_ptr<Group> group, PoolShape shape)
+      : group_(std::move(group)), shape_(shape) {}
 
-  bool is_private(c10::Device) const override { return is_private_; }
+  bool is_private(c10::Device) const override { return group_->is_private(); }
 
   void start_mean(std::vector<Parcel> parcels, const Shares& shares) override {
     // Scaling comes before the sum, so that 16-bit numbers do not overflow.
@@ -52,9 +45,7 @@ class C10dTransport final : public Transport {
     // Retiring a load on an accelerator would hold up the stream that backward runs on.
     while (!issued_.empty() && issued_.front().device().is_cpu() &&
            issued_.front().pending->is_done()) {
-      Doubter doubter;
-      issued_.front().pending->wait(doubter);
-      if (doubter.saw_failure) return;
+      if (issued_.front().pending->failure()) return;
       retire();
     }
     issue();
@@ -134,7 +125,8 @@ class C10dTransport final : public Transport {
         const auto suspect = load.packer().pack(load.parcels, load.scale, load.flat);
         if (!suspect_) suspect_ = suspect;
       }
-      load.pending = load.scale ? group_->sum(load.flat) : group_->broadcast(load.flat, load.root);
+      load.pending = load.scale ? group_->reduce(load.flat, Op::kSum)
+                                : group_->broadcast(load.flat, load.root);
       issued_.push_back(std::move(load));
       queued_.pop_front();
     }
@@ -167,7 +159,6 @@ class C10dTransport final : public Transport {
   }
 
   const std::shared_ptr<Group> group_;
-  const bool is_private_;
   const PoolShape shape_;
 
   std::unordered_map<c10::Device, Pool> pools_;
@@ -178,9 +169,8 @@ class C10dTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, bool is_private,
-                                               PoolShape pool) {
-  return std::make_unique<C10dTransport>(std::move(group), is_private, pool);
+std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, PoolShape pool) {
+  return std::make_unique<C10dTransport>(std::move(group), pool);
 }
 
 }  // namespace instep

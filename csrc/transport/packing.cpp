@@ -23,7 +23,7 @@ bool scale_finite(Number number, const std::byte* from, double scale, std::byte*
     const size_t block = std::min(kBlockBytes, bytes - at);
     finite &= kernels().copy_finite(number, from + at, nullptr, block);
     const Term term{from + at, scale};
-    kernels().combine(number, &term, 1, 1, to + at, nullptr, block);
+    kernels().combine({number, Op::kSum, &term, 1, 1, to + at, nullptr, block});
   }
   return finite;
 }

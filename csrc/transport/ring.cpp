@@ -1,51 +1,18 @@
 #include "transport/ring.h"
 
-#include <algorithm>
 #include <cstring>
 
 namespace instep {
 namespace {
 
 constexpr size_t kKiB = 1024;
-constexpr size_t kSliceUnit = 64;  // no cache line, and so no number, is split between two owners
 
-size_t divide_up(size_t value, size_t unit) {
-  return (value + unit - 1) / unit;
+// Each slice may be rounded up.
+size_t slot_bytes(int size, RingShape shape) {
+  return shape.chunk_bytes + (kCutUnit * size);
 }
 
 }  // namespace
-
-// One chunk of an exchange. Offsets count from the chunk's start, in the data and in a slot alike.
-class Ring::Chunk {
- public:
-  Chunk(const Queued& of, size_t start, size_t bytes, int size)
-      : exchange(of),
-        start_(start),
-        bytes_(bytes),
-        slice_bytes_(divide_up(bytes, kSliceUnit * size) * kSliceUnit) {}
-
-  // Calls visit(span, data, offset, bytes) on each run of memory in the slices [first, last).
-  template <typename Visit>
-  void for_slices(int first, int last, Visit visit) const {
-    size_t at = start_ + std::min(bytes_, slice_bytes_ * first);
-    const size_t end = start_ + std::min(bytes_, slice_bytes_ * last);
-    size_t index = std::ranges::upper_bound(exchange.ends, at) - exchange.ends.begin();
-    for (; at < end; ++index) {
-      const Span& span = exchange.spans[index];
-      const size_t span_end = exchange.ends[index];
-      const size_t bytes = std::min(end, span_end) - at;
-      visit(span, span.data + span.bytes - (span_end - at), at - start_, bytes);
-      at += bytes;
-    }
-  }
-
-  const Queued& exchange;
-
- private:
-  const size_t start_;
-  const size_t bytes_;
-  const size_t slice_bytes_;
-};
 
 RingShape RingShape::for_ranks(int size) {
   // Two ranks run side by side and do best while a chunk stays in the L2 cache. More ranks may
@@ -54,15 +21,17 @@ RingShape RingShape::for_ranks(int size) {
 }
 
 size_t Ring::bytes_for(int size, RingShape shape) {
-  return sizeof(Bell) + ((sizeof(Progress) + (shape.chunk_bytes * shape.slots)) * size);
+  const size_t each = sizeof(Progress) + (slot_bytes(size, shape) * shape.slots);
+  return sizeof(Bell) + (divide_up(each * size, kCacheLine) * kCacheLine);
 }
 
-Ring::Ring(std::shared_ptr<std::byte> memory, int rank, int size, RingShape shape)
-    : memory_(std::move(memory)), rank_(rank), size_(size), shape_(shape), kernels_(kernels()) {}
-
-Bell& Ring::bell() const {
-  return *reinterpret_cast<Bell*>(memory_.get());
-}
+Ring::Ring(std::shared_ptr<std::byte> memory, int rank, int size, RingShape shape, Bell* bell)
+    : memory_(std::move(memory)),
+      bell_(bell != nullptr ? bell : reinterpret_cast<Bell*>(memory_.get())),
+      rank_(rank),
+      size_(size),
+      shape_(shape),
+      kernels_(kernels()) {}
 
 Ring::Progress& Ring::progress(int rank) const {
   return reinterpret_cast<Progress*>(memory_.get() + sizeof(Bell))[rank];
@@ -70,7 +39,7 @@ Ring::Progress& Ring::progress(int rank) const {
 
 std::byte* Ring::slot(int rank, uint64_t chunk) const {
   std::byte* slots = memory_.get() + sizeof(Bell) + (sizeof(Progress) * size_);
-  return slots + (((shape_.slots * rank) + (chunk % shape_.slots)) * shape_.chunk_bytes);
+  return slots + (((shape_.slots * rank) + (chunk % shape_.slots)) * slot_bytes(size_, shape_));
 }
 
 bool Ring::all_reached(std::atomic<uint64_t> Progress::* move, uint64_t count) const {
@@ -83,19 +52,29 @@ bool Ring::all_reached(std::atomic<uint64_t> Progress::* move, uint64_t count) c
 
 void Ring::publish(std::atomic<uint64_t> Progress::* move, uint64_t count) {
   (progress(rank_).*move).store(count);  // releases this move's reads and writes of slots
-  bell().ring();
+  bell_->ring();
 }
 
 void Ring::push(Exchange exchange) {
-  std::erase_if(exchange.spans, [](const Span& span) { return span.bytes == 0; });
-  if (exchange.spans.empty()) return;
-  std::vector<size_t> ends;
-  ends.reserve(exchange.spans.size());
-  size_t bytes = 0;
-  for (const Span& span : exchange.spans) ends.push_back(bytes += span.bytes);
-  const uint64_t first = pushed_;
-  pushed_ += divide_up(bytes, shape_.chunk_bytes);
-  queue_.push_back({std::move(exchange), std::move(ends), first, pushed_});
+  const size_t chunks = divide_up(exchange.source.bytes(), shape_.chunk_bytes);
+  if (chunks == 0) return;
+  std::vector<Slice> firsts;
+  firsts.reserve(size_);
+  Slice next{};
+  for (const size_t lane : exchange.lanes) {
+    next.bytes = divide_up(lane, chunks * kCutUnit) * kCutUnit;
+    firsts.push_back(next);
+    next.start += lane;
+    next.place += next.bytes;
+  }
+  queue_.push_back({std::move(exchange), std::move(firsts), pushed_, pushed_ + chunks});
+  pushed_ += chunks;
+}
+
+Ring::Slice Ring::Queued::slice(int owner, uint64_t chunk) const {
+  const Slice& first = firsts[owner];
+  const size_t done = std::min(lanes[owner], first.bytes * (chunk - first_chunk));
+  return {first.start + done, std::min(first.bytes, lanes[owner] - done), first.place};
 }
 
 void Ring::forget() {
@@ -103,11 +82,8 @@ void Ring::forget() {
   pushed_ = staged_ = reduced_ = collected_;
 }
 
-Ring::Chunk Ring::chunk_at(uint64_t number) const {
-  const Queued& exchange =
-      *std::ranges::find_if(queue_, [&](const Queued& q) { return number < q.end_chunk; });
-  const size_t start = (number - exchange.first_chunk) * shape_.chunk_bytes;
-  return {exchange, start, std::min(shape_.chunk_bytes, exchange.ends.back() - start), size_};
+const Ring::Queued& Ring::exchange_of(uint64_t chunk) const {
+  return *std::ranges::find_if(queue_, [&](const Queued& q) { return chunk < q.end_chunk; });
 }
 
 bool Ring::can_stage() const {
@@ -120,7 +96,10 @@ bool Ring::can_reduce() const {
 }
 
 bool Ring::can_collect() const {
-  return collected_ < reduced_ && all_reached(&Progress::reduced, collected_ + 1);
+  if (collected_ == reduced_) return false;
+  const Queued& oldest = queue_.front();
+  return !oldest.reduction || oldest.is_for_owners_only ||
+         all_reached(&Progress::reduced, collected_ + 1);
 }
 
 bool Ring::advance() {
@@ -138,59 +117,76 @@ bool Ring::advance() {
 }
 
 void Ring::stage() {
-  const Chunk chunk = chunk_at(staged_);
-  const Exchange& exchange = chunk.exchange;
-  std::byte* mine = slot(rank_, staged_);
-  if (exchange.root == rank_) {
-    chunk.for_slices(0, size_, [&](const Span&, std::byte* data, size_t offset, size_t bytes) {
-      std::memcpy(mine + offset, data, bytes);
+  const Queued& exchange = exchange_of(staged_);
+  if (exchange.reduction) {
+    stage_terms(exchange, *exchange.reduction);
+  } else {
+    const Slice slice = exchange.slice(rank_, staged_);
+    std::byte* place = slot(rank_, staged_) + slice.place;
+    exchange.source.visit(slice.start, slice.bytes, [&](const Span& span, size_t offset) {
+      std::memcpy(place + offset, span.data, span.bytes);
     });
-  } else if (!exchange.root && exchange.shares.factors[rank_] != 0) {
-    for (int owner = 0; owner < size_; ++owner) {
-      // Our own slice is only checked, which also fetches it for the reduce.
-      chunk.for_slices(owner, owner + 1,
-                       [&](const Span& span, std::byte* data, size_t offset, size_t bytes) {
-                         std::byte* to = owner == rank_ ? nullptr : mine + offset;
-                         if (!kernels_.copy_finite(exchange.number, data, to, bytes) && !suspect_) {
-                           suspect_ = span.tag;
-                         }
-                       });
-    }
   }
   publish(&Progress::staged, ++staged_);
 }
 
-void Ring::reduce() {
-  const Chunk chunk = chunk_at(reduced_);
-  const Exchange& exchange = chunk.exchange;
-  const auto combine = [&](const Span&, std::byte* data, size_t offset, size_t bytes) {
-    terms_.clear();
-    for (int rank = 0; rank < size_; ++rank) {
-      // A rank that does not count is left out, not multiplied by 0: its data may be NaN.
-      if (const double factor = exchange.shares.factors[rank]; factor != 0) {
-        terms_.push_back({rank == rank_ ? data : slot(rank, reduced_) + offset, factor});
+void Ring::stage_terms(const Queued& exchange, const Reduction& reduction) {
+  if (reduction.shares.factors[rank_] == 0) return;
+  for (int owner = 0; owner < size_; ++owner) {
+    const Slice slice = exchange.slice(owner, staged_);
+    exchange.source.visit(slice.start, slice.bytes, [&](const Span& span, size_t offset) {
+      // Our own slice is only checked, which also fetches it for the reduce.
+      std::byte* to = owner == rank_ ? nullptr : slot(rank_, staged_) + slice.place + offset;
+      if (!reduction.looks_for_suspects) {
+        if (to != nullptr) std::memcpy(to, span.data, span.bytes);
+      } else if (!kernels_.copy_finite(reduction.number, span.data, to, span.bytes) && !suspect_) {
+        suspect_ = span.tag;
       }
-    }
-    kernels_.combine(exchange.number, terms_.data(), terms_.size(), exchange.shares.divisor, data,
-                     slot(rank_, reduced_) + offset, bytes);
-  };
-  if (!exchange.root) chunk.for_slices(rank_, rank_ + 1, combine);
+    });
+  }
+}
+
+void Ring::reduce() {
+  const Queued& exchange = exchange_of(reduced_);
+  if (const std::optional<Reduction>& reduction = exchange.reduction) {
+    const Slice slice = exchange.slice(rank_, reduced_);
+    exchange.source.visit(slice.start, slice.bytes, [&](const Span& source, size_t outer) {
+      exchange.target.visit(slice.start + outer, source.bytes, [&](const Span& to, size_t inner) {
+        combine(reduction.value(), source.part(inner, to.bytes).data, slice.place + outer + inner,
+                to, !exchange.is_for_owners_only);
+      });
+    });
+  }
   publish(&Progress::reduced, ++reduced_);
 }
 
+void Ring::combine(const Reduction& reduction, const std::byte* mine, size_t place,
+                   const Span& target, bool is_wanted_by_others) {
+  terms_.clear();
+  for (int rank = 0; rank < size_; ++rank) {
+    if (const double factor = reduction.shares.factors[rank]; factor != 0) {
+      terms_.push_back({rank == rank_ ? mine : slot(rank, reduced_) + place, factor});
+    }
+  }
+  std::byte* shared = slot(rank_, reduced_) + place;
+  const bool has_target = target.data != nullptr;
+  kernels_.combine({reduction.number, reduction.op, terms_.data(), terms_.size(),
+                    reduction.shares.divisor, has_target ? target.data : shared,
+                    has_target && is_wanted_by_others ? shared : nullptr, target.bytes});
+}
+
 void Ring::collect() {
-  const Chunk chunk = chunk_at(collected_);
+  const Queued& exchange = queue_.front();
   for (int owner = 0; owner < size_; ++owner) {
-    const int source = chunk.exchange.root.value_or(owner);
-    if (source == rank_) continue;
-    const std::byte* theirs = slot(source, collected_);
-    chunk.for_slices(owner, owner + 1,
-                     [&](const Span&, std::byte* data, size_t offset, size_t bytes) {
-                       std::memcpy(data, theirs + offset, bytes);
-                     });
+    if (owner == rank_ && exchange.reduction) continue;
+    const Slice slice = exchange.slice(owner, collected_);
+    const std::byte* result = slot(owner, collected_) + slice.place;
+    exchange.target.visit(slice.start, slice.bytes, [&](const Span& span, size_t offset) {
+      if (span.data != nullptr) std::memcpy(span.data, result + offset, span.bytes);
+    });
   }
   publish(&Progress::collected, ++collected_);
-  if (collected_ == queue_.front().end_chunk) queue_.pop_front();
+  if (collected_ == exchange.end_chunk) queue_.pop_front();
 }
 
 }  // namespace instep

@@ -1,73 +1,56 @@
-// Averages, or broadcasts, scattered memory in place between the ranks of one host.
+// Carries out exchanges between the ranks of one host, through shared memory.
 //
-// An exchange is cut into chunks, and each chunk into one slice per rank. Every rank has a few
+// An exchange is cut into chunks, each with one slice of every lane. Every rank has a few
 // chunk-sized slots in shared memory, which it fills in turn. A chunk takes three moves:
 //
-//   stage    copy the other ranks' slices of my data into my slot;
-//   reduce   once all have staged, combine my slice from my data and the others' slots, in rank
-//            order, into my data and my slot;
-//   collect  once all have reduced, copy the other slices from their owners' slots into my data.
+//   stage    copy my source of the other ranks' slices into my slot;
+//   reduce   once all have staged, combine my slice from my source and the others' slots, in rank
+//            order, into my target and my slot;
+//   collect  once all have reduced, copy the other slices from their owners' slots into my target.
 //
-// A slot is free again once all have collected. Each number is computed once, by one rank, so all
-// get the same bits. The slots stay in cache, so the data is read from memory once and written
-// once.
+// With no reduction, stage puts my own slice in my slot, and collect need wait only for that. A
+// slot is free again once all have collected. Each number is computed once, by one rank, so all get
+// the same bits. The slots stay in cache, so the data is read from memory once and written once.
 #pragma once
 
 #include <atomic>
 #include <deque>
 #include <memory>
-#include <optional>
 #include <utility>
-#include <vector>
 
-#include "kernels/kernels.h"
-#include "transport/bell.h"
-#include "transport/shares.h"
+#include "transport/exchange.h"
 
 namespace instep {
 
-struct Span {
-  std::byte* data;
-  size_t bytes;
-  int64_t tag;  // names the span if it turns out not to be finite
-};
-
-// All ranks push the same exchanges in the same order; only the addresses differ.
-struct Exchange {
-  std::vector<Span> spans;
-  std::optional<int> root;  // a broadcast from this rank, or else a mean
-  Number number = Number::kFloat32;
-  Shares shares;
-};
-
 struct RingShape {
-  size_t chunk_bytes;  // a multiple of 64
+  size_t chunk_bytes;  // a multiple of kCutUnit
   size_t slots;
 
   static RingShape for_ranks(int size);
 };
 
-// Not thread safe, except for `bell`.
-class Ring {
+class Ring final : public Engine {
  public:
   static size_t bytes_for(int size, RingShape shape);
 
-  // `memory` is `bytes_for(size, shape)` zeroed bytes, the same for all ranks.
-  Ring(std::shared_ptr<std::byte> memory, int rank, int size, RingShape shape);
+  // `memory` is `bytes_for(size, shape)` zeroed bytes, the same for all ranks. Two rings can be
+  // waited for together if one is given the other's bell.
+  Ring(std::shared_ptr<std::byte> memory, int rank, int size, RingShape shape,
+       Bell* bell = nullptr);
 
-  // Queues an exchange. Its memory is the ring's until `is_idle` or `forget`.
-  void push(Exchange exchange);
-  // Makes one move if any is possible now. Never waits.
-  bool advance();
-  bool can_advance() const { return can_collect() || can_reduce() || can_stage(); }
-  bool is_idle() const { return queue_.empty(); }
-  // Lets go of all queued memory. The ring is then out of step with its peers for good.
-  void forget();
+  void push(Exchange exchange) override;
+  bool advance() override;
+  bool can_advance() const override { return can_collect() || can_reduce() || can_stage(); }
+  bool is_idle() const override { return queue_.empty(); }
+  void forget() override;
+  std::optional<std::string> failure() const override { return std::nullopt; }
+  Bell& bell() const override { return *bell_; }
+  Seconds vigilance() const override { return Bell::kVigilance; }
+  std::optional<int64_t> take_suspect() override { return std::exchange(suspect_, std::nullopt); }
 
-  // Rings whenever a move may have become possible.
-  Bell& bell() const;
-  // The tag of the first span that held a NaN or infinity on this rank since the last call.
-  std::optional<int64_t> take_suspect() { return std::exchange(suspect_, std::nullopt); }
+  // What has been pushed so far is done when `has_passed` says so of this mark.
+  uint64_t mark() const { return pushed_; }
+  bool has_passed(uint64_t mark) const { return collected_ >= mark; }
 
  private:
   // How many chunks have been through each move. Only the owner writes it.
@@ -78,27 +61,37 @@ class Ring {
   };
   static_assert(sizeof(Progress) == kCacheLine);
 
+  struct Slice {
+    size_t start;  // in the runs
+    size_t bytes;
+    size_t place;  // in a slot
+  };
   struct Queued : Exchange {
-    std::vector<size_t> ends;  // where each span ends, counted from the exchange's start
+    std::vector<Slice> firsts;  // each lane's slice of the first chunk, before cutting to length
     uint64_t first_chunk;
     uint64_t end_chunk;
+
+    Slice slice(int owner, uint64_t chunk) const;
   };
-  class Chunk;
 
   Progress& progress(int rank) const;
   std::byte* slot(int rank, uint64_t chunk) const;
   bool all_reached(std::atomic<uint64_t> Progress::* move, uint64_t count) const;
   void publish(std::atomic<uint64_t> Progress::* move, uint64_t count);
-  Chunk chunk_at(uint64_t number) const;
+  const Queued& exchange_of(uint64_t chunk) const;
 
   bool can_stage() const;
   bool can_reduce() const;
   bool can_collect() const;
   void stage();
+  void stage_terms(const Queued& exchange, const Reduction& reduction);
   void reduce();
+  void combine(const Reduction& reduction, const std::byte* mine, size_t place, const Span& target,
+               bool is_wanted_by_others);
   void collect();
 
   const std::shared_ptr<std::byte> memory_;
+  Bell* const bell_;
   const int rank_;
   const int size_;
   const RingShape shape_;

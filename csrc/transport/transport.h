@@ -49,5 +49,6 @@ class Transport {
 
 // The numbers that make up a tensor of this dtype; a complex one counts as two.
 std::optional<Number> number_of(at::ScalarType dtype);
+at::ScalarType dtype_of(Number number);
 
 }  // namespace instep

@@ -92,6 +92,11 @@ struct Evidence {
   WrapperId wrapper = 0;  // that this rank is waiting in
   Report mine;
   std::vector<Witness> witnesses;  // by rank; this rank's own entry says nothing
+  // The collective that this rank is in, if it waits for the backend and not for a wrapper. Steps
+  // are then collectives.
+  std::string call;
+
+  const char* unit() const { return call.empty() ? "step" : "collective"; }
 };
 
 // Why a wait must end.

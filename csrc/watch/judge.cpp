@@ -38,8 +38,22 @@ bool left_too_early(const Evidence& evidence, const Witness& witness) {
   return is_behind(evidence, report) || report.with(evidence.wrapper).place >= Place::kBackward;
 }
 
-std::string name_step(const Standing& standing) {
-  return cat("step ", standing.steps + 1);
+std::string name_step(const Evidence& evidence, const Standing& standing) {
+  return cat(evidence.unit(), " ", standing.steps + 1);
+}
+
+std::string name_my_step(const Evidence& evidence) {
+  const std::string step = name_step(evidence, my_standing(evidence));
+  return evidence.call.empty() ? step : cat(step, " (", evidence.call, ")");
+}
+
+const char* advice_on_counts(const Evidence& evidence) {
+  if (!evidence.call.empty()) {
+    return "Every rank of a group must call the same collectives, in the same order.";
+  }
+  return "Every rank must run the same steps and collectives, in the same order. If ranks have\n"
+         "unequal amounts of data, put the loop in `with ddp.join():`. To drop a bad batch on one\n"
+         "rank, call ddp.skip_backward() in place of backward().";
 }
 
 // A line for each of the first few `ranks`: who it is, then `about` it.
@@ -79,15 +93,16 @@ std::string last_seen(const Evidence& evidence, const Witness& witness) {
                                               : Standing{.steps = my_standing(evidence).steps};
   switch (standing.place) {
     case Place::kForward:
-      return "in the forward of " + name_step(standing);
+      return "in the forward of " + name_step(evidence, standing);
     case Place::kBackward:
-      return "in the backward of " + name_step(standing);
+      return "in the backward of " + name_step(evidence, standing);
     case Place::kExchange:
-      return "in an exchange of " + name_step(standing);
+      return "in an exchange of " + name_step(evidence, standing);
     case Place::kOutside:
       break;
   }
-  return standing.steps == 0 ? "before step 1" : cat("after step ", standing.steps);
+  return standing.steps == 0 ? cat("before ", evidence.unit(), " 1")
+                             : cat("after ", evidence.unit(), " ", standing.steps);
 }
 
 // A table of what `ranks` are doing, beside this rank and all who are known to wait with it.
@@ -110,7 +125,7 @@ Verdict lost(const Evidence& evidence, const Ranks& ranks) {
     return cat("was last seen ", last_seen(evidence, witness), ", then ", how);
   });
   return {true, "lost",
-          cat("lost ", name_ranks(ranks), " in ", name_step(my_standing(evidence)), ".\n", who,
+          cat("lost ", name_ranks(ranks), " in ", name_my_step(evidence), ".\n", who,
               "The cause is in that rank's own output or, if there is none, in its host's kernel\n"
               "log (the out-of-memory killer leaves no other trace). This process can still save\n"
               "a checkpoint; then restart the job."),
@@ -119,20 +134,18 @@ Verdict lost(const Evidence& evidence, const Ranks& ranks) {
 
 Verdict left(const Evidence& evidence, const Ranks& ranks) {
   const Standing mine = my_standing(evidence);
-  std::vector<std::string> fates(
-      evidence.witnesses.size(),
-      cat("finished ", count_of(mine.steps, "step"), ", and went on to ", name_step(mine)));
+  std::vector<std::string> fates(evidence.witnesses.size(),
+                                 cat("finished ", count_of(mine.steps, evidence.unit()),
+                                     ", and went on to ", name_my_step(evidence)));
   for (const int64_t rank : ranks) {
     const Farewell& farewell = *evidence.witnesses[rank].farewell;
-    fates[rank] = cat("finished ", count_of(farewell.report.with(evidence.wrapper).steps, "step"),
-                      ", then ", farewell.how);
+    fates[rank] =
+        cat("finished ", count_of(farewell.report.with(evidence.wrapper).steps, evidence.unit()),
+            ", then ", farewell.how);
   }
   return {false, "left",
-          cat(name_ranks(ranks), " stopped training while others went on.\n",
-              tabulate(factions_of(fates), "  "),
-              "Every rank must run the same number of steps. If ranks have unequal amounts of\n"
-              "data, put the loop in `with ddp.join():`. To drop a bad batch on one rank, call\n"
-              "ddp.skip_backward() in place of backward()."),
+          cat(name_ranks(ranks), " stopped while others went on.\n",
+              tabulate(factions_of(fates), "  "), advice_on_counts(evidence)),
           ranks};
 }
 
@@ -190,8 +203,8 @@ std::optional<Verdict> judge_crossed_wrappers(const Evidence& evidence) {
   const Ranks ranks =
       ranks_where(evidence, [&](const Witness& w) { return crossing(evidence, w).has_value(); });
   if (ranks.empty()) return std::nullopt;
-  const auto waiting_in = [](const Standing& standing) {
-    return cat("waiting in ", name_step(standing), " of wrapper ", standing.wrapper + 1);
+  const auto waiting_in = [&](const Standing& standing) {
+    return cat("waiting in ", name_step(evidence, standing), " of wrapper ", standing.wrapper + 1);
   };
   const std::string sides = two_sides(
       evidence, ranks, waiting_in(my_standing(evidence)),
@@ -208,18 +221,15 @@ std::optional<Verdict> judge_foreign_collective(const Evidence& evidence) {
   const Ranks ranks =
       ranks_where(evidence, [&](const Witness& w) { return is_blocked_on_us(evidence, w); });
   if (ranks.empty()) return std::nullopt;
-  const std::string ours = "waiting in " + name_step(my_standing(evidence));
+  const std::string ours = "waiting in " + name_my_step(evidence);
   const std::string sides = two_sides(evidence, ranks, ours, [&](const Witness& witness) {
     return cat("blocked in torch.distributed.", witness.latest->whereabouts.collective, " ",
                last_seen(evidence, witness));
   });
-  return Verdict{
-      false, "deadlock",
-      cat("ranks are waiting for each other in different calls.\n", sides,
-          show_stacks(evidence, ranks),
-          "Every rank must run the same steps and collectives in the same order. If a rank ran\n"
-          "out of data, use `with ddp.join():`; if it dropped a batch, ddp.skip_backward()."),
-      ranks};
+  return Verdict{false, "deadlock",
+                 cat("ranks are waiting for each other in different calls.\n", sides,
+                     show_stacks(evidence, ranks), advice_on_counts(evidence)),
+                 ranks};
 }
 
 Verdict describe_delay(const Evidence& evidence, Seconds waited) {
@@ -229,8 +239,8 @@ Verdict describe_delay(const Evidence& evidence, Seconds waited) {
   if (ranks.empty()) {
     ranks = ranks_where(evidence, [&](const Witness& w) { return !is_waiting_here(evidence, w); });
   }
-  const std::string opening = cat(name_step(my_standing(evidence)), " has waited ",
-                                  std::round(waited * 10) / 10, " s for ");
+  const std::string opening =
+      cat(name_my_step(evidence), " has waited ", std::round(waited * 10) / 10, " s for ");
   if (ranks.empty()) {
     return {true, "slow",
             opening + "data. Every rank has arrived and answers, so suspect the network.\n", ranks};

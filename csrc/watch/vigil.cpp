@@ -24,14 +24,15 @@ Seconds question_interval(Deadlines deadlines, int size) {
 Vigil::Vigil(std::shared_ptr<Watcher> watcher, Deadlines deadlines, Log log)
     : watcher_(std::move(watcher)),
       enrolment_(watcher_->enrol(log)),
-      deadlines_(deadlines),
+      patience_(deadlines.patience),
       question_interval_(question_interval(deadlines, watcher_->size())),
-      log_(std::move(log)) {
+      log_(std::move(log)),
+      timeout_(deadlines.timeout) {
   station().thread = pthread_self();
 }
 
 void Vigil::still_waiting(Seconds since) {
-  watcher_->interpreter().check_interrupt();
+  check_interrupt();
   if (since != wait_.since) {
     wait_ = {.since = since,
              .next_look = since + kLookInterval,
@@ -45,8 +46,7 @@ void Vigil::still_waiting(Seconds since) {
   }
   if (time < wait_.next_look) return raise_if_announced();
   wait_.next_look = time + kLookInterval;
-  const Evidence evidence =
-      watcher_->evidence(wrapper(), since, time - question_interval_ - kAnswerTime);
+  const Evidence evidence = look(since, time - question_interval_ - kAnswerTime);
   // After the evidence, because a rank announces its verdict before it says farewell.
   raise_if_announced();
   judge(evidence, time - since);
@@ -57,7 +57,7 @@ void Vigil::judge(const Evidence& evidence, Seconds waited) {
   if (const auto verdict = judge_crossed_wrappers(evidence)) raise(*verdict);
 
   // Nobody is called silent before having had time to answer.
-  const Seconds patience = std::max(deadlines_.patience, question_interval_ + kAnswerTime);
+  const Seconds patience = std::max(patience_, question_interval_ + kAnswerTime);
   if (waited >= patience || hurried_) {
     Evidence fuller = evidence;
     fuller.mine.whereabouts = watcher_->interpreter().locate(station().thread);
@@ -77,7 +77,7 @@ void Vigil::judge(const Evidence& evidence, Seconds waited) {
                "order: ", delay.message, "Fix that error, or restart the job."),
            {evidence.rank}});
   }
-  if (waited >= deadlines_.timeout) {
+  if (waited >= timeout_.load()) {
     delay.cause = "timeout";
     delay.message +=
         "That is the process group's timeout. If the wait is expected, pass a longer timeout= to\n"
@@ -87,7 +87,7 @@ void Vigil::judge(const Evidence& evidence, Seconds waited) {
   if (!std::exchange(wait_.has_warned, true)) {
     log_.warn(delay.cause,
               cat(delay.message, "Training goes on when it arrives, or fails after ",
-                  deadlines_.timeout, " s. INSTEP_PATIENCE sets when this is said."),
+                  timeout_.load(), " s. INSTEP_PATIENCE sets when this is said."),
               {{"ranks", delay.ranks}, {"waited", waited}});
   }
 }
@@ -99,16 +99,22 @@ void Vigil::failed(const std::string& what) {
   while (now() - since < kInquest) {
     watcher_->ask(wrapper());
     std::this_thread::sleep_for(std::chrono::duration<double>(kTick));
-    const Evidence evidence = watcher_->evidence(wrapper(), since, since);
+    const Evidence evidence = look(since, since);
     raise_if_announced();
     if (const auto verdict = judge_absence(evidence)) raise(*verdict);
   }
   constexpr size_t kMostText = 2000;
-  Verdict verdict = describe_delay(watcher_->evidence(wrapper(), since, since), kInquest);
+  Verdict verdict = describe_delay(look(since, since), kInquest);
   verdict.cause = "backend";
   verdict.message = cat("the process group failed:\n", indent(what.substr(0, kMostText), "  "),
                         "Since then, ", verdict.message, "Check the network, and restart the job.");
   raise(verdict);
+}
+
+Evidence Vigil::look(Seconds since, Seconds heard_after) const {
+  Evidence evidence = watcher_->evidence(wrapper(), since, heard_after);
+  if (describe_) evidence.call = describe_();
+  return evidence;
 }
 
 void Vigil::raise_if_announced() {

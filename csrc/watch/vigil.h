@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "log/logger.h"
 #include "transport/waiter.h"
 #include "watch/watcher.h"
@@ -11,9 +13,9 @@ struct Deadlines {
   Seconds timeout;   // then an error
 };
 
-// One wrapper's Waiter: turns a long wait into an explanation. It throws PeerLostError or
-// DesyncError, after logging it and telling the other ranks, or whatever the interpreter throws for
-// an interrupt. For one thread at a time.
+// The Waiter of one wrapper, or one backend: turns a long wait into an explanation. It throws
+// PeerLostError or DesyncError, after logging it and telling the other ranks, or whatever the
+// interpreter throws for an interrupt. For one thread at a time.
 class Vigil final : public Waiter {
  public:
   Vigil(std::shared_ptr<Watcher> watcher, Deadlines deadlines, Log log);
@@ -28,6 +30,10 @@ class Vigil final : public Waiter {
   // While set, this rank is holding back an exception from its user: a certain deadlock ends the
   // wait at once, and the patience is the deadline.
   void set_hurried(bool hurried) { hurried_ = hurried; }
+  void set_timeout(Seconds timeout) { timeout_ = timeout; }
+  // Makes messages speak of collectives and not of steps. `describe` names the one in progress.
+  void serve_collectives(std::function<std::string()> describe) { describe_ = std::move(describe); }
+  void check_interrupt() const { watcher_->interpreter().check_interrupt(); }
   // See Watcher::leave.
   void leave(const std::string& how) { watcher_->leave(wrapper(), how); }
 
@@ -39,16 +45,19 @@ class Vigil final : public Waiter {
     bool has_warned = false;
   };
 
+  Evidence look(Seconds since, Seconds heard_after) const;
   void raise_if_announced();
   [[noreturn]] void raise(const Verdict& verdict);
   void judge(const Evidence& evidence, Seconds waited);
 
   const std::shared_ptr<Watcher> watcher_;
   const std::pair<WrapperId, std::shared_ptr<Station>> enrolment_;
-  const Deadlines deadlines_;
+  const Seconds patience_;
   const Seconds question_interval_;
   const Log log_;
 
+  std::atomic<Seconds> timeout_;
+  std::function<std::string()> describe_;
   Wait wait_;
   bool hurried_ = false;
 };

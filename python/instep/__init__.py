@@ -3,6 +3,7 @@
 from instep import _torch_check  # noqa: F401  # before anything loads the compiled module
 
 # isort: split
+from instep import _backend
 from instep._C import DesyncError, Error, MismatchError, PeerLostError
 from instep._ddp import DistributedDataParallel
 from instep._functions import (
@@ -12,6 +13,8 @@ from instep._functions import (
 )
 from instep._logger import Logger
 from instep._version import __version__
+
+_backend.register()
 
 # As torch spells them.
 _compute_bucket_assignment_by_size = compute_bucket_assignment_by_size

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from instep._logger import Logger
@@ -16,7 +17,8 @@ from instep._logger import Logger
 Hook = Callable[[Any, c10d.GradBucket], "torch.futures.Future[torch.Tensor]"]
 
 _TORCH_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
-_REPLICATING_MODULES = (f"{_TORCH_HOOKS}.default_hooks", f"{_TORCH_HOOKS}.powerSGD_hook")
+_DEFAULT_HOOKS = f"{_TORCH_HOOKS}.default_hooks"
+_REPLICATING_MODULES = (_DEFAULT_HOOKS, f"{_TORCH_HOOKS}.powerSGD_hook")
 
 
 def check_hook(hook: Hook, log: Logger) -> None:
@@ -34,6 +36,20 @@ def check_hook(hook: Hook, log: Logger) -> None:
 
 def name_of(hook: Hook) -> str:
     return getattr(hook, "__qualname__", type(hook).__qualname__)
+
+
+def compression_of(hook: Hook, state: object, group: dist.ProcessGroup) -> torch.dtype | None:
+    """The dtype, if this is one of torch's two hooks that only cast.
+
+    The reducer does that itself, with no flat buffers, and accumulates in float32.
+    """
+    if (
+        getattr(hook, "__module__", "") != _DEFAULT_HOOKS
+        or (state or dist.group.WORLD) is not group
+    ):
+        return None
+    dtypes = {"fp16_compress_hook": torch.float16, "bf16_compress_hook": torch.bfloat16}
+    return dtypes.get(name_of(hook))
 
 
 def keeps_replicas_equal(hook: Hook) -> bool:

@@ -9,7 +9,14 @@ import torch
 
 from instep import _C, _trace
 from instep._buffer_hook import BufferHook
-from instep._comm_hooks import Hook, HookRunner, check_hook, keeps_replicas_equal, name_of
+from instep._comm_hooks import (
+    Hook,
+    HookRunner,
+    check_hook,
+    compression_of,
+    keeps_replicas_equal,
+    name_of,
+)
 from instep._connect import Connector
 from instep._dynamo import not_compiled
 from instep._in_backward import InBackwardOptimizers
@@ -145,6 +152,10 @@ class Core:
         if self.traced is not None:
             self.traced.comm_hook = state, hook
             return
+        ddp = self._ddp()
+        if ddp is not None and (dtype := compression_of(hook, state, ddp.process_group)):
+            self.reducer.set_wire_dtype(dtype)
+            return
         self._hook_runner = HookRunner(state, hook)
         self.reducer.set_comm_hook(self._hook_runner)
         self.reducer.set_setting("communication hook", "registered")
@@ -168,10 +179,10 @@ class Core:
     def connect(self) -> _C.Channel:
         ddp = self._ddp()
         assert ddp is not None, "the wrapper owns this object"
-        channel = self.connector.connect(ddp.process_group, ddp.device)
+        wiring, vigil = self.connector.connect(ddp.process_group, ddp.device)
         if folder := self.connector.settings.trace:
             _trace.follow(self.log, folder, ddp.process_group, self.connector.wrapper)
-        return channel
+        return _C.Channel(wiring, vigil, ddp.process_group)
 
     def before_step(self) -> None:
         ddp = self._ddp()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import os
 from typing import Any
 
 import torch
@@ -60,24 +61,34 @@ def carries_cpu_without_gloo(group: dist.ProcessGroup) -> bool:
     backend = backend_for(group, _CPU)
     if backend is None:
         return not group._device_types  # a group written in Python
-    return not isinstance(backend, dist.ProcessGroupGloo)
+    return _gloo_devices(backend) is None
+
+
+def _gloo_devices(backend: Any) -> list[Any] | None:
+    """The network interfaces that the user chose, for Gloo or for instep's backend."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return list(backend.options._devices)
+    return None
 
 
 def private_gloo(
-    group: dist.ProcessGroup, store: c10d.Store, name: str, threads: int
+    group: dist.ProcessGroup, store: c10d.Store, name: str, threads: int, rank: int, size: int
 ) -> dist.ProcessGroupGloo:
-    """A new Gloo backend among the group's ranks, which they alone set up. Collective."""
+    """A new Gloo backend among ``size`` of the group's ranks, which they alone set up."""
     # instep keeps the deadlines itself, so that it can explain them. Gloo's must come later.
     timeout = datetime.timedelta(seconds=2 * timeout_of(group) + 60)
     gloo: Any = dist.ProcessGroupGloo
-    arguments = (c10d.PrefixStore(name, store), group.rank(), group.size())
-    theirs: Any = backend_for(group, _CPU)
-    if isinstance(theirs, gloo):
-        options = gloo._Options()
-        options._devices = theirs.options._devices  # the network interfaces that the user chose
-        options._threads = threads * len(options._devices)
-        options._timeout = timeout
-    else:
-        options = timeout
-    backend: dist.ProcessGroupGloo = gloo(*arguments, options)
+    options = gloo._Options()
+    options._devices = _gloo_devices(backend_for(group, _CPU)) or _default_devices()
+    if threads == 1:  # a promise of order, which a thread for each interface would break
+        options._devices = options._devices[:1]
+    options._threads = threads * len(options._devices)
+    options._timeout = timeout
+    backend: dist.ProcessGroupGloo = gloo(c10d.PrefixStore(name, store), rank, size, options)
     return backend
+
+
+def _default_devices() -> list[Any]:
+    gloo: Any = dist.ProcessGroupGloo
+    names = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+    return [gloo.create_device(interface=name) for name in names] or [gloo.create_default_device()]

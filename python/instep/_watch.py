@@ -10,6 +10,7 @@ import os
 import sys
 import uuid
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -53,10 +54,11 @@ class Watch:
         # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
         self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", group.get_group_store())
         self.pid = os.getpid()
+        self.stoppers: list[Callable[[bool], None]] = []
         self._locator = Locator(group)
         here = (mine["host"], mine["pid_space"])
         self.watcher = _C.Watcher(
-            _groups.private_gloo(group, self.store, "watch", threads=1),
+            _groups.private_gloo(group, self.store, "watch", 1, group.rank(), group.size()),
             [
                 (m["host"], m["pid"], m["started"], (m["host"], m["pid_space"]) == here)
                 for m in members
@@ -76,6 +78,11 @@ def watch_for(
     if group not in _watches:
         _watches[group] = Watch(group, device, host, log)
     return _watches[group]
+
+
+def before_closing(group: dist.ProcessGroup, stop: Callable[[bool], None]) -> None:
+    """Call ``stop(is_healthy)`` when the process ends, while the group's watcher still runs."""
+    _watches[group].stoppers.append(stop)
 
 
 def _pid_space() -> str:
@@ -103,6 +110,11 @@ def _close_all() -> None:
     if error is not None:
         text = str(error).partition("\n")[0][:_MOST_ERROR_CHARACTERS]
         how = f"crashed with {type(error).__name__}: {text}".encode(errors="replace").decode()
-    for watch in list(_watches.values()):
-        if watch.pid == os.getpid():
+    watches = [watch for watch in _watches.values() if watch.pid == os.getpid()]
+    try:
+        for watch in watches:
+            for stop in watch.stoppers:
+                stop(error is None)
+    finally:
+        for watch in watches:
             watch.watcher.close(how, error is not None)

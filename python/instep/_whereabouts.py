@@ -7,6 +7,7 @@ import sys
 import traceback
 import weakref
 from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -30,13 +31,19 @@ class Locator:
         issued = {}
         for group in groups[:_MOST_GROUPS]:
             with contextlib.suppress(RuntimeError):  # not every backend counts
-                issued[str(group.group_name)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+                issued[str(group.group_name)] = _count_issued(group)
         frame = sys._current_frames().get(thread)
         if frame is None:
             return is_destroyed, b"", "", "", issued
         stack = "".join(traceback.format_stack(frame, limit=_MOST_FRAMES))
         cut = stack.encode(errors="replace")[-_MOST_STACK_BYTES:]
         return is_destroyed, cut, *_collective_at(frame), issued
+
+
+def _count_issued(group: Any) -> int:
+    backends = {device.type: group._get_backend(device) for device in group._device_types}
+    distinct = {id(backend): backend for backend in backends.values()}
+    return sum(backend._get_sequence_number_for_group() for backend in distinct.values())
 
 
 def _collective_at(frame: FrameType) -> tuple[str, str]:

@@ -7,7 +7,7 @@ function(instep_add_test name library)
   add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${name}>)
 endfunction()
 
-set(concurrent mailbox_test.cpp ring_test.cpp watcher_test.cpp)
+set(concurrent engine_test.cpp mailbox_test.cpp queue_test.cpp watcher_test.cpp)
 instep_add_test(plain_test instep_plain ${concurrent}
   header_test.cpp judge_test.cpp kernels_test.cpp manifest_test.cpp plan_test.cpp segment_test.cpp
   text_test.cpp)

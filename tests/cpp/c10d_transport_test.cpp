@@ -17,8 +17,9 @@ class LateGroup final : public Group {
  public:
   int rank() const override { return 0; }
   int size() const override { return 2; }
+  bool is_private() const override { return true; }
 
-  std::unique_ptr<Pending> sum(const at::Tensor& tensor) override {
+  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     issued.push_back(tensor);
     most_in_flight = std::max(most_in_flight, ++in_flight);
     return std::make_unique<Late>([this, tensor](Waiter& waiter) {
@@ -27,9 +28,11 @@ class LateGroup final : public Group {
       --in_flight;
     });
   }
-  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int) override { return sum(tensor); }
+  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int) override {
+    return reduce(tensor, {});
+  }
   std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor&) override {
-    return sum(all);
+    return reduce(all, {});
   }
 
   std::vector<at::Tensor> issued;
@@ -42,6 +45,7 @@ class LateGroup final : public Group {
     explicit Late(std::function<void(Waiter&)> action) : complete(std::move(action)) {}
     bool is_done() override { return false; }
     void wait(Waiter& waiter) override { complete(waiter); }
+    void then(std::function<void()>) override {}
     const std::function<void(Waiter&)> complete;
   };
 };
@@ -58,7 +62,7 @@ class C10dTransport : public testing::Test {
 
   const std::shared_ptr<LateGroup> group = std::make_shared<LateGroup>();
   const std::unique_ptr<Transport> transport =
-      make_c10d_transport(group, true, {.in_place_bytes = 64, .buffer_bytes = 128, .buffers = 2});
+      make_c10d_transport(group, {.in_place_bytes = 64, .buffer_bytes = 128, .buffers = 2});
   Deadline deadline;
 };
 

@@ -98,8 +98,8 @@ class EveryLevel : public testing::TestWithParam<const Kernels*> {
       format.set(expected.data(), i, format.round(mean(format, terms, divisor, i)));
     }
     Bytes also(bytes);
-    GetParam()->combine(format.number, terms.data(), terms.size(), divisor,
-                        inputs.back().data() + 1, also.data(), bytes);
+    GetParam()->combine({format.number, Op::kSum, terms.data(), terms.size(), divisor,
+                         inputs.back().data() + 1, also.data(), bytes});
     EXPECT_EQ(also, expected) << "seed " << seed;
     EXPECT_EQ(Bytes(inputs.back().begin() + 1, inputs.back().end()), expected) << "seed " << seed;
   }
@@ -118,7 +118,8 @@ TEST_P(EveryLevel, RoundsEverySixteenBitNumberToNearestEven) {
     for (const double factor : {0.5, 1.5}) {  // into the subnormals, and over the top
       const std::vector<Term> terms{{all.data(), factor}};
       Bytes out(all.size());
-      GetParam()->combine(format.number, terms.data(), 1, 1, out.data(), nullptr, all.size());
+      GetParam()->combine(
+          {format.number, Op::kSum, terms.data(), 1, 1, out.data(), nullptr, all.size()});
       for (size_t bits = 0; bits < 1 << 16; ++bits) {
         const uint64_t size = bits & 0x7fff;
         const uint64_t got = format.get(out.data(), bits);
@@ -149,6 +150,48 @@ TEST_P(EveryLevel, FindsOneNonFiniteNumberAnywhere) {
       format.set(data.data(), i, lowest);
     }
   }
+}
+
+template <typename T>
+void check_folds(const Kernels& level, Number number) {
+  using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;  // may wrap
+  std::vector<std::pair<Op, T (*)(T, T)>> rules{
+      {Op::kSum,
+       [](T a, T b) { return static_cast<T>(static_cast<Wide>(a) + static_cast<Wide>(b)); }},
+      {Op::kProduct,
+       [](T a, T b) { return static_cast<T>(static_cast<Wide>(a) * static_cast<Wide>(b)); }},
+      {Op::kMin, [](T a, T b) { return std::min(a, b); }},
+      {Op::kMax, [](T a, T b) { return std::max(a, b); }}};
+  if constexpr (std::is_integral_v<T>) {
+    rules.emplace_back(Op::kAnd, [](T a, T b) { return static_cast<T>(a & b); });
+    rules.emplace_back(Op::kOr, [](T a, T b) { return static_cast<T>(a | b); });
+    rules.emplace_back(Op::kXor, [](T a, T b) { return static_cast<T>(a ^ b); });
+  }
+  std::mt19937_64 random(sizeof(T));
+  std::vector<std::vector<T>> inputs(3, std::vector<T>(333));
+  std::vector<Term> terms;
+  for (std::vector<T>& input : inputs) {
+    for (T& value : input) value = static_cast<T>(static_cast<int64_t>(random()) >> 24);
+    terms.push_back({reinterpret_cast<std::byte*>(input.data()), 1});
+  }
+  for (const auto& [op, rule] : rules) {
+    std::vector<T> out(333);
+    level.combine({number, op, terms.data(), 3, 1, reinterpret_cast<std::byte*>(out.data()),
+                   nullptr, 333 * sizeof(T)});
+    for (size_t i = 0; i < out.size(); ++i) {
+      ASSERT_EQ(out[i], rule(rule(inputs[0][i], inputs[1][i]), inputs[2][i]));
+    }
+  }
+}
+
+TEST_P(EveryLevel, FoldsWithEveryOperation) {
+  check_folds<float>(*GetParam(), Number::kFloat32);
+  check_folds<double>(*GetParam(), Number::kFloat64);
+  check_folds<uint8_t>(*GetParam(), Number::kUInt8);
+  check_folds<int8_t>(*GetParam(), Number::kInt8);
+  check_folds<int16_t>(*GetParam(), Number::kInt16);
+  check_folds<int32_t>(*GetParam(), Number::kInt32);
+  check_folds<int64_t>(*GetParam(), Number::kInt64);
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernels, EveryLevel, testing::ValuesIn(available_kernels()),

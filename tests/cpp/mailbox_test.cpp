@@ -2,7 +2,7 @@
 
 #include "log/text.h"
 #include "ranks.h"
-#include "transport/shm_mailbox.h"
+#include "transport/relayed_mailbox.h"
 
 namespace instep {
 namespace {
@@ -46,6 +46,27 @@ TEST(Mailbox, AnAbsentRankEndsTheWaitAtItsDeadline) {
   EXPECT_FALSE(mailbox.poll());
   Deadline deadline(0.01);
   EXPECT_THROW(mailbox.collect(deadline), PeerLostError);
+}
+
+TEST(Mailbox, IsRelayedBetweenUnequalInterleavedHosts) {
+  const std::vector<int> host_of{0, 1, 0, 2, 0, 1};
+  const auto between = shared_zeros(ShmMailbox::bytes_for(3));
+  std::vector<std::shared_ptr<std::byte>> memories;
+  for (const int first : {0, 1, 3}) {
+    memories.push_back(shared_zeros(RelayedMailbox::bytes_for({first, host_of})));
+  }
+  on_ranks(6, [&](int rank) {
+    const Hosts hosts(rank, host_of);
+    RelayedMailbox mailbox(memories[host_of[rank]], hosts,
+                           hosts.local_rank() == 0
+                               ? std::make_unique<ShmMailbox>(between, host_of[rank], 3)
+                               : nullptr);
+    Deadline deadline;
+    for (int round = 0; round < 200; ++round) {
+      const auto all = gather_bytes(mailbox, std::string(round + rank, 'a' + rank), deadline);
+      for (int r = 0; r < 6; ++r) EXPECT_EQ(all.at(r), std::string(round + r, 'a' + r));
+    }
+  });
 }
 
 TEST(Wire, EveryTruncationIsAnError) {

@@ -15,6 +15,6 @@ def pytest_addoption(parser):
     parser.addoption("--full-soak", action="store_true", help="500 faults and 100,000 steps")
 
 
-@pytest.fixture(params=["shm", "c10d"])
+@pytest.fixture(params=["shm", "c10d", "hosts"])
 def transport(request):
     return request.param

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import subprocess
 
@@ -23,6 +24,10 @@ class Hosts:
         with open(f"/run/netns/{self.names[host]}") as file:
             assert ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0
         os.environ.update(GLOO_SOCKET_IFNAME="link0", INSTEP_HOST=f"node{host}")
+
+    def bytes_sent(self, host):
+        command = ["ip", "-json", "-stats", "-n", self.names[host], "link", "show", "link0"]
+        return json.loads(subprocess.check_output(command))[0]["stats64"]["tx"]["bytes"]
 
     def set_link(self, state):
         _run(f"ip -n {self.names[1]} link set link0 {state}")

@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+# "hosts" deals the ranks out to two pretended hosts, which mixes the other two from 3 ranks up.
 TRANSPORTS = ("shm", "c10d")
 ALL_SIZES = (1, 2, 3, 4, 7)
 _FORK = multiprocessing.get_context("fork")
@@ -25,7 +26,16 @@ _GRACE_SECONDS = 3
 
 
 def launch(
-    body, size=2, transport="auto", *, timeout=60, deadline=120, dying=(), before=None, **env
+    body,
+    size=2,
+    transport="auto",
+    *,
+    backend="gloo",
+    timeout=60,
+    deadline=120,
+    dying=(),
+    before=None,
+    **env,
 ):
     """Returns each rank's ``body(rank)``, and fails the test if any raises, dies or hangs.
 
@@ -37,11 +47,13 @@ def launch(
         def run(rank):
             signal.signal(signal.SIGINT, signal.default_int_handler)
             os.environ.update(INSTEP_TRANSPORT=transport, **{k: str(v) for k, v in env.items()})
+            if transport == "hosts":
+                os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")
             try:
                 store = (before and before(rank)) or dist.FileStore(f"{folder}/store", -1)
                 limit = datetime.timedelta(seconds=timeout)
                 dist.init_process_group(
-                    "gloo", rank=rank, world_size=size, store=store, timeout=limit
+                    backend, rank=rank, world_size=size, store=store, timeout=limit
                 )
                 torch.manual_seed(0)
                 outcome = None, body(rank)
@@ -87,7 +99,7 @@ def _outcome(path, code, may_die):
     return problem, value
 
 
-def on_ranks(*sizes, transports=TRANSPORTS, **options):
+def on_ranks(*sizes, transports=None, **options):
     """Makes a test run on every rank. It may ask for ``rank``, ``size`` and ``transport``."""
 
     def decorate(body):
@@ -104,8 +116,8 @@ def on_ranks(*sizes, transports=TRANSPORTS, **options):
         kind = inspect.Parameter.KEYWORD_ONLY
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         test.pytestmark = getattr(body, "pytestmark", [])
-        test = pytest.mark.parametrize("transport", transports)(test)
-        return pytest.mark.parametrize("size", sizes)(test)
+        cases = [(n, t) for n in sizes for t in transports or TRANSPORTS + ("hosts",) * (n > 2)]
+        return pytest.mark.parametrize(("size", "transport"), cases)(test)
 
     return decorate
 

@@ -51,7 +51,7 @@ class Zoo(nn.Module):
 def test_every_dtype_and_layout_gets_the_mean_with_the_same_bits(transport, options):
     ddp = wrap(Zoo(), **options)
     check_steps(ddp, lambda model, rank, step: model(10 * step + rank).backward(), steps=2)
-    assert ddp.stats()["transport"] == transport
+    assert ddp.stats()["transport"] == transport.replace("hosts", "shm+c10d")
     assert ddp.module.odd[4].grad.is_contiguous(memory_format=torch.channels_last)
 
 
@@ -205,7 +205,7 @@ def test_half_precision_does_not_overflow_in_the_sum():
 def test_a_worker_thread_gives_the_same_bits(rank, monkeypatch):
     results = []
     for spare in (False, True, rank == 0):
-        monkeypatch.setattr(instep._connect, "has_spare_cores", lambda _, spare=spare: spare)
+        monkeypatch.setattr(instep._wiring, "has_spare_cores", lambda _, spare=spare: spare)
         torch.manual_seed(0)
         ddp = wrap(Zoo())
         for step in range(4):

@@ -54,11 +54,14 @@ def test_torchs_averaging_hooks(hook, tolerance, views):
     check_steps(ddp, tolerance=tolerance)
 
 
-@on_ranks(2)
-def test_the_bfloat16_hook_works_on_the_cpu():
-    ddp = wrap(mlp())
+@on_ranks(8, transports=["shm", "c10d"])
+def test_bfloat16_on_the_wire_is_accumulated_in_float32(rank):
+    ddp = wrap(torch.nn.Linear(100, 1, bias=False))
     ddp.register_comm_hook(None, default_hooks.bf16_compress_hook)
-    check_steps(ddp, tolerance=1e-2)
+    # Added one at a time in bfloat16, the ones would vanish beside 256.
+    ddp(torch.full((100,), {0: 256.0, 7: 0.0}.get(rank, 1.0))).backward()
+    assert ddp.module.weight.grad.tolist() == [[262 / 8] * 100]
+    assert ddp.stats()["bytes"] == 200
 
 
 @on_ranks(2)

@@ -169,6 +169,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.parametrize("transport", ["shm", "c10d"])
 def test_a_healthy_job_ends_in_silence(transport, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     result = torchrun(tmp_path / "job.py", INSTEP_TRANSPORT=transport)

@@ -3,6 +3,9 @@
 import time
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
 
 import instep
 from network import two_hosts
@@ -66,3 +69,17 @@ def test_a_rank_killed_on_the_other_host(hosts):
             ordinary(ddp, rank)
 
     launch(run, 4, before=lambda rank: hosts.enter(rank // 2), dying=[3], timeout=600, deadline=60)
+
+
+@pytest.mark.parametrize("host_of", [(0, 1), (0, 0, 1, 1), (0, 1, 1, 0, 1)])
+def test_each_host_sends_the_gradients_once(hosts, host_of):
+    def run(rank):
+        ddp = wrap(nn.Linear(2000, 2000), bucket_cap_mb=None)
+        dist.barrier()
+        before = hosts.bytes_sent(host_of[rank])
+        dist.barrier()
+        ddp(torch.ones(2000)).sum().backward()
+        dist.barrier()
+        assert 0.99 < (hosts.bytes_sent(host_of[rank]) - before) / ddp.stats()["bytes"] < 1.1
+
+    launch(run, len(host_of), before=lambda rank: hosts.enter(host_of[rank]))

@@ -110,7 +110,7 @@ def test_random_loops(rank, size, monkeypatch, request):
         print("seed", seed)
         rng = random.Random(seed)
         monkeypatch.setattr(
-            instep._connect, "has_spare_cores", lambda _, s=seed: (s + rank) % 3 == 0
+            instep._wiring, "has_spare_cores", lambda _, s=seed: (s + rank) % 3 == 0
         )
         torch.manual_seed(seed)
         ddp = wrap(

@@ -41,12 +41,12 @@ def checked_step(ddp, rank, size, step):
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(500 if metafunc.config.getoption("--full-soak") else 10))
+        metafunc.parametrize("seed", range(500 if metafunc.config.getoption("--full-soak") else 15))
 
 
 def test_a_fault_never_hangs_or_spoils_a_gradient(seed):
     rng = random.Random(seed)
-    fault, transport = FAULTS[seed % 5], ("shm", "c10d")[seed % 2]
+    fault, transport = FAULTS[seed % 5], ("shm", "c10d", "hosts")[seed % 3]
     size = rng.choice([2, 3, 4])
     victim, moment, fault_step = rng.randrange(size), rng.uniform(0, 0.05), rng.randrange(1, 8)
     pause, has_worker = rng.uniform(0.01, 1.5), rng.random() < 0.5
@@ -75,7 +75,7 @@ def test_a_fault_never_hangs_or_spoils_a_gradient(seed):
                 hook.remove()
 
     def run(rank):
-        instep._connect.has_spare_cores = lambda _: has_worker
+        instep._wiring.has_spare_cores = lambda _: has_worker
         ddp = wrap(Ramp(LENGTH))
         pid = gathered(os.getpid())[victim]
         checked_step(ddp, rank, size, 0)
@@ -105,6 +105,7 @@ def resident_bytes():
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.mark.parametrize("transport", ["shm", "c10d"])
 def test_a_healthy_run_raises_no_alarm_and_keeps_its_memory_flat(transport, request):
     steps = 100_000 if request.config.getoption("--full-soak") else 2000
 

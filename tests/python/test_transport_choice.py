@@ -3,10 +3,12 @@ import pathlib
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch import nn
 
 import instep
-from oracle import check, events, mlp, ordinary, wrap
+from oracle import check, check_steps, events, mlp, ordinary, wrap
 from ranks import gathered, on_ranks
 
 
@@ -39,6 +41,18 @@ def test_all_fall_back_together_and_say_why_once(rank, monkeypatch):
     os.environ["INSTEP_TRANSPORT"] = "shm"
     with pytest.raises(instep.Error, match="INSTEP_TRANSPORT=shm cannot be used"):
         wrap(mlp())
+
+
+@on_ranks(7, transports=["auto"])
+@pytest.mark.parametrize("hosts", ["aaabbbb", "abcabca", "aaaaaab"])
+def test_hosts_may_hold_unequal_and_interleaved_ranks(rank, hosts):
+    os.environ["INSTEP_HOST"] = hosts[rank]
+    torch.manual_seed(rank)
+    ddp = wrap(nn.Sequential(mlp(norm=True), nn.Linear(6, 300_000)), bucket_cap_mb=None)
+    assert ddp.stats()["transport"] == "shm+c10d"
+    assert shared_bytes() <= hosts.count(hosts[rank]) * (4 << 20)
+    check_steps(ddp, steps=2)
+    ddp.verify()
 
 
 @on_ranks(2, transports=["auto"])

@@ -1,4 +1,4 @@
-#include "transport/ring_driver.h"
+#include "transport/driver.h"
 
 namespace instep {
 namespace {
@@ -9,20 +9,20 @@ struct Unhurried final : Waiter {
   void failed(const std::string&) override {}
 };
 
-void push_all(Ring& ring, std::vector<Exchange>& exchanges) {
-  for (Exchange& exchange : exchanges) ring.push(std::move(exchange));
+void push_all(Engine& engine, std::vector<Exchange>& exchanges) {
+  for (Exchange& exchange : exchanges) engine.push(std::move(exchange));
   exchanges.clear();
 }
 
 }  // namespace
 
-RingDriver::RingDriver(Ring ring, bool use_worker) : ring_(std::move(ring)) {
+Driver::Driver(std::unique_ptr<Engine> engine, bool use_worker) : engine_(std::move(engine)) {
   if (use_worker) worker_ = std::thread([this] { work(); });
 }
 
-RingDriver::~RingDriver() {
+Driver::~Driver() {
   if (!worker_.joinable()) return;
-  take_ring_back();
+  take_engine_back();
   {
     const std::scoped_lock lock(mutex_);
     quit_ = true;
@@ -31,10 +31,10 @@ RingDriver::~RingDriver() {
   worker_.join();
 }
 
-void RingDriver::poll() {
+void Driver::poll() {
   if (!worker_.joinable()) {
-    push_all(ring_, started_);
-    while (ring_.advance()) {
+    push_all(*engine_, started_);
+    while (engine_->advance()) {
     }
   } else if (!started_.empty()) {
     {
@@ -47,42 +47,44 @@ void RingDriver::poll() {
   }
 }
 
-std::optional<int64_t> RingDriver::finish(Waiter& waiter) {
-  take_ring_back();
-  push_all(ring_, started_);
-  while (!ring_.is_idle()) {
-    if (!ring_.advance()) ring_.bell().wait([this] { return ring_.can_advance(); }, waiter);
+std::optional<int64_t> Driver::finish(Waiter& waiter) {
+  take_engine_back();
+  push_all(*engine_, started_);
+  while (!engine_->is_idle()) {
+    if (engine_->advance()) continue;
+    if (const auto failure = engine_->failure()) waiter.failed(*failure);
+    engine_->bell().wait([this] { return engine_->can_advance(); }, waiter, engine_->vigilance());
   }
-  return ring_.take_suspect();
+  return engine_->take_suspect();
 }
 
-void RingDriver::abandon() {
-  take_ring_back();
+void Driver::abandon() {
+  take_engine_back();
   started_.clear();
-  ring_.forget();
+  engine_->forget();
 }
 
-void RingDriver::take_ring_back() {
+void Driver::take_engine_back() {
   if (!worker_.joinable()) return;
   recalled_.store(true);
-  ring_.bell().ring();
+  engine_->bell().ring();
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return !lent_; });  // at most one move away
   recalled_.store(false);
-  push_all(ring_, inbox_);
+  push_all(*engine_, inbox_);
 }
 
-void RingDriver::work() {
+void Driver::work() {
   Unhurried waiter;
-  const auto can_go_on = [this] { return recalled_.load() || ring_.can_advance(); };
+  const auto can_go_on = [this] { return recalled_.load() || engine_->can_advance(); };
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return lent_ || quit_; });
     if (quit_) return;
-    push_all(ring_, inbox_);
+    push_all(*engine_, inbox_);
     lock.unlock();
-    while (!ring_.is_idle() && !recalled_.load()) {
-      if (!ring_.advance()) ring_.bell().wait(can_go_on, waiter);
+    while (!engine_->is_idle() && !recalled_.load()) {
+      if (!engine_->advance()) engine_->bell().wait(can_go_on, waiter, engine_->vigilance());
     }
     lock.lock();
     if (inbox_.empty() || recalled_.load()) {

@@ -1,0 +1,66 @@
+#include "transport/wiring.h"
+
+namespace instep {
+namespace {
+
+class EngineTransport final : public Transport {
+ public:
+  EngineTransport(std::unique_ptr<Driver> driver, int rank, int size)
+      : rank_(rank), size_(size), driver_(std::move(driver)) {}
+
+  bool is_private(c10::Device) const override { return true; }
+
+  void start_mean(std::vector<Parcel> parcels, const Shares& shares) override {
+    const Number number = number_of(parcels.front().tensor.scalar_type()).value();
+    driver_->start(Exchange::all_reduce(hold(std::move(parcels)),
+                                        {number, Op::kSum, shares, /*looks_for_suspects=*/true}));
+  }
+
+  void start_broadcast(std::vector<Parcel> parcels, int root) override {
+    driver_->start(Exchange::broadcast(hold(std::move(parcels)), root, rank_, size_));
+  }
+
+  void poll() override { driver_->poll(); }
+  bool has_read_all() const override { return held_.empty(); }
+  void read_all(Waiter& waiter) override { finish(waiter); }
+
+  void finish(Waiter& waiter) override {
+    const auto suspect = driver_->finish(waiter);
+    if (!suspect_) suspect_ = suspect;
+    held_.clear();
+  }
+
+  bool abandon() override {
+    driver_->abandon();
+    held_.clear();
+    return true;
+  }
+
+  std::optional<int64_t> take_suspect() override { return std::exchange(suspect_, std::nullopt); }
+
+ private:
+  Run hold(std::vector<Parcel> parcels) {
+    Run run;
+    run.reserve(parcels.size());
+    for (const auto& [tensor, tag] : parcels) {
+      run.append({static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes(), tag});
+    }
+    held_.push_back(std::move(parcels));
+    return run;
+  }
+
+  const int rank_;
+  const int size_;
+  std::vector<std::vector<Parcel>> held_;  // outlives the driver's worker
+  std::optional<int64_t> suspect_;
+  const std::unique_ptr<Driver> driver_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_engine_transport(std::unique_ptr<Driver> driver, int rank,
+                                                 int size) {
+  return std::make_unique<EngineTransport>(std::move(driver), rank, size);
+}
+
+}  // namespace instep

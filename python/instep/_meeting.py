@@ -1,0 +1,38 @@
+"""Rounds of all-gather through the store, under the watch."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from instep import _C
+
+_TICK_SECONDS = 0.05
+
+
+class Meeting:
+    def __init__(self, group: dist.ProcessGroup, store: c10d.Store, vigil: _C.Vigil) -> None:
+        self.group = group
+        self.store = store
+        self.vigil = vigil
+        self._rounds = 0
+
+    def gather(self, mine: object) -> list[Any]:
+        self._rounds += 1
+        self.vigil.count_round()
+        keys = [f"{self._rounds}/{rank}" for rank in range(self.group.size())]
+        since = time.monotonic()
+        try:
+            self.store.set(keys[self.group.rank()], json.dumps(mine))
+            # The store's own wait could be neither interrupted nor explained.
+            while not self.store.check(keys):
+                time.sleep(min((time.monotonic() - since) / 4, _TICK_SECONDS))
+                self.vigil.still_waiting(since)
+            return [json.loads(text) for text in self.store.multi_get(keys)]
+        except dist.DistError as error:
+            self.vigil.failed(str(error))
+            raise

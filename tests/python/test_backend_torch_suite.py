@@ -1,0 +1,62 @@
+"""The CPU collective tests that ship with torch, run on instep's backend."""
+
+import os
+import re
+import unittest
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from ranks import launch
+
+with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE="4"):
+    from torch.testing._internal.distributed import distributed_test
+
+SUITE = distributed_test.DistributedTest._DistTestBase
+COLLECTIVES = "all_gather|all_reduce|all_to_all|barrier|batch_isend|broadcast|gather|i?recv|isend"
+WANTED = re.compile(f"test_({COLLECTIVES}|reduce|scatter|send|sparse_all_reduce|coalescing)")
+# These need a GPU, or assert something about Gloo itself: its name in profiles, its own timeout's
+# words, or that it refuses what instep accepts.
+UNSUITED = re.compile("cuda|nccl|profiler|timeout|unsupported|_err$")
+NAMES = [
+    name
+    for name in dir(SUITE)
+    if WANTED.match(name)
+    and not UNSUITED.search(name)
+    and not getattr(getattr(SUITE, name), "__unittest_skip__", False)
+]
+
+
+class Case(distributed_test.TestDistBackend, SUITE):
+    __test__ = False
+
+    def _barrier(self, *_, **__):
+        """torch's own polls files, ten times a second."""
+
+    def call_dist_op(self, postfix, is_async, op, *args, secondary_op_call=None, **kwargs):
+        """torch's own looks for Gloo's name in a profile."""
+        kwargs = {
+            k: v
+            for k, v in kwargs.items()
+            if k not in ("expect_event", "profile_cuda", "tensor_shapes")
+        }
+        works = [op(*args, **kwargs), *([secondary_op_call()] if secondary_op_call else [])]
+        for work in works if is_async else ():
+            work.wait()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_torchs_own(name):
+    def run(rank):
+        os.environ.update(BACKEND="gloo", WORLD_SIZE="4")
+        case = Case(name)
+        case.rank = rank
+        try:
+            getattr(case, name)()
+        except (SystemExit, unittest.SkipTest) as skip:
+            return repr(skip)
+        return dist.barrier()
+
+    if skipped := launch(run, 4, backend="instep")[0]:
+        pytest.skip(skipped)
