@@ -17,10 +17,10 @@ CONTENDERS = {
 def main():
     print("| tensors | instep, ms | torch, ms |\n| --- | --- | --- |")
     dtypes = (torch.float32, torch.float16, torch.float64)
-    for count in (10_000, 100_000):
-        tensors = [torch.empty(1 + i % 500, dtype=dtypes[i % 3]) for i in range(count)]
+    for count in (10_000, 100_000, 1_000_000):
+        tensors = [torch.empty(1 + i % 16, dtype=dtypes[i % 3]) for i in range(count)]
         times = {name: [] for name in CONTENDERS}
-        for _ in range(31):
+        for _ in range(15):
             for name, assign in CONTENDERS.items():
                 start = time.perf_counter()
                 assign(tensors, [1 << 10, 1 << 16])

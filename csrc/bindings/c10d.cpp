@@ -71,9 +71,16 @@ class PythonInterpreter final : public Interpreter {
   const WeakObject locator_;
 };
 
-auto assign(const Tensors& tensors, const std::vector<int64_t>& limits,
+// Borrows the tensors: counting references to them would take longer than all the rest.
+auto assign(const py::tuple& objects, const std::vector<int64_t>& limits,
             const std::vector<bool>& expect_sparse, const std::vector<int64_t>& indices,
             const LoggerHandle& logger) {
+  std::vector<const at::Tensor*> tensors;
+  tensors.reserve(objects.size());
+  for (const py::handle object : objects) {
+    if (!is_tensor(object.ptr())) throw py::type_error("expected a tensor");
+    tensors.push_back(&THPVariable_Unpack(object.ptr()));
+  }
   std::pair<std::vector<std::vector<size_t>>, std::vector<size_t>> result;
   for (Bucket& bucket : assign_tensors(tensors, limits, expect_sparse, indices, Log(logger))) {
     result.first.push_back(std::move(bucket.members));
@@ -155,7 +162,7 @@ py::object make_grad_bucket(const HookBucket& bucket) {
 }
 
 void bind_functions(py::module_& module) {
-  module.def("assign", assign, WithoutGil());
+  module.def("assign", assign);
   module.def("verify", verify_over, WithoutGil());
   module.def("gather", gather_over, WithoutGil());
   module.def("name_ranks", name_ranks);

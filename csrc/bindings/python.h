@@ -1,6 +1,7 @@
 // The rules for holding Python objects from the core, and core objects from Python.
 #pragma once
 
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
@@ -11,6 +12,10 @@
 namespace instep {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+inline bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0;
+}
 
 // Gives up one reference to a Python object.
 void drop_from_any_thread(PyObject* object);

@@ -120,6 +120,7 @@ void bind_reducer(py::module_& module) {
              const py::gil_scoped_release release;
              reducer.set_comm_hook(std::move(hook));
            })
+      .def("set_bucket_limits", &Reducer::set_bucket_limits, WithoutGil())
       .def("set_wire_dtype", &Reducer::set_wire_dtype, WithoutGil())
       .def("set_drift_check", &Reducer::set_drift_check, WithoutGil())
       .def("set_step_callbacks", &Reducer::set_step_callbacks, WithoutGil())

@@ -1,6 +1,4 @@
 // Walks over Python objects that happen on every forward, and would be too slow in Python.
-#include <torch/csrc/autograd/python_variable.h>
-
 #include <algorithm>
 
 #include "bindings/python.h"
@@ -89,7 +87,7 @@ class OutputSearch {
 
   static int offer(PyObject* object, void* search) {
     auto& self = *static_cast<OutputSearch*>(search);
-    if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
+    if (is_tensor(object)) {
       const at::Tensor& tensor = THPVariable_Unpack(object);
       if (tensor.requires_grad()) self.found_.push_back(tensor);
     } else if (PyObject_IS_GC(object) != 0 && !is_gateway(object) &&

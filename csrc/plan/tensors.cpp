@@ -16,7 +16,7 @@ Kind kind_of(at::ScalarType dtype, c10::Device device) {
   return {id, c10::get_hash(dtype, device)};
 }
 
-std::vector<Bucket> assign_tensors(const std::vector<at::Tensor>& tensors,
+std::vector<Bucket> assign_tensors(std::span<const at::Tensor* const> tensors,
                                    const std::vector<int64_t>& limits,
                                    const std::vector<bool>& expect_sparse,
                                    const std::vector<int64_t>& indices, const Log& log) {
@@ -36,7 +36,12 @@ std::vector<Bucket> assign_tensors(const std::vector<at::Tensor>& tensors,
   std::vector<Item> items;
   items.reserve(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor& tensor = tensors[i];
+    // The time goes in fetching the tensors' headers, which lie all over memory.
+    __builtin_prefetch(tensors[std::min(i + 32, tensors.size() - 1)]);
+    const auto* ahead = tensors[std::min(i + 16, tensors.size() - 1)]->unsafeGetTensorImpl();
+    __builtin_prefetch(ahead);
+    __builtin_prefetch(reinterpret_cast<const char*>(ahead) + sizeof *ahead - 1);
+    const at::Tensor& tensor = *tensors[i];
     if (tensor.is_sparse()) refuse("No support for sparse tensors.");
     const int64_t index = indices.empty() ? static_cast<int64_t>(i) : indices[i];
     if (index < 0) refuse("tensor_indices holds a negative index: ", index, ".");

@@ -13,7 +13,7 @@ Kind kind_of(at::ScalarType dtype, c10::Device device);
 // `expect_sparse` and `indices` are empty or have one entry per tensor. With `indices`, a tensor is
 // called by its entry there, in the result and in `expect_sparse`, and buckets stay in the order
 // they closed; without, they are sorted by their first tensor. Bad input is logged and thrown.
-std::vector<Bucket> assign_tensors(const std::vector<at::Tensor>& tensors,
+std::vector<Bucket> assign_tensors(std::span<const at::Tensor* const> tensors,
                                    const std::vector<int64_t>& limits,
                                    const std::vector<bool>& expect_sparse,
                                    const std::vector<int64_t>& indices, const Log& log);

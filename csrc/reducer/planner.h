@@ -11,11 +11,14 @@ namespace instep {
 // that hold the same model hold the same plan, whatever each did on its own in between.
 class Planner {
  public:
-  Planner(std::vector<size_t> limits, Log log) : limits_(std::move(limits)), log_(std::move(log)) {}
+  explicit Planner(Log log) : log_(std::move(log)) {}
 
   const Plan& plan() const { return plan_; }
   Arrivals& arrivals() { return arrivals_; }
   bool has_learnt() const { return lessons_ > 0; }
+
+  // They count from the next `replan`.
+  void set_limits(std::vector<size_t> limits) { limits_ = std::move(limits); }
 
   // Plans anew. Returns whether the plan changed, and if so logs it.
   bool replan(const Replica& replica);
@@ -26,9 +29,9 @@ class Planner {
   bool learn(Channel& channel, const Replica& replica, bool only_once);
 
  private:
-  const std::vector<size_t> limits_;
   const Log log_;
 
+  std::vector<size_t> limits_;
   Plan plan_;
   Arrivals arrivals_;
   std::vector<Turn> turns_;

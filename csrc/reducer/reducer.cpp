@@ -35,11 +35,15 @@ Reducer::Reducer(const ReducerOptions& options, std::shared_ptr<Wrapper> wrapper
       gradients_as_views_(options.gradients_as_views),
       wrapper_(std::move(wrapper)),
       log_(std::move(log)),
-      planner_(options.bucket_limits, log_),
+      planner_(log_),
       destination_(make_mean_destination(gradients_as_views_)) {
-  replica_.set_setting(
-      "bucket_cap_mb",
-      list_of({options.bucket_limits.begin(), options.bucket_limits.end()}) + " bytes");
+  set_bucket_limits(options.bucket_limits);
+}
+
+void Reducer::set_bucket_limits(const std::vector<size_t>& limits) {
+  const Lock lock(mutex_);
+  planner_.set_limits(limits);
+  replica_.set_setting("bucket_cap_mb", list_of({limits.begin(), limits.end()}) + " bytes");
 }
 
 bool Reducer::set_params(std::vector<ParamSpec> params) {

@@ -45,6 +45,7 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   // An option that must be the same on all ranks.
   void set_setting(const std::string& name, const std::string& value);
 
+  void set_bucket_limits(const std::vector<size_t>& limits);
   void set_comm_hook(std::shared_ptr<CommHook> hook);
   void set_wire_dtype(std::optional<at::ScalarType> dtype);
   void set_drift_check(bool enabled);

@@ -17,7 +17,7 @@ size_t slot_bytes(int size, RingShape shape) {
 RingShape RingShape::for_ranks(int size) {
   // Two ranks run side by side and do best while a chunk stays in the L2 cache. More ranks may
   // share cores, where each hand-over costs a context switch, so they take larger chunks.
-  return size <= 2 ? RingShape{128 * kKiB, 4} : RingShape{512 * kKiB, 2};
+  return size <= 2 ? RingShape{256 * kKiB, 2} : RingShape{512 * kKiB, 2};
 }
 
 size_t Ring::bytes_for(int size, RingShape shape) {
@@ -168,7 +168,7 @@ void Ring::combine(const Reduction& reduction, const std::byte* mine, size_t pla
       terms_.push_back({rank == rank_ ? mine : slot(rank, reduced_) + place, factor});
     }
   }
-  std::byte* shared = slot(rank_, reduced_) + place;
+  std::byte* shared = slot(next_after(rank_), reduced_) + place;
   const bool has_target = target.data != nullptr;
   kernels_.combine({reduction.number, reduction.op, terms_.data(), terms_.size(),
                     reduction.shares.divisor, has_target ? target.data : shared,
@@ -180,7 +180,8 @@ void Ring::collect() {
   for (int owner = 0; owner < size_; ++owner) {
     if (owner == rank_ && exchange.reduction) continue;
     const Slice slice = exchange.slice(owner, collected_);
-    const std::byte* result = slot(owner, collected_) + slice.place;
+    const int keeper = exchange.reduction ? next_after(owner) : owner;
+    const std::byte* result = slot(keeper, collected_) + slice.place;
     exchange.target.visit(slice.start, slice.bytes, [&](const Span& span, size_t offset) {
       if (span.data != nullptr) std::memcpy(span.data, result + offset, span.bytes);
     });

@@ -5,8 +5,11 @@
 //
 //   stage    copy my source of the other ranks' slices into my slot;
 //   reduce   once all have staged, combine my slice from my source and the others' slots, in rank
-//            order, into my target and my slot;
-//   collect  once all have reduced, copy the other slices from their owners' slots into my target.
+//            order, into my target and over the next rank's staged copy;
+//   collect  once all have reduced, copy the other slices' results into my target.
+//
+// The result overwrites what was just read because those cache lines are already here: each line
+// then carries data both ways, which is over twice as fast between cores that share no cache.
 //
 // With no reduction, stage puts my own slice in my slot, and collect need wait only for that. A
 // slot is free again once all have collected. Each number is computed once, by one rank, so all get
@@ -74,6 +77,7 @@ class Ring final : public Engine {
     Slice slice(int owner, uint64_t chunk) const;
   };
 
+  int next_after(int rank) const { return (rank + 1) % size_; }
   Progress& progress(int rank) const;
   std::byte* slot(int rank, uint64_t chunk) const;
   bool all_reached(std::atomic<uint64_t> Progress::* move, uint64_t count) const;

@@ -14,7 +14,7 @@ constexpr size_t kSmallestShare = 8;
 TwoLevelShape TwoLevelShape::for_hosts(const Hosts& hosts) {
   // The network cuts a buffer into one message for each host, which should not be tiny.
   return {RingShape::for_ranks(hosts.local_size()),
-          std::clamp(hosts.count() * kMiB / 2, 2 * kMiB, 6 * kMiB), 4};
+          std::clamp(hosts.count() * kMiB / 2, 2 * kMiB, 4 * kMiB), 6};
 }
 
 size_t TwoLevel::bytes_for(const Hosts& hosts, TwoLevelShape shape) {

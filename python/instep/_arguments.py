@@ -15,8 +15,10 @@ from instep import _C, _groups
 from instep._logger import Logger
 
 _MIB = 1 << 20
-# A small first bucket gets communication going early.
-_DEFAULT_LIMITS = (1 * _MIB, 25 * _MIB)
+# torch's. A small first bucket gets communication going early.
+DEFAULT_LIMITS = (1 * _MIB, 25 * _MIB)
+# On the CPU a bucket costs next to nothing, and small ones leave less to do after backward.
+CPU_LIMITS = (1 * _MIB, 4 * _MIB)
 
 
 def process_group(group: object, mesh: Any, module: nn.Module, log: Logger) -> dist.ProcessGroup:
@@ -40,12 +42,13 @@ def process_group(group: object, mesh: Any, module: nn.Module, log: Logger) -> d
 
 
 def bucket_limits(cap_mb: float | None, cap_mb_list: Sequence[float] | None) -> list[int]:
+    """In bytes. Empty if the user left the choice to instep."""
     caps = list(cap_mb_list or ([] if cap_mb is None else [cap_mb]))
     for cap in caps:
         if not (isinstance(cap, int | float) and 0 <= cap < math.inf):
             name = "bucket_cap_mb_list" if cap_mb_list else "bucket_cap_mb"
             raise ValueError(f"{name} needs sizes in MiB that are not negative, and has {cap!r}.")
-    return [min(int(cap * _MIB), 1 << 62) for cap in caps] or list(_DEFAULT_LIMITS)
+    return [min(int(cap * _MIB), 1 << 62) for cap in caps]
 
 
 def buffer_policy(broadcast: bool | None, forward_sync: bool | None) -> tuple[bool, bool]:

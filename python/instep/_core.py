@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from instep import _C, _trace
+from instep._arguments import CPU_LIMITS, DEFAULT_LIMITS
 from instep._buffer_hook import BufferHook
 from instep._comm_hooks import (
     Hook,
@@ -41,9 +42,11 @@ class Core:
     def __init__(self, ddp: DistributedDataParallel, log: Logger) -> None:
         self.log = log
         self.connector = Connector(log)
-        self.reducer = _C.Reducer(
-            ddp._bucket_limits, ddp.gradient_as_bucket_view, self, log._handle
-        )
+        # Hooks, whose results may depend on the buckets, get the ones that torch would give them.
+        self._hook_limits = ddp._bucket_limits or DEFAULT_LIMITS
+        is_on_cpu = ddp.device_type == "cpu" and not ddp.is_multi_device_module
+        limits = ddp._bucket_limits or (CPU_LIMITS if is_on_cpu else DEFAULT_LIMITS)
+        self.reducer = _C.Reducer(limits, ddp.gradient_as_bucket_view, self, log._handle)
         self.tracker = Tracker(self.reducer, ddp.parameters_to_ignore, ddp._delay_all_reduce_params)
         self.comm_hook_name: str | None = None
         self.buffer_hook: BufferHook | None = None
@@ -158,6 +161,7 @@ class Core:
             return
         self._hook_runner = HookRunner(state, hook)
         self.reducer.set_comm_hook(self._hook_runner)
+        self.reducer.set_bucket_limits(self._hook_limits)
         self.reducer.set_setting("communication hook", "registered")
         self.reducer.set_drift_check(keeps_replicas_equal(hook))
 

@@ -37,6 +37,8 @@ class DistributedDataParallel(TorchPrivate):
 
     mixed_precision: Any
     require_backward_grad_sync: bool
+    device_type: str
+    is_multi_device_module: bool
     _bucket_limits: list[int]
     _delay_all_reduce_params: list[torch.Tensor]
 
@@ -90,7 +92,7 @@ class DistributedDataParallel(TorchPrivate):
             )
         except (TypeError, ValueError, _C.Error) as error:
             refuse_on_all_ranks(error, self._group if init_sync else None, log)
-        self.bucket_bytes_cap = max(self._bucket_limits)
+        self.bucket_bytes_cap = max(self._bucket_limits or _arguments.DEFAULT_LIMITS)
         self.bucket_bytes_cap_list = list(self._bucket_limits) if bucket_cap_mb_list else []
         if mixed_precision is not None:
             _mixed_precision.install(module, mixed_precision)

@@ -40,7 +40,9 @@ def compute_bucket_assignment_by_size(
     """
     log = adapt_logger(logger)
     try:
-        return _C.assign(tensors, bucket_size, expect_sparse_gradient, tensor_indices, log._handle)
+        return _C.assign(
+            tuple(tensors), bucket_size, expect_sparse_gradient, tensor_indices, log._handle
+        )
     except TypeError:
         pass  # pybind11's message would print every tensor
     log._raise(

@@ -12,6 +12,9 @@ from instep import _C, _groups
 from instep._logger import Logger
 from instep._meeting import Meeting
 
+# Gloo idles between the messages of one collective. Several at once keep the link full.
+_COLLECTIVES_IN_FLIGHT = 4
+
 
 def has_spare_cores(ranks: int) -> bool:
     """Whether each rank could run a thread beside its training threads without displacing any."""
@@ -88,4 +91,4 @@ def _link_hosts(meeting: Meeting, host_of: list[int], wiring: _C.Wiring, may_bor
     if may_borrow and _groups.carries_cpu_without_gloo(group):
         wiring.borrow_data(group)
     elif place < min(collections.Counter(host_of).values()):
-        wiring.link_data(gloo("data", 2), gloo("in order", 1))
+        wiring.link_data(gloo("data", _COLLECTIVES_IN_FLIGHT), gloo("in order", 1))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ranks import launch
 
-with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE="4"):
+with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE="3"):
     from torch.testing._internal.distributed import distributed_test
 
 SUITE = distributed_test.DistributedTest._DistTestBase
@@ -48,8 +48,10 @@ class Case(distributed_test.TestDistBackend, SUITE):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_torchs_own(name):
+    size = 8 if "_group" in name and "full_group" not in name else 3
+
     def run(rank):
-        os.environ.update(BACKEND="gloo", WORLD_SIZE="4")
+        os.environ.update(BACKEND="gloo", WORLD_SIZE=str(size))
         case = Case(name)
         case.rank = rank
         try:
@@ -58,5 +60,5 @@ def test_torchs_own(name):
             return repr(skip)
         return dist.barrier()
 
-    if skipped := launch(run, 4, backend="instep")[0]:
+    if skipped := launch(run, size, backend="instep")[0]:
         pytest.skip(skipped)
