@@ -18,12 +18,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${INSTEP_WARNINGS_ARE_ERRORS})
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 include_directories(csrc)
 
 find_package(Threads REQUIRED)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
+include(cmake/cuda.cmake)
 include(cmake/plain.cmake)
 
 instep_add_plain_library(instep_plain)
@@ -31,20 +32,25 @@ instep_add_plain_library(instep_plain)
 # The rest of the core. It needs torch's C++ libraries, but not Python.
 add_library(instep_core STATIC
   csrc/plan/tensors.cpp
+  csrc/transport/accelerator.cpp
   csrc/transport/c10d_group.cpp
   csrc/transport/c10d_mailbox.cpp
   csrc/transport/c10d_transport.cpp
+  csrc/transport/device_transport.cpp
   csrc/transport/engine_transport.cpp
   csrc/transport/future_wait.cpp
   csrc/transport/gloo_courier.cpp
+  csrc/transport/loads.cpp
   csrc/transport/packing.cpp
   csrc/transport/router.cpp
+  csrc/transport/streams.cpp
   csrc/transport/transport.cpp
   csrc/transport/wiring.cpp
   csrc/verify/verify.cpp
   csrc/reducer/autograd.cpp
   csrc/reducer/broadcast.cpp
   csrc/reducer/channel.cpp
+  csrc/reducer/device_checksum.cpp
   csrc/reducer/flat_buckets.cpp
   csrc/reducer/health.cpp
   csrc/reducer/hook_destination.cpp
@@ -62,7 +68,7 @@ add_library(instep_core STATIC
   csrc/backend/call.cpp
   csrc/backend/line.cpp
   csrc/backend/moves.cpp)
-target_link_libraries(instep_core PUBLIC instep_plain torch::core)
+target_link_libraries(instep_core PUBLIC instep_plain instep_device torch::core ${CMAKE_DL_LIBS})
 
 Python_add_library(_C MODULE WITH_SOABI
   csrc/bindings/c10d.cpp

@@ -8,9 +8,9 @@ JOBS ?= $(shell nproc)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 TORCH_STAMP := $(VENV)/.torch-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
-CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test bench soak lint format build build-tests clean
+.PHONY: demo test bench soak gpu lint format build build-tests clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.extra-demo build
@@ -18,7 +18,7 @@ demo: $(VENV)/.extra-demo build
 
 test: $(VENV)/.extra-test build-tests
 	ctest --test-dir $(BUILD) --output-on-failure --timeout 300
-	pytest
+	pytest -n 2 --dist worksteal
 
 bench: $(VENV)/.extra-demo build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
@@ -26,7 +26,10 @@ bench: $(VENV)/.extra-demo build
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build
-	pytest tests/python/test_soak.py --full-soak
+	pytest -n 2 --full-soak tests/python/test_soak.py tests/python/test_random_loops.py
+
+gpu:
+	PYTHON=$(PYTHON) tools/gpu.sh
 
 lint: $(VENV)/.extra-lint build-tests
 	ruff check .

@@ -59,3 +59,53 @@ def transformer():
 
 
 MODELS = {make.__name__: make for make in (small, deep, wide, resnet, transformer)}
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+
+        def conv(before, after, size, stride=1):
+            return [
+                nn.Conv2d(before, after, size, stride, size // 2, bias=False),
+                nn.BatchNorm2d(after),
+            ]
+
+        self.body = nn.Sequential(
+            *conv(inputs, width, 1),
+            nn.ReLU(),
+            *conv(width, width, 3, stride),
+            nn.ReLU(),
+            *conv(width, 4 * width, 1),
+        )
+        self.shortcut = nn.Sequential(*conv(inputs, 4 * width, 1, stride) * (inputs != 4 * width))
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+def resnet50():
+    model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU())
+    model.append(nn.MaxPool2d(3, 2, 1))
+    channels = 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            model.append(Bottleneck(channels, width, 2 if block == 0 and width > 64 else 1))
+            channels = 4 * width
+    model.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)])
+    return model, torch.randn(32, 3, 224, 224)
+
+
+def gpt2_sized():
+    """Twelve layers of width 768, with the output layer tied to the embedding."""
+    vocabulary, width = 50257, 768
+    model = nn.Sequential(nn.Embedding(vocabulary, width))
+    for _ in range(12):
+        model.append(nn.TransformerEncoderLayer(width, 12, 4 * width, 0.0, batch_first=True))
+    model.append(nn.Linear(width, vocabulary, bias=False))
+    model[-1].weight = model[0].weight
+    return model, torch.randint(vocabulary, (4, 512))
+
+
+# For a GPU.
+LARGE_MODELS = {make.__name__: make for make in (resnet50, gpt2_sized, deep)}

@@ -27,6 +27,7 @@ function(instep_add_plain_library name)
     ${src}/watch/vigil.cpp
     ${src}/watch/watcher.cpp
     ${src}/reducer/header.cpp
+    ${src}/reducer/interleaving.cpp
     ${src}/reducer/stats.cpp
     ${src}/backend/queue.cpp)
   target_link_libraries(${name} PUBLIC Threads::Threads)

@@ -1,4 +1,5 @@
-# Defines TORCH_VERSION and the targets torch::core and torch::python.
+# Defines TORCH_VERSION, TORCH_CUDA_VERSION and TORCH_CUDA_ARCHITECTURES (0 without CUDA), and the
+# targets torch::core and torch::python.
 #
 # find_package(Torch) fails with a CUDA wheel unless a whole toolkit is installed, so this asks
 # Python. pybind11 comes from torch's own headers: no other copy can convert torch's classes.
@@ -9,7 +10,8 @@ if(NOT torch_facts)
     OUTPUT_VARIABLE torch_facts
     COMMAND_ERROR_IS_FATAL ANY)
 endif()
-list(POP_FRONT torch_facts TORCH_VERSION torch_root torch_abi)
+list(POP_FRONT torch_facts TORCH_VERSION torch_root torch_abi TORCH_CUDA_VERSION
+  TORCH_CUDA_ARCHITECTURES)
 if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "instep needs torch 2.11 or later, and found ${TORCH_VERSION}.")
 endif()

@@ -106,8 +106,8 @@ class Backend final : public c10d::Backend {
 
   Work reduce_scatter(Tensors& outputs, Lists& inputs,
                       const c10d::ReduceScatterOptions& options) override {
-    std::vector<Parted> parts;
-    for (size_t i = 0; i < outputs.size(); ++i) parts.push_back({outputs[i], inputs.at(i)});
+    std::vector<Parted> parts(outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) parts[i] = {outputs[i], inputs.at(i)};
     return scatter_parts("reduce_scatter", std::move(parts), true, options);
   }
   Work _reduce_scatter_base(at::Tensor& output, at::Tensor& input,

@@ -32,9 +32,10 @@ class Line final : public Waiter {
   // Starts a collective of another backend, and waits for it.
   void pass_on(const std::function<std::unique_ptr<Pending>()>& start);
 
- private:
   void still_waiting(Seconds since) override;
   void failed(const std::string& what) override { vigil_->failed(what); }
+
+ private:
   bool all_say(uint64_t word);
   void agree(const Call& call);
   void match_amounts(const Call& call);

@@ -20,7 +20,7 @@ class Loan {
     if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
       plain = at::empty(tensor.sizes(), tensor.options());
       if (use != kWrite) plain.copy_(tensor);
-      detours_.push_back({use == kRead ? at::Tensor() : tensor, plain});
+      detours_.emplace_back(use == kRead ? at::Tensor() : tensor, plain);
     }
     // Only a write may cost a copy-on-write tensor its copy.
     const void* data = use == kRead ? plain.const_data_ptr() : plain.mutable_data_ptr();

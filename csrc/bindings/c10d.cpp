@@ -5,7 +5,7 @@
 #include "bindings/grad_bucket.h"
 #include "bindings/python.h"
 #include "plan/tensors.h"
-#include "reducer/channel.h"
+#include "reducer/reducer.h"
 #include "transport/c10d.h"
 #include "transport/c10d_group.h"
 #include "transport/wiring.h"
@@ -121,10 +121,23 @@ std::shared_ptr<Watcher> make_watcher(const Backend& backend, const MemberTuples
 // Tensors on an accelerator always travel through the user's group.
 std::shared_ptr<Channel> make_channel(const Wiring& wiring, const std::shared_ptr<Vigil>& vigil,
                                       const ProcessGroup& group) {
-  auto transport =
-      route_by_device(make_transport(wiring), make_c10d_transport(borrow_group(group)));
+  auto transport = route_by_device(make_transport(wiring),
+                                   make_device_transport(borrow_group(group), make_accelerator()));
   return make_guarded<Channel>(make_mailbox(wiring), std::move(transport), vigil,
                                vigil->station().log);
+}
+
+// Each of `backends` can count its collectives. They are held weakly, so that they can be
+// destroyed.
+void count_collectives(Reducer& reducer, const std::vector<Backend>& backends) {
+  using Weak = c10::weak_intrusive_ptr<c10d::Backend>;
+  reducer.set_collective_counter([weak = std::vector<Weak>(backends.begin(), backends.end())] {
+    uint64_t count = 0;
+    for (const Weak& backend : weak) {
+      if (const Backend live = backend.lock()) count += live->getSequenceNumberForGroup();
+    }
+    return count;
+  });
 }
 
 // Also returns `stop(finishes)`, which ends the backend's thread if the backend is still there.
@@ -210,6 +223,7 @@ void bind_connection(py::module_& module) {
       });
 
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel").def(py::init(&make_channel));
+  module.def("count_collectives", count_collectives, WithoutGil());
   module.def("make_backend", make_python_backend);
 }
 

@@ -1,5 +1,5 @@
 #include "bindings/python.h"
-#include "kernels/kernels.h"
+#include "kernels/device.h"
 #include "reducer/autograd.h"
 
 namespace instep {
@@ -97,6 +97,7 @@ void bind_errors_and_logger(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   module.attr("vector_level") = instep::kernels().name;
+  module.attr("cuda_kernels") = instep::cuda_kernels_status();
   instep::bind_errors_and_logger(module);
   instep::bind_functions(module);
   instep::bind_connection(module);

@@ -123,6 +123,7 @@ void bind_reducer(py::module_& module) {
       .def("set_bucket_limits", &Reducer::set_bucket_limits, WithoutGil())
       .def("set_wire_dtype", &Reducer::set_wire_dtype, WithoutGil())
       .def("set_drift_check", &Reducer::set_drift_check, WithoutGil())
+      .def("turn_checks_off", &Reducer::turn_checks_off, WithoutGil())
       .def("set_step_callbacks", &Reducer::set_step_callbacks, WithoutGil())
       .def("set_weight", &Reducer::set_weight, WithoutGil())
       .def("begin_call", begin_call, WithoutGil())

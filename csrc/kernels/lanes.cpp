@@ -82,8 +82,8 @@ void fold(const Combination& job, Join join) {
 template <typename Format>
 void pick_extreme(const Combination& job) {
   if (job.op == Op::kMin)
-    return fold<Format>(job, [](auto a, auto b) { return (a < b) | (a != a) ? a : b; });
-  fold<Format>(job, [](auto a, auto b) { return (a > b) | (a != a) ? a : b; });
+    return fold<Format>(job, [](auto a, auto b) { return ((a < b) | (a != a)) ? a : b; });
+  fold<Format>(job, [](auto a, auto b) { return ((a > b) | (a != a)) ? a : b; });
 }
 // NOLINTEND(misc-redundant-expression)
 

@@ -186,10 +186,12 @@ struct CustomBackward final : ag::Node {
   explicit CustomBackward(std::function<Tensors(Tensors)> function)
       : backward(std::move(function)) {}
 
-  Tensors apply(Tensors&& grads) override { return backward(std::move(grads)); }
   std::string name() const override { return "InstepMeanBackward"; }
 
   const std::function<Tensors(Tensors)> backward;
+
+ protected:
+  Tensors apply(Tensors&& grads) override { return backward(std::move(grads)); }
 };
 
 std::atomic<Translator> installed_translator = nullptr;

@@ -22,14 +22,27 @@ enum class Purpose : uint8_t {
   kRest,         // under join(): that forward gets no backward
 };
 
+// A gradient that was not finite.
+struct Suspect {
+  uint64_t step;
+  size_t param;
+
+  int64_t tag() const { return static_cast<int64_t>((step << 32) | param); }
+  static Suspect from(int64_t tag) {
+    return {static_cast<uint64_t>(tag) >> 32, static_cast<uint32_t>(tag)};
+  }
+};
+
 struct Header {
   enum Flag : uint8_t {
-    kWeighted = 1,    // `weight` was set by the user
-    kFailed = 2,      // kEnd: backward raised
-    kAllRead = 4,     // kEnd: all started buckets have been read, so `suspect` is final
-    kCandidate = 8,   // kShareState: this rank's state may be the one
-    kJoined = 16,     // kFollow: out of data
-    kUnchecked = 32,  // kEnd: `checksum` means nothing
+    kWeighted = 1,       // `weight` was set by the user
+    kFailed = 2,         // kEnd: backward raised
+    kAllRead = 4,        // kEnd: all started buckets have been read, so `suspect` is final
+    kCandidate = 8,      // kShareState: this rank's state may be the one
+    kJoined = 16,        // kFollow: out of data
+    kUnchecked = 32,     // kEnd: `checksum` means nothing
+    kHolds = 64,         // kBegin: buckets for a shared group must wait for the end
+    kInterleaved = 128,  // kEnd: the user issued a collective during this backward
   };
 
   Purpose purpose = Purpose::kFollow;
@@ -41,7 +54,7 @@ struct Header {
   uint64_t detail = 0;    // kEnd: digest of the gradients' states; otherwise up to the purpose
   uint64_t checksum = 0;  // kEnd: of a window of the parameters' values
   double weight = 1;      // kBegin, kFollow
-  int64_t suspect = -1;   // kEnd, kRead: the first parameter whose gradient was not finite
+  int64_t suspect = -1;   // kEnd, kRead: the tag of the first gradient that was not finite
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
 };

@@ -16,6 +16,18 @@ std::span<const std::byte> memory_of(const at::Tensor& tensor) {
   return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
+Tensors on_devices(const Replica& replica) {
+  Tensors tensors;
+  for (const Param& param : replica.params()) {
+    const at::Tensor& tensor = param.tensor;
+    if (!tensor.is_cpu() && !tensor.is_meta() && is_plain_block(tensor) &&
+        tensor.storage().nbytes() > 0) {
+      tensors.push_back(tensor);
+    }
+  }
+  return tensors;
+}
+
 uint64_t digest_of_values(const at::Tensor& param) {
   if (param.is_meta()) return 0;
   const at::Tensor tensor = param.detach().cpu();
@@ -42,22 +54,24 @@ void DriftCheck::sample(const Replica& replica, uint64_t step) {
   const uint64_t window = step % kWindows;
   size_t at = ends_.back() * window / kWindows;
   const size_t end = ends_.back() * (window + 1) / kWindows;
-  checksum_ = 0;
+  uint64_t checksum = 0;
   for (size_t i = std::ranges::upper_bound(ends_, at) - ends_.begin(); at < end; ++i) {
     const size_t start = i == 0 ? 0 : ends_[i - 1];
     const size_t bytes = std::min(end, ends_[i]) - at;
     const auto memory = memory_of(replica.params()[i].tensor);
     if (memory.size() == ends_[i] - start) {
-      checksum_ = digest_bytes(memory.subspan(at - start, bytes), checksum_);
+      checksum = digest_bytes(memory.subspan(at - start, bytes), checksum);
     }
     at += bytes;
   }
+  checksum_ = DeviceChecksum::is_due(step) ? on_devices_.advance(on_devices(replica), step) : 0;
+  if (checksum_) checksum_ = mix(checksum, *checksum_);
 }
 
 void DriftCheck::sign(Header& header, const Replica& replica, uint64_t step) {
   sample(replica, step);
-  header.checksum = checksum_;
-  if (!enabled_) header.flags |= Header::kUnchecked;
+  header.checksum = checksum_.value_or(0);
+  if (!enabled_ || !checksum_) header.flags |= Header::kUnchecked;
 }
 
 void DriftCheck::judge(const Headers& headers, Channel& channel, const Replica& replica,
@@ -111,15 +125,19 @@ std::optional<Event> find_drift(Channel& channel, const Replica& replica) {
 
 void warn_of_non_finite(const Headers& headers, const Replica& replica, uint64_t step,
                         RateLimit& limit, const Log& log) {
-  const auto has_suspect = [](const Header& header) { return header.suspect >= 0; };
-  if (std::ranges::none_of(headers, has_suspect) || !limit.is_open(step)) return;
+  const auto as_step = [](const Header& header) { return Suspect::from(header.suspect).step; };
+  // Accelerators report late, and what one rank saw a step after another came from the mean.
+  const Header& first = *std::ranges::min_element(headers, {}, as_step);
+  if (first.suspect < 0 || !limit.is_open(step)) return;
   limit.close(step);
+  step = as_step(first);
   std::vector<std::string> by_rank(headers.size());
   std::vector<std::string> names;
   Ranks ranks;
   for (size_t rank = 0; rank < headers.size(); ++rank) {
-    if (!has_suspect(headers[rank])) continue;
-    names.push_back(by_rank[rank] = replica.params()[headers[rank].suspect].name);
+    if (as_step(headers[rank]) != step) continue;
+    names.push_back(by_rank[rank] =
+                        replica.params().at(Suspect::from(headers[rank].suspect).param).name);
     ranks.push_back(static_cast<int64_t>(rank));
   }
   log.warn(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "reducer/channel.h"
+#include "reducer/device_checksum.h"
 
 namespace instep {
 
@@ -10,6 +11,7 @@ class RateLimit {
  public:
   bool is_open(uint64_t step) const { return step >= next_; }
   void close(uint64_t step) { next_ = step + std::exchange(gap_, gap_ * 2); }
+  void close_for_good() { next_ = std::numeric_limits<uint64_t>::max(); }
 
  private:
   uint64_t next_ = 0;
@@ -17,7 +19,8 @@ class RateLimit {
 };
 
 // Notices replicas drifting apart. Each step checksums one of kWindows windows of the CPU
-// parameters; only when ranks differ there is everything compared.
+// parameters, and a DeviceChecksum rolls over the rest. Only when ranks differ is everything
+// compared.
 class DriftCheck {
  public:
   static constexpr uint64_t kWindows = 80;
@@ -36,7 +39,8 @@ class DriftCheck {
   bool enabled_ = true;
   std::vector<size_t> ends_;  // of each parameter, in bytes laid end to end
   std::optional<uint64_t> sampled_step_;
-  uint64_t checksum_ = 0;
+  std::optional<uint64_t> checksum_;
+  DeviceChecksum on_devices_;
   RateLimit limit_;
 };
 

@@ -19,8 +19,9 @@ void Means::add(at::Tensor& gradient, const Param& param, size_t index) {
     fill_from(dense, gradient);
     gradient = std::move(dense);
   }
-  if (wire_dtype_ && !c10::isComplexType(dtype)) dtype = *wire_dtype_;
   if (!number_of(dtype)) dtype = at::kFloat;  // the 8-bit formats
+  const at::ScalarType wire = c10::isComplexType(dtype) ? dtype : wire_dtype_.value_or(dtype);
+  if (gradient.is_cpu()) dtype = wire;  // an accelerator casts as it packs
 
   at::Tensor travelling = gradient;
   if (gradient.scalar_type() != dtype || !param.is_laid_out(gradient)) {
@@ -31,14 +32,17 @@ void Means::add(at::Tensor& gradient, const Param& param, size_t index) {
                             parcels_.back().tensor.device() != travelling.device())) {
     start();
   }
-  bytes_ += travelling.nbytes();
-  parcels_.push_back({std::move(travelling), static_cast<int64_t>(index)});
+  wire_ = wire;
+  bytes_ += travelling.numel() * c10::elementSize(wire);
+  parcels_.push_back({std::move(travelling), step_ ? Suspect{*step_, index}.tag() : -1});
 }
 
 void Means::start() {
   if (parcels_.empty()) return;
   std::vector<Parcel> parcels = std::exchange(parcels_, {});
-  if (channel_.size() > 1) channel_.transport().start_mean(std::move(parcels), shares_);
+  // A lone rank still uses its accelerator's backend, so that one card tries out the whole path.
+  if (channel_.size() == 1 && parcels.front().tensor.is_cpu()) return;
+  channel_.transport().start_mean(std::move(parcels), shares_, wire_);
 }
 
 void Means::finish() {

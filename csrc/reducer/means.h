@@ -8,9 +8,11 @@ namespace instep {
 // layout or dtype, a lazy conjugate, a subclass) goes through a temporary. Not thread safe.
 class Means {
  public:
-  // Real gradients travel as `wire_dtype` if there is one.
-  Means(Channel& channel, Shares shares, std::optional<at::ScalarType> wire_dtype)
-      : channel_(channel), shares_(std::move(shares)), wire_dtype_(wire_dtype) {}
+  // Real gradients travel as `wire_dtype` if there is one. With a `step`, the transport looks for
+  // values that are not finite, and names them by a Suspect's tag.
+  Means(Channel& channel, Shares shares, std::optional<at::ScalarType> wire_dtype,
+        std::optional<uint64_t> step)
+      : channel_(channel), shares_(std::move(shares)), wire_dtype_(wire_dtype), step_(step) {}
 
   const Shares& shares() const { return shares_; }
   Channel& channel() const { return channel_; }
@@ -33,7 +35,9 @@ class Means {
   Channel& channel_;
   const Shares shares_;
   const std::optional<at::ScalarType> wire_dtype_;
+  const std::optional<uint64_t> step_;
 
+  at::ScalarType wire_ = at::kFloat;  // of the parcels
   std::vector<Parcel> parcels_;
   std::vector<Detour> detours_;
   uint64_t bytes_ = 0;

@@ -82,6 +82,17 @@ void Reducer::set_drift_check(bool enabled) {
   drift_.set_enabled(enabled);
 }
 
+void Reducer::turn_checks_off() {
+  const Lock lock(mutex_);
+  drift_.set_enabled(false);
+  non_finite_.close_for_good();
+}
+
+void Reducer::set_collective_counter(std::function<uint64_t()> count) {
+  const Lock lock(mutex_);
+  interleaving_.set_counter(std::move(count));
+}
+
 void Reducer::set_step_callbacks(bool enabled) {
   const Lock lock(mutex_);
   step_callbacks_ = enabled;
@@ -134,6 +145,7 @@ NodeRange Reducer::begin_call(bool syncs) {
     const Seconds time = now();
     if (record_.start == 0) record_.start = time;
     call_started_ = time;
+    interleaving_.begin_call();
     set_place(Place::kForward);
     if (channel_) channel_->vigil().station().thread = pthread_self();
   }
@@ -149,6 +161,7 @@ void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs) {
     calls_.forget_expectations();
   }
   if (step_) return;
+  interleaving_.end_call();
   if (call_started_) record_.compute += now() - *std::exchange(call_started_, std::nullopt);
   set_place(Place::kOutside);
 }
@@ -208,13 +221,14 @@ void Reducer::begin_step() {
     throw_through_engine(std::current_exception());
   }
   creates_graph_ = at::GradMode::is_enabled();
-  // A hook may see a bucket only once, so it waits unless each gradient is known to be complete. A
-  // second-order backward has an exchange of its own to make first.
-  const bool is_hook_unsure =
-      destination_->takes_whole_buckets() && (!planner_.has_learnt() || task::may_reenter());
-  const bool holds = creates_graph_ || second_order_token_.use_count() > 1 || is_hook_unsure;
+  // A second-order backward has an exchange of its own to make first.
+  const bool holds = creates_graph_ || second_order_token_.use_count() > 1;
 
   Header opening = header_for(Purpose::kBegin);
+  // A hook may see a bucket only once, so it waits unless each gradient is known to be complete.
+  if (interleaving_.begin_step() || (destination_->takes_whole_buckets() && task::may_reenter())) {
+    opening.flags |= Header::kHolds;
+  }
   if (const auto weight = std::exchange(weight_, std::nullopt)) {
     opening.weight = *weight;
     opening.flags |= Header::kWeighted;
@@ -296,7 +310,7 @@ void Reducer::average_derivatives(const std::vector<size_t>& params, Tensors& de
       Header header = header_for(Purpose::kSecondOrder);
       header.detail = step;
       channel.meet(header, replica_);
-      Means means(channel, Shares::from_weights(std::vector<double>(channel.size(), 1)), {});
+      Means means(channel, Shares::from_weights(std::vector<double>(channel.size(), 1)), {}, {});
       for (size_t i = 0; i < params.size(); ++i) {
         means.add(derivatives[i], replica_.params().at(params[i]), params[i]);
       }
@@ -337,6 +351,7 @@ void Reducer::share_buffers() {
   });
   record_.buffer_time += now() - start;
   if (call_started_) *call_started_ += now() - start;
+  interleaving_.begin_call();  // the module's own part of the call starts here
 }
 
 void Reducer::audit() {
@@ -355,6 +370,7 @@ void Reducer::announce(uint64_t code) {
   Header header = header_for(Purpose::kAnnounce);
   header.detail = code;
   communicate([&](Channel& channel) { channel.meet(header, replica_); });
+  interleaving_.begin_call();  // Join's own notice is no sign of what backward will do
 }
 
 void Reducer::rest() {
@@ -381,6 +397,7 @@ Followed Reducer::follow(double weight, bool has_joined) {
       followed.purpose = Purpose::kBegin;
       weight_.reset();
       calls_.forget_expectations();
+      interleaving_.begin_step();
       step_.emplace(workshop(), channel, headers);
       step_->finish(channel);
       finish_step();
@@ -390,7 +407,8 @@ Followed Reducer::follow(double weight, bool has_joined) {
 }
 
 Workshop Reducer::workshop() {
-  return {replica_, planner_, *destination_, drift_, non_finite_, record_, wire_dtype_};
+  return {replica_,    planner_,      *destination_, drift_,
+          non_finite_, interleaving_, record_,       wire_dtype_};
 }
 
 Header Reducer::header_for(Purpose purpose) const {

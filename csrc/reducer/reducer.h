@@ -49,6 +49,10 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void set_comm_hook(std::shared_ptr<CommHook> hook);
   void set_wire_dtype(std::optional<at::ScalarType> dtype);
   void set_drift_check(bool enabled);
+  // For measuring what they cost. All ranks or none.
+  void turn_checks_off();
+  // See Interleaving.
+  void set_collective_counter(std::function<uint64_t()> count);
   void set_step_callbacks(bool enabled);
   // This rank's weight in the next step's mean. Finite, and not negative.
   void set_weight(double weight);
@@ -116,6 +120,7 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   SyncedCalls calls_;
   DriftCheck drift_;
   RateLimit non_finite_;
+  Interleaving interleaving_;
   Stats stats_;
 
   // Of the step to come, or in progress.

@@ -67,7 +67,7 @@ at::Tensor combine_sparse(Channel& channel, const at::Tensor& mine, const at::Te
   }
   channel.transport().finish(channel.vigil());
 
-  const at::Tensor sum = assemble({at::cat(indices, 1), at::cat(values)}, like).coalesce();
+  at::Tensor sum = assemble({at::cat(indices, 1), at::cat(values)}, like).coalesce();
   if (outline.layout == at::kSparse) return sum;
   if (outline.block[0] == 0) return sum.to_sparse(outline.layout);
   return sum.to_sparse(outline.layout, c10::IntArrayRef(outline.block));

@@ -27,7 +27,10 @@ Ranks ranks_with(const Headers& headers, Header::Flag flag) {
 }  // namespace
 
 Step::Step(Workshop workshop, Header opening, Channel* channel)
-    : shop_(workshop), opening_(opening), channel_(channel) {
+    : shop_(workshop),
+      opening_(opening),
+      channel_(channel),
+      holds_shared_(opening.has(Header::kHolds)) {
   shop_.planner.arrivals().begin_step(plan());
   shop_.record.backward_start = now();
   if (channel_ == nullptr) return;
@@ -54,6 +57,7 @@ void Step::after_gradient(size_t param, bool may_leave) {
   const Param& owner = shop_.replica.params()[param];
   const at::Tensor& gradient = owner.grad();
   if (!gradient.defined() || gradient.layout() != at::kStrided) return;
+  if (!gradient.is_cpu()) producers_.note_current(gradient.device());
   if (bucket >= started_ && !gradient.requires_grad()) {
     shop_.destination.receive(shop_.replica, plan(), param);
   }
@@ -63,34 +67,76 @@ void Step::after_gradient(size_t param, bool may_leave) {
 }
 
 void Step::run() {
-  means_.emplace(*channel_, shares_of(openings_), shop_.wire_dtype);
+  const uint64_t step = channel_->vigil().station().steps;
+  means_.emplace(*channel_, shares_of(openings_), shop_.wire_dtype,
+                 shop_.non_finite.is_open(step) ? std::optional(step) : std::nullopt);
+  holds_shared_ = !ranks_with(openings_, Header::kHolds).empty();
   phase_ = Phase::kRunning;
 }
 
-void Step::pump() {
-  const auto next_is_full = [&] {
-    return started_ < plan().buckets.size() && shop_.planner.arrivals().is_full(started_);
-  };
-  if (phase_ == Phase::kOpening && next_is_full() && channel_->poll()) {
-    openings_ = channel_->collect_headers();
-    phase_ = Phase::kDisputed;
-    if (channel_->is_agreed(openings_)) run();
-  }
+bool Step::is_shared(size_t bucket) const {
+  const size_t first = plan().buckets[bucket].members.front();
+  return shop_.destination.takes_whole_buckets() ||
+         !channel_->transport().is_private(shop_.replica.params()[first].tensor.device());
+}
+
+bool Step::next_is_full() {
+  return started_ < plan().buckets.size() && shop_.planner.arrivals().is_full(started_);
+}
+
+bool Step::next_may_start() {
   // A rank that does not count must not make a parameter look used.
-  if (phase_ != Phase::kRunning || opening_.weight == 0) return;
-  Transport& transport = channel_->transport();
-  const auto next_may_start = [&] {
-    if (!next_is_full()) return false;
-    const size_t first = plan().buckets[started_].members.front();
-    return shop_.destination.takes_whole_buckets() ||
-           transport.is_private(shop_.replica.params()[first].tensor.device());
-  };
-  if (!next_may_start() && transport.has_read_all()) return;
+  return opening_.weight != 0 && next_is_full() && !(holds_shared_ && is_shared(started_));
+}
+
+void Step::hear_openings() {
+  if (!next_may_start() || !(is_shared(started_) || channel_->poll())) return;
+  openings_ = channel_->collect_headers();
+  phase_ = Phase::kDisputed;
+  if (channel_->is_agreed(openings_)) run();
+}
+
+void Step::pump() {
+  if (phase_ == Phase::kOpening) hear_openings();
+  if (phase_ != Phase::kRunning || (!next_may_start() && channel_->transport().has_read_all()))
+    return;
   const Seconds start = now();
   const at::NoGradGuard no_grad;
-  while (next_may_start()) start_bucket(plan().buckets[started_].members);
-  transport.poll();
+  const auto start_what_may = [this] {
+    producers_.order_current();
+    size_t shared = 0;
+    while (next_may_start()) {
+      shared += is_shared(started_) ? 1 : 0;
+      start_bucket(plan().buckets[started_].members);
+    }
+    channel_->transport().poll();
+    return shared;
+  };
+  if (next_may_start()) {
+    shop_.interleaving.issue(start_what_may);
+  } else {
+    channel_->transport().poll();
+  }
   shop_.record.communication += now() - start;
+}
+
+void Step::check_order(const Headers& endings) {
+  shop_.interleaving.end_step(endings);
+  // A hook may issue collectives at any time, from its callbacks.
+  if (holds_shared_ || shop_.destination.takes_whole_buckets() ||
+      ranks_with(endings, Header::kInterleaved).empty()) {
+    return;
+  }
+  const auto places = channel_->gather(shop_.interleaving.close());
+  if (std::ranges::count(places, places.front()) == std::ssize(places)) return;
+  channel_->log().raise<DesyncError>(
+      "order", cat("a collective ran during backward for the first time in step ",
+                   channel_->vigil().station().steps + 1,
+                   ", on ranks whose graphs differ,\nso it may have paired with a bucket of "
+                   "gradients. Restart "
+                   "the job, and have the first\nbackward run such a collective too: buckets then "
+                   "keep out of "
+                   "its way."));
 }
 
 void Step::start_bucket(std::span<const size_t> members) {
@@ -118,6 +164,12 @@ void Step::open(Channel& channel) {
 void Step::take_back_gradients() {
   if (std::exchange(has_taken_back_, true)) return;
   for (auto& [index, tensor] : aside_) std::swap(tensor, shop_.replica.params()[index].grad());
+}
+
+void Step::end_backward() {
+  take_back_gradients();
+  producers_.order_current();
+  is_interleaved_ = shop_.interleaving.has_seen_in_step();
 }
 
 void Step::drop_own_contribution() {
@@ -158,10 +210,12 @@ Headers Step::close(bool failed) {
   shop_.drift.sign(ending, shop_.replica, channel_->vigil().station().steps);
   // A joined rank's optimizer stands still, so its parameters fall behind on purpose.
   if (opening_.has(Header::kJoined)) ending.flags |= Header::kUnchecked;
+  if (is_interleaved_) ending.flags |= Header::kInterleaved;
 
   channel_->post_header(ending);
   const Headers endings = channel_->collect_headers();
   shop_.record.agreed = now();
+  check_order(endings);
   if (!all_equal(endings, &Header::detail)) {
     for (const States& theirs : channel_->gather(states_)) {
       std::ranges::transform(states_, theirs, states_.begin(), std::bit_or());
@@ -207,7 +261,8 @@ void Step::check_values(Headers endings, bool has_started_more) {
 
 void Step::complete() {
   means_->finish();
-  channel_->transport().take_suspect();
+  if (!shop_.non_finite.is_open(channel_->vigil().station().steps))
+    channel_->transport().take_suspect();
   shop_.destination.finish(shop_.replica, plan(), states_, channel_->vigil());
   // The mean is linear: the mean of the early parts plus the mean of the late ones.
   for (const auto& [index, part] : std::exchange(aside_, {})) {
@@ -231,10 +286,11 @@ void Step::finish(Channel& channel) {
   const at::NoGradGuard no_grad;
   StepRecord& record = shop_.record;
   record.backward_end = now();
-  take_back_gradients();
+  end_backward();
   open(channel);
   record.waiting += now() - record.backward_end;
   if (share() == 0) drop_own_contribution();
+  if (!plan().buckets.empty() && is_shared(0)) channel.vigil().patrol();
   const bool is_hooked = shop_.destination.takes_whole_buckets();
   if (is_hooked && !means_->shares().nobody_counts()) {
     // Before End, because another rank's hook may be blocked until ours has run.
@@ -277,7 +333,7 @@ void Step::finish(Channel& channel) {
 
 void Step::fail(Channel& channel) {
   const at::NoGradGuard no_grad;
-  take_back_gradients();
+  end_backward();
   open(channel);
   close(/*failed=*/true);
   complete();

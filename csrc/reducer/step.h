@@ -1,7 +1,8 @@
 // One synchronising backward, from its first gradient to the averaged result.
 //
 //   Begin   Posted when backward starts, and polled. Once all ranks' headers agree, full buckets
-//           start in the plan's order. Nothing waits for a peer.
+//           start in the plan's order. Nothing waits for a peer, unless the order is at stake
+//           (see Interleaving).
 //   End     Posted when the outermost backward ends. It says how many buckets this rank started,
 //           and sums up the state of its gradients. All ranks catch up with the furthest, then
 //           average whatever else is fresh on any of them.
@@ -12,8 +13,10 @@
 
 #include "reducer/destination.h"
 #include "reducer/health.h"
+#include "reducer/interleaving.h"
 #include "reducer/planner.h"
 #include "reducer/stats.h"
+#include "transport/streams.h"
 
 namespace instep {
 
@@ -24,6 +27,7 @@ struct Workshop {
   Destination& destination;
   DriftCheck& drift;
   RateLimit& non_finite;
+  Interleaving& interleaving;
   StepRecord& record;
   std::optional<at::ScalarType> wire_dtype;
 };
@@ -68,11 +72,17 @@ class Step {
   };
 
   const Plan& plan() const { return shop_.planner.plan(); }
+  bool is_shared(size_t bucket) const;
+  bool next_is_full();
+  bool next_may_start();
+  void hear_openings();
   void pump();
+  void check_order(const Headers& endings);
   void run();
   void start_bucket(std::span<const size_t> members);
   void open(Channel& channel);
   void take_back_gradients();
+  void end_backward();
   void drop_own_contribution();
   Headers close(bool failed);
   void start_the_rest();
@@ -86,6 +96,8 @@ class Step {
   Phase phase_ = Phase::kHeld;
   Channel* channel_ = nullptr;
   Headers openings_;
+  bool holds_shared_;  // this rank's wish, and from kRunning on any rank's
+  Producers producers_;
   std::optional<Means> means_;  // from kRunning on
   size_t started_ = 0;          // buckets
   // A gradient that arrives after its bucket has left must not be added to memory in flight. During
@@ -93,6 +105,7 @@ class Step {
   // parts, which are averaged on their own.
   std::map<size_t, at::Tensor> aside_;
   bool has_taken_back_ = false;
+  bool is_interleaved_ = false;
   States states_;
 };
 

@@ -61,6 +61,15 @@ class C10dGroup : public Group {
   int rank() const override { return c10d_->getRank(); }
   int size() const override { return c10d_->getSize(); }
   bool is_private() const override { return std::is_same_v<C10d, c10d::Backend>; }
+  bool is_stream_ordered(c10::Device device) const override {
+    if constexpr (std::is_same_v<C10d, c10d::ProcessGroup>) {
+      if (std::ranges::count(c10d_->getDeviceTypes(), device.type(), &c10::Device::type) == 0)
+        return false;
+      const std::string name = c10d_->getBackend(device.type())->getBackendName();
+      return name == "nccl" || name == "xccl";
+    }
+    return false;
+  }
 
   std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     std::vector<at::Tensor> tensors{tensor};

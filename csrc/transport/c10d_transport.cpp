@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <unordered_map>
 
 #include "transport/c10d.h"
 #include "transport/packing.h"
@@ -10,41 +9,30 @@
 namespace instep {
 namespace {
 
-// What one collective carries: a large tensor in place, or small ones packed.
-struct Load {
-  std::vector<Parcel> parcels;
-  size_t bytes = 0;
-  std::optional<double> scale;  // a mean with this share, or else a broadcast from `root`
-  int root = 0;
-
+struct Issued : Load {
   at::Tensor buffer;  // from the pool, if packed
   at::Tensor flat;
   std::unique_ptr<Pending> pending;
-
-  c10::Device device() const { return parcels.front().tensor.device(); }
-  const Packer& packer() const { return device().is_cpu() ? kHostPacker : kAtenPacker; }
 };
 
 class C10dTransport final : public Transport {
  public:
-  C10dTransport(std::shared_ptr<Group> group, PoolShape shape)
-      : group_(std::move(group)), shape_(shape) {}
+  C10dTransport(std::shared_ptr<Group> group, LoadShape shape, size_t buffers)
+      : group_(std::move(group)), shape_(shape), free_(buffers) {}
 
   bool is_private(c10::Device) const override { return group_->is_private(); }
 
-  void start_mean(std::vector<Parcel> parcels, const Shares& shares) override {
-    // Scaling comes before the sum, so that 16-bit numbers do not overflow.
-    enqueue(std::move(parcels), shares.of(group_->rank()), 0);
+  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
+    enqueue(loads_of_mean(std::move(parcels), shares.of(group_->rank()), wire, shape_));
   }
 
   void start_broadcast(std::vector<Parcel> parcels, int root) override {
-    enqueue(std::move(parcels), std::nullopt, root);
+    enqueue(loads_of_broadcast(std::move(parcels), root, shape_));
   }
 
   void poll() override {
-    // Retiring a load on an accelerator would hold up the stream that backward runs on.
-    while (!issued_.empty() && issued_.front().device().is_cpu() &&
-           issued_.front().pending->is_done()) {
+    // On a group that is shared, when a load is issued must not depend on when a buffer comes free.
+    while (group_->is_private() && !issued_.empty() && issued_.front().pending->is_done()) {
       if (issued_.front().pending->failure()) return;
       retire();
     }
@@ -70,7 +58,7 @@ class C10dTransport final : public Transport {
 
   bool abandon() override {
     const bool settled =
-        std::ranges::all_of(issued_, [](const Load& load) { return load.pending->is_done(); });
+        std::ranges::all_of(issued_, [](const Issued& load) { return load.pending->is_done(); });
     queued_.clear();
     issued_.clear();
     return settled;
@@ -79,98 +67,56 @@ class C10dTransport final : public Transport {
   std::optional<int64_t> take_suspect() override { return std::exchange(suspect_, std::nullopt); }
 
  private:
-  struct Pool {
-    std::vector<at::Tensor> free;
-    size_t lent = 0;
-  };
-
-  // Depends on sizes alone, so that all ranks cut an exchange into the same loads.
-  void enqueue(std::vector<Parcel> parcels, std::optional<double> scale, int root) {
-    Load small;
-    const auto send = [&](Load& load) {
-      load.scale = scale;
-      load.root = root;
-      if (load.bytes > 0) queued_.push_back(std::move(load));
-      load = {};
-    };
-    for (Parcel& parcel : parcels) {
-      const size_t bytes = parcel.tensor.nbytes();
-      if (bytes == 0) continue;
-      Load large;
-      const bool in_place = bytes >= shape_.in_place_bytes;
-      if (!in_place && small.bytes + bytes > shape_.buffer_bytes) send(small);
-      Load& load = in_place ? large : small;
-      load.parcels.push_back(std::move(parcel));
-      load.bytes += bytes;
-      send(large);
-    }
-    send(small);
-  }
+  void enqueue(std::vector<Load> loads) { std::ranges::move(loads, std::back_inserter(queued_)); }
 
   void issue() {
-    while (!queued_.empty()) {
-      Load& load = queued_.front();
-      const at::Tensor& first = load.parcels.front().tensor;
-      // NCCL has no complex numbers, and bytes broadcast every dtype.
-      const at::ScalarType dtype =
-          load.scale ? c10::toRealValueType(first.scalar_type()) : at::kByte;
-      if (load.parcels.size() == 1) {
-        load.flat = flat_view(first, dtype);
-      } else if (borrow_buffer(load)) {
-        load.flat = flat_view(load.buffer.narrow(0, 0, static_cast<int64_t>(load.bytes)), dtype);
-      } else {
-        return;
-      }
+    for (; !queued_.empty() && (queued_.front().is_in_place() || !free_.empty());
+         queued_.pop_front()) {
+      Issued load{std::move(queued_.front())};
+      if (!load.is_in_place()) load.buffer = take_buffer(static_cast<int64_t>(load.bytes));
+      load.flat = flat_view(
+          load.is_in_place() ? load.parcels.front().tensor : load.buffer.narrow(0, 0, load.bytes),
+          load.dtype);
       if (load.scale || load.root == group_->rank()) {
-        const auto suspect = load.packer().pack(load.parcels, load.scale, load.flat);
+        const auto suspect = kHostPacker.pack(load.parcels, load.scale, load.flat);
         if (!suspect_) suspect_ = suspect;
       }
       load.pending = load.scale ? group_->reduce(load.flat, Op::kSum)
                                 : group_->broadcast(load.flat, load.root);
       issued_.push_back(std::move(load));
-      queued_.pop_front();
     }
   }
 
-  bool borrow_buffer(Load& load) {
-    Pool& pool = pools_[load.device()];
-    if (pool.lent == shape_.buffers) return false;
-    ++pool.lent;
-    if (!pool.free.empty()) {
-      load.buffer = std::move(pool.free.back());
-      pool.free.pop_back();
-    }
-    if (!load.buffer.defined() || load.buffer.nbytes() < load.bytes) {
-      load.buffer = at::empty({static_cast<int64_t>(load.bytes)},
-                              at::TensorOptions(load.device()).dtype(at::kByte));
-    }
-    return true;
+  at::Tensor take_buffer(int64_t bytes) {
+    at::Tensor buffer = std::move(free_.back());
+    free_.pop_back();
+    if (!buffer.defined() || buffer.numel() < bytes) buffer = at::empty({bytes}, at::kByte);
+    return buffer;
   }
 
   void retire() {
-    Load& load = issued_.front();
+    Issued& load = issued_.front();
     if (load.buffer.defined()) {
-      load.packer().unpack(load.flat, load.parcels);
-      Pool& pool = pools_[load.device()];
-      pool.free.push_back(std::move(load.buffer));
-      --pool.lent;
+      kHostPacker.unpack(load.flat, load.parcels);
+      free_.push_back(std::move(load.buffer));
     }
     issued_.pop_front();
   }
 
   const std::shared_ptr<Group> group_;
-  const PoolShape shape_;
+  const LoadShape shape_;
 
-  std::unordered_map<c10::Device, Pool> pools_;
+  std::vector<at::Tensor> free_;  // undefined until first used
   std::deque<Load> queued_;
-  std::deque<Load> issued_;
+  std::deque<Issued> issued_;
   std::optional<int64_t> suspect_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, PoolShape pool) {
-  return std::make_unique<C10dTransport>(std::move(group), pool);
+std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, LoadShape shape,
+                                               size_t buffers) {
+  return std::make_unique<C10dTransport>(std::move(group), shape, buffers);
 }
 
 }  // namespace instep

@@ -10,10 +10,9 @@ class EngineTransport final : public Transport {
 
   bool is_private(c10::Device) const override { return true; }
 
-  void start_mean(std::vector<Parcel> parcels, const Shares& shares) override {
-    const Number number = number_of(parcels.front().tensor.scalar_type()).value();
-    driver_->start(Exchange::all_reduce(hold(std::move(parcels)),
-                                        {number, Op::kSum, shares, /*looks_for_suspects=*/true}));
+  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
+    Reduction mean{number_of(wire).value(), Op::kSum, shares, parcels.front().tag >= 0};
+    driver_->start(Exchange::all_reduce(hold(std::move(parcels)), std::move(mean)));
   }
 
   void start_broadcast(std::vector<Parcel> parcels, int root) override {

@@ -20,6 +20,9 @@ class Group {
   // Whether nothing but instep uses it.
   virtual bool is_private() const = 0;
 
+  // Whether waiting for a collective on that device orders a stream, and does not block the host.
+  virtual bool is_stream_ordered(c10::Device device) const = 0;
+
   // The user's own group is asked only for sums.
   virtual std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op op) = 0;
   virtual std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) = 0;

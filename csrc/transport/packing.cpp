@@ -1,7 +1,6 @@
 #include "transport/packing.h"
 
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -40,7 +39,8 @@ std::optional<int64_t> pack_on_host(std::span<const Parcel> parcels, std::option
       std::memset(to, 0, tensor.nbytes());
     } else {
       const Number number = number_of(flat.scalar_type()).value();
-      if (!scale_finite(number, from, *scale, to, tensor.nbytes()) && !suspect) suspect = tag;
+      if (!scale_finite(number, from, *scale, to, tensor.nbytes()) && tag >= 0 && !suspect)
+        suspect = tag;
     }
     to += tensor.nbytes();
   }
@@ -55,34 +55,34 @@ void unpack_on_host(const at::Tensor& flat, std::span<const Parcel> parcels) {
   }
 }
 
-std::vector<at::Tensor> flat_views(std::span<const Parcel> parcels, at::ScalarType dtype) {
+// Each parcel as a flat view, and its part of `flat`.
+auto parts_of(std::span<const Parcel> parcels, const at::Tensor& flat) {
   std::vector<at::Tensor> views;
-  views.reserve(parcels.size());
-  for (const Parcel& parcel : parcels) views.push_back(flat_view(parcel.tensor, dtype));
-  return views;
+  std::vector<int64_t> lengths;
+  for (const Parcel& parcel : parcels) {
+    views.push_back(flat_view(parcel.tensor, dtype_behind(flat, parcel.tensor)));
+    lengths.push_back(views.back().numel());
+  }
+  return std::pair(std::move(views), flat.split_with_sizes(lengths));
 }
 
 std::optional<int64_t> pack_with_aten(std::span<const Parcel> parcels, std::optional<double> scale,
                                       const at::Tensor& flat) {
-  at::Tensor out = flat;
-  if (!flat.is_alias_of(parcels.front().tensor)) {
-    at::cat_out(out, flat_views(parcels, flat.scalar_type()));
-  }
   if (scale == 0.0) {
-    out.zero_();
-  } else if (scale && *scale != 1) {
-    out.mul_(*scale);
+    flat.zero_();
+    return std::nullopt;
   }
+  if (!flat.is_alias_of(parcels.front().tensor)) {
+    const auto [views, parts] = parts_of(parcels, flat);
+    at::_foreach_copy_(parts, views);
+  }
+  if (scale && *scale != 1) flat.mul_(*scale);
   return std::nullopt;
 }
 
 void unpack_with_aten(const at::Tensor& flat, std::span<const Parcel> parcels) {
-  if (flat.is_alias_of(parcels.front().tensor)) return;
-  const std::vector<at::Tensor> views = flat_views(parcels, flat.scalar_type());
-  std::vector<int64_t> lengths;
-  lengths.reserve(views.size());
-  for (const at::Tensor& view : views) lengths.push_back(view.numel());
-  at::_foreach_copy_(views, flat.split_with_sizes(lengths));
+  const auto [views, parts] = parts_of(parcels, flat);
+  at::_foreach_copy_(views, parts);
 }
 
 }  // namespace
@@ -93,6 +93,10 @@ at::Tensor flat_view(const at::Tensor& tensor, at::ScalarType dtype) {
   const int64_t length = tensor.numel() * tensor.element_size() / width;
   return at::empty({0}, tensor.options().dtype(dtype))
       .set_(tensor.storage(), offset, {length}, {1});
+}
+
+at::ScalarType dtype_behind(const at::Tensor& flat, const at::Tensor& parcel) {
+  return flat.scalar_type() == at::kByte ? at::kByte : c10::toRealValueType(parcel.scalar_type());
 }
 
 const Packer kHostPacker{pack_on_host, unpack_on_host};

@@ -11,6 +11,9 @@ namespace instep {
 // autograd state nor a Python object with the original, so any thread may drop it.
 at::Tensor flat_view(const at::Tensor& tensor, at::ScalarType dtype);
 
+// The dtype in which a parcel's memory is read for packing into `flat`.
+at::ScalarType dtype_behind(const at::Tensor& flat, const at::Tensor& parcel);
+
 // In both functions `flat` is 1-D and as large as the parcels together. It may be a flat view of
 // the only parcel, which is then worked on in place.
 struct Packer {
@@ -23,8 +26,8 @@ struct Packer {
 
 // On instep's vector kernels, for the CPU.
 extern const Packer kHostPacker;
-// On ATen's operations, for any device. It does not look for non-finite values, since the answer
-// would make the host wait for the device.
+// On ATen's operations, for any device. It casts if `flat` has another floating dtype. It does not
+// look for non-finite values, since the answer would make the host wait for the device.
 extern const Packer kAtenPacker;
 
 }  // namespace instep

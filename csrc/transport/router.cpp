@@ -10,9 +10,9 @@ class Router final : public Transport {
 
   bool is_private(c10::Device device) const override { return pick(device).is_private(device); }
 
-  void start_mean(std::vector<Parcel> parcels, const Shares& shares) override {
+  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
     Transport& transport = pick(parcels.front().tensor.device());
-    transport.start_mean(std::move(parcels), shares);
+    transport.start_mean(std::move(parcels), shares, wire);
   }
 
   void start_broadcast(std::vector<Parcel> parcels, int root) override {
@@ -44,7 +44,11 @@ class Router final : public Transport {
     return cpu_->abandon() && settled;
   }
 
-  std::optional<int64_t> take_suspect() override { return cpu_->take_suspect(); }
+  std::optional<int64_t> take_suspect() override {
+    const auto earlier = accelerator_->take_suspect();
+    const auto latest = cpu_->take_suspect();
+    return earlier ? earlier : latest;
+  }
 
  private:
   Transport& pick(c10::Device device) const { return device.is_cpu() ? *cpu_ : *accelerator_; }

@@ -14,7 +14,7 @@ namespace instep {
 // A tensor whose elements fill one block of memory, in the same order on every rank.
 struct Parcel {
   at::Tensor tensor;
-  int64_t tag = -1;  // names it if it turns out not to be finite
+  int64_t tag = -1;  // names it if it turns out not to be finite; if negative, nobody looks
 };
 
 // Moves tensors between ranks, in place. All ranks start the same exchanges in the same order; each
@@ -28,8 +28,10 @@ class Transport {
   // backward could pair with one of the user's collectives.
   virtual bool is_private(c10::Device device) const = 0;
 
-  // The tensors share a floating or complex dtype. Somebody has a share.
-  virtual void start_mean(std::vector<Parcel> parcels, const Shares& shares) = 0;
+  // The tensors share a floating or complex dtype. Somebody has a share. They travel as `wire`,
+  // which on the CPU is their own dtype.
+  virtual void start_mean(std::vector<Parcel> parcels, const Shares& shares,
+                          at::ScalarType wire) = 0;
   virtual void start_broadcast(std::vector<Parcel> parcels, int root) = 0;
 
   // Does what can be done without waiting for a peer. A failure shows in `finish`.
@@ -42,8 +44,8 @@ class Transport {
   // Gives up for good. Returns whether the tensors are certain not to be written again.
   virtual bool abandon() = 0;
 
-  // The tag of the first CPU parcel that this rank contributed with a NaN or infinity in it since
-  // the last call.
+  // The tag of the first parcel that this rank contributed with a NaN or infinity in it since the
+  // last call. From an accelerator the news may come some steps late.
   virtual std::optional<int64_t> take_suspect() = 0;
 };
 

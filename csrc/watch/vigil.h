@@ -34,6 +34,10 @@ class Vigil final : public Waiter {
   // Makes messages speak of collectives and not of steps. `describe` names the one in progress.
   void serve_collectives(std::function<std::string()> describe) { describe_ = std::move(describe); }
   void check_interrupt() const { watcher_->interpreter().check_interrupt(); }
+  // See Watcher::patrol.
+  void patrol() {
+    if (!station().is_patrolled.exchange(true)) watcher_->patrol();
+  }
   // See Watcher::leave.
   void leave(const std::string& how) { watcher_->leave(wrapper(), how); }
 

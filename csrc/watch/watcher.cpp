@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "transport/wire.h"
+#include "watch/judge.h"
 #include "watch/process.h"
 
 namespace instep {
@@ -54,6 +55,30 @@ class Watcher::Office {
     while (const auto bytes = courier_->receive()) read(decode<Letter>(*bytes));
   }
 
+  void patrol() {
+    std::map<WrapperId, uint64_t> steps_seen;
+    std::unique_lock lock(mutex_);
+    while (!heard_.wait_for(lock, std::chrono::seconds(1), [this] { return closed_; })) {
+      for (const auto& [wrapper, station] : std::map(stations_)) {
+        const bool is_idle = std::exchange(steps_seen[wrapper], station->steps) == station->steps;
+        if (!is_idle || !station->is_patrolled || station->place == Place::kExchange ||
+            verdicts_.contains(wrapper)) {
+          continue;
+        }
+        // Only a send reveals a closed connection, and one neighbour each covers everybody.
+        const int next = (rank_ + 1) % size();
+        if (peers_[next].listens()) send(next, {Letter::kKnock, rank_, 0, 0, {}});
+        lock.unlock();
+        if (const auto found = judge_absence(evidence(wrapper, now(), now()));
+            found && found->is_loss) {
+          announce(wrapper, *found);
+          station->log.error(found->cause, found->message, {{"ranks", found->ranks}});
+        }
+        lock.lock();
+      }
+    }
+  }
+
   std::pair<WrapperId, std::shared_ptr<Station>> enrol(const Log& log) {
     const std::scoped_lock lock(mutex_);
     return *stations_.emplace(enrolled_++, std::make_shared<Station>(log)).first;
@@ -67,6 +92,7 @@ class Watcher::Office {
     closed_ = wrapper == kEveryWrapper;
     await_delivery(lock);
     if (closed_) courier_->close();
+    heard_.notify_all();
   }
 
   void ask(WrapperId wrapper) {
@@ -187,7 +213,7 @@ class Watcher::Office {
   Report report() const {
     constexpr size_t kMostWrappers = 128;  // the newest; keeps a letter within its capacity
     Report report;
-    for (auto it = stations_.rbegin(); it != stations_.rend(); ++it) {
+    for (auto it = stations_.rbegin(); it != stations_.rend(); ++it) {  // NOLINT(*-loop-convert)
       if (report.standings.size() == kMostWrappers) break;
       const Station& station = *it->second;
       report.standings.push_back({it->first, station.place, station.steps, station.rounds,
@@ -261,12 +287,16 @@ Watcher::~Watcher() {
 
 void Watcher::close(const std::string& how, bool crashed) {
   office_->leave(kEveryWrapper, how, crashed);
-  if (!thread_.joinable()) return;
-  if (thread_.get_id() == std::this_thread::get_id()) {
-    thread_.detach();
-  } else {
-    thread_.join();
+  for (std::thread* thread : {&thread_, &patrol_}) {
+    if (thread->get_id() == std::this_thread::get_id()) thread->detach();
+    if (thread->joinable()) thread->join();
   }
+}
+
+void Watcher::patrol() {
+  if (size() == 1) return;
+  std::call_once(patrol_started_,
+                 [this] { patrol_ = std::thread([office = office_] { office->patrol(); }); });
 }
 
 int Watcher::size() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <thread>
 
 #include "log/clock.h"
@@ -31,6 +32,7 @@ struct Station {
   std::atomic<uint64_t> rounds = 0;
   std::atomic<uint64_t> awaited = 0;
   std::atomic<uint64_t> thread = 0;
+  std::atomic<bool> is_patrolled = false;
 };
 
 // One per process group. Its thread sleeps until another rank asks where this one stands, or sends
@@ -54,6 +56,11 @@ class Watcher {
   // The same for all wrappers, present and future; then stops the thread.
   void close(const std::string& how, bool crashed);
 
+  // With NCCL, a rank whose peer dies is left waiting for its device, outside instep, until NCCL's
+  // watchdog ends it. So a second thread looks for lost ranks whenever a station that
+  // `is_patrolled` has not stepped for a second, and logs what it finds.
+  void patrol();
+
   // Asks every rank where it stands, without waiting for the answers.
   void ask(WrapperId wrapper);
   // What is known now. Answers to questions from before `since` are left out, and a rank whose last
@@ -70,6 +77,8 @@ class Watcher {
   // Shared with the thread, which a garbage collection can make the one that destroys the Watcher.
   const std::shared_ptr<Office> office_;
   std::thread thread_;
+  std::once_flag patrol_started_;
+  std::thread patrol_;
 };
 
 }  // namespace instep

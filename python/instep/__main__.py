@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from instep import Error, __version__
+from instep._doctor import doctor
 from instep._report import MERGED, report
 
 
@@ -18,7 +19,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     summary = f"name the straggler in a job's traces, and merge them into DIR/{MERGED}"
     command = commands.add_parser("report", help=summary, description=summary)
     command.add_argument("folder", metavar="DIR", type=Path, help="what INSTEP_TRACE was set to")
+    summary = "show what this installation has, and test it on two ranks"
+    commands.add_parser("doctor", help=summary, description=summary)
     options = parser.parse_args(arguments)
+    if options.command == "doctor":
+        return 0 if doctor() else 1
     try:
         print(report(options.folder))
     except Error as error:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from instep import _C, _trace
+from instep import _C, _groups, _trace
 from instep._arguments import CPU_LIMITS, DEFAULT_LIMITS
 from instep._buffer_hook import BufferHook
 from instep._comm_hooks import (
@@ -57,6 +57,7 @@ class Core:
         self._hook_runner: HookRunner | None = None
         self._optimizers = InBackwardOptimizers()
         self._has_due_buffer_hook = False
+        self._groups_counted = 0
         if ddp.mixed_precision is not None:
             self.reducer.set_wire_dtype(ddp.mixed_precision.reduce_dtype)
 
@@ -67,6 +68,10 @@ class Core:
         changed = self.tracker.update(ddp._modules["module"], shares_buffers)
         if (changed or not self.has_trained) and self._optimizers.take_over(self.tracker.params):
             self.reducer.set_step_callbacks(True)
+        if len(groups := _groups.all_groups()) != self._groups_counted:
+            self._groups_counted = len(groups)
+            backends = [backend for group in groups for backend in _groups.counting_backends(group)]
+            _C.count_collectives(self.reducer, backends)
 
     def share_state(self, ddp: DistributedDataParallel, is_candidate: bool, buffers: bool) -> int:
         self.tracker.update(ddp.module, buffers)

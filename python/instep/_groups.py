@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -37,6 +38,21 @@ def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
         backend = group._get_backend(device)
         return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
     return None
+
+
+def all_groups() -> Collection[dist.ProcessGroup]:
+    return dist.distributed_c10d._world.pg_map
+
+
+def counting_backends(group: dist.ProcessGroup) -> list[Any]:
+    """Those of the group's backends that know how many collectives they have issued."""
+    found = {}
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            backend = backend_for(group, device)
+            backend._get_sequence_number_for_group()
+            found[id(backend)] = backend
+    return list(found.values())
 
 
 def device_for_messages(group: dist.ProcessGroup, hint: torch.device | None) -> torch.device:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
 import weakref
 from types import FrameType
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+
+from instep import _groups
 
 _MOST_FRAMES = 12
 _MOST_STACK_BYTES = 3000
@@ -22,28 +22,24 @@ _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 class Locator:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = weakref.ref(group)
-        self._was_registered = group in distributed_c10d._world.pg_map
+        self._was_registered = group in _groups.all_groups()
 
     def locate(self, thread: int) -> tuple[bool, bytes, str, str, dict[str, int]]:
         """The fields of the core's ``Whereabouts``."""
-        groups = list(distributed_c10d._world.pg_map)
+        groups = list(_groups.all_groups())
         is_destroyed = self._was_registered and self._group() not in groups
         issued = {}
         for group in groups[:_MOST_GROUPS]:
-            with contextlib.suppress(RuntimeError):  # not every backend counts
-                issued[str(group.group_name)] = _count_issued(group)
+            if backends := _groups.counting_backends(group):
+                issued[str(group.group_name)] = sum(
+                    b._get_sequence_number_for_group() for b in backends
+                )
         frame = sys._current_frames().get(thread)
         if frame is None:
             return is_destroyed, b"", "", "", issued
         stack = "".join(traceback.format_stack(frame, limit=_MOST_FRAMES))
         cut = stack.encode(errors="replace")[-_MOST_STACK_BYTES:]
         return is_destroyed, cut, *_collective_at(frame), issued
-
-
-def _count_issued(group: Any) -> int:
-    backends = {device.type: group._get_backend(device) for device in group._device_types}
-    distinct = {id(backend): backend for backend in backends.values()}
-    return sum(backend._get_sequence_number_for_group() for backend in distinct.values())
 
 
 def _collective_at(frame: FrameType) -> tuple[str, str]:

@@ -18,6 +18,7 @@ class LateGroup final : public Group {
   int rank() const override { return 0; }
   int size() const override { return 2; }
   bool is_private() const override { return true; }
+  bool is_stream_ordered(c10::Device) const override { return false; }
 
   std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     issued.push_back(tensor);
@@ -55,14 +56,14 @@ class C10dTransport : public testing::Test {
   std::vector<Parcel> start(int count, int64_t length) {
     std::vector<Parcel> parcels(count);
     for (int i = 0; i < count; ++i) parcels[i] = {at::full({length}, 2.0 * i, at::kFloat), i};
-    transport->start_mean(parcels, Shares::from_weights({1, 1}));
+    transport->start_mean(parcels, Shares::from_weights({1, 1}), at::kFloat);
     transport->poll();
     return parcels;
   }
 
   const std::shared_ptr<LateGroup> group = std::make_shared<LateGroup>();
   const std::unique_ptr<Transport> transport =
-      make_c10d_transport(group, {.in_place_bytes = 64, .buffer_bytes = 128, .buffers = 2});
+      make_c10d_transport(group, {.in_place_bytes = 64, .buffer_bytes = 128}, 2);
   Deadline deadline;
 };
 

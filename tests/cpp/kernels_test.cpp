@@ -167,7 +167,7 @@ void check_folds(const Kernels& level, Number number) {
     rules.emplace_back(Op::kOr, [](T a, T b) { return static_cast<T>(a | b); });
     rules.emplace_back(Op::kXor, [](T a, T b) { return static_cast<T>(a ^ b); });
   }
-  std::mt19937_64 random(sizeof(T));
+  std::mt19937_64 random(static_cast<unsigned>(number));
   std::vector<std::vector<T>> inputs(3, std::vector<T>(333));
   std::vector<Term> terms;
   for (std::vector<T>& input : inputs) {

@@ -109,7 +109,14 @@ def assert_gradients(module, expected, tolerance=None):
 def assert_same_everywhere(tensors, group=None):
     def bits(tensor):
         return (
-            tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            tensor.detach()
+            .cpu()
+            .resolve_conj()
+            .contiguous()
+            .view(-1)
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
         )
 
     mine = {name: None if t is None else bits(t) for name, t in tensors.items()}

@@ -152,6 +152,13 @@ def wait_until(condition, seconds=60):
         time.sleep(0.005)
 
 
+def meet():
+    """A barrier after which a rank may die without disturbing the others' barrier."""
+    store = dist.group.WORLD.get_group_store()
+    store.add("met", 1)
+    wait_until(lambda: store.add("met", 0) % dist.get_world_size() == 0)
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -3,7 +3,6 @@
 import gc
 import os
 import socket
-import time
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import torch.distributed as dist
 
 import instep
 from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
-from ranks import die, flag, gathered, launch, on_ranks, python, torchrun
+from ranks import die, flag, gathered, launch, meet, on_ranks, python, torchrun
 
 FAR = {"timeout": 600, "deadline": 60}
 
@@ -33,12 +32,13 @@ def test_a_killed_rank_is_named_and_the_others_can_still_save(rank, death, tmp_p
     pid = gathered(os.getpid())[1]
     for step in range(2):
         ordinary(ddp, rank, step)
+    meet()
     if rank == 1:
-        time.sleep(0.1)
         death(ddp)
     with pytest.raises(instep.PeerLostError, match="lost rank 1 in step 3") as caught:
         ordinary(ddp, rank)
-    assert f"rank 1 (host {socket.gethostname()}, pid {pid})" in str(caught.value)
+    host = os.environ.get("INSTEP_HOST") and "node1"
+    assert f"rank 1 (host {host or socket.gethostname()}, pid {pid})" in str(caught.value)
     assert events(ddp, "error")[0].data == {"cause": "lost", "ranks": [1], "step": 3}
     with pytest.raises(instep.PeerLostError, match="earlier error: lost rank 1"):
         ddp(batch(rank))
@@ -50,15 +50,15 @@ def test_on_another_host_a_closed_connection_is_the_sign(rank):
     os.environ["INSTEP_HOST"] = f"node{rank}"
     ddp = wrap(mlp())
     ordinary(ddp, rank)
+    meet()
     if rank == 2:
-        time.sleep(0.1)
         die()
     with pytest.raises(instep.PeerLostError, match=r"host node2.*closed its connection"):
         ordinary(ddp, rank)
 
 
 def test_losing_the_rank_that_hosts_the_store(transport, tmp_path):
-    is_listening = flag()
+    is_listening, has_stepped = flag(), [flag() for _ in range(3)]
 
     def connect(rank):
         if rank != 0:
@@ -72,8 +72,10 @@ def test_losing_the_rank_that_hosts_the_store(transport, tmp_path):
     def run(rank):
         ddp = wrap(mlp())
         ordinary(ddp, rank)
+        has_stepped[rank].set()
         if rank == 0:
-            time.sleep(0.1)
+            for stepped in has_stepped:
+                stepped.wait()
             die()
         with pytest.raises(instep.PeerLostError, match="lost rank 0"):
             ordinary(ddp, rank)
@@ -127,17 +129,18 @@ def test_forked_workers_disturb_nothing(rank):
     check_steps(ddp)
 
 
+@pytest.mark.parametrize("transport", ["shm", "c10d"])
 def test_a_forked_child_does_not_hide_its_parents_death(transport):
     has_raised = flag()
 
     def run(rank):
         ddp = wrap(mlp())
         check(ddp)
+        meet()
         if rank == 1:
             if os.fork() == 0:  # holds the parent's sockets open
                 has_raised.wait()
                 os._exit(0)
-            time.sleep(0.1)
             die()
         with pytest.raises(instep.PeerLostError, match="lost rank 1"):
             ordinary(ddp, rank)

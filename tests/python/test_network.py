@@ -1,6 +1,5 @@
 """Faults on a real link between two network namespaces."""
 
-import time
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 import instep
 from network import two_hosts
 from oracle import check, events, mlp, ordinary, wrap
-from ranks import die, flag, launch
+from ranks import die, flag, launch, meet
 
 
 @pytest.fixture
@@ -27,8 +26,8 @@ def test_a_cut_link_is_a_warning_and_training_goes_on_when_it_is_mended(hosts):
     def run(rank):
         ddp = wrap(mlp())
         check(ddp)
+        meet()
         if rank == 0:
-            time.sleep(0.2)
             hosts.set_link("down")
             is_cut.set()
             ddp.logger.add_callback(lambda event: event.kind == "warning" and hosts.set_link("up"))
@@ -47,8 +46,8 @@ def test_a_link_that_stays_cut_is_an_error_on_both_sides_at_the_timeout(hosts):
     def run(rank):
         ddp = wrap(mlp())
         check(ddp)
+        meet()
         if rank == 0:
-            time.sleep(0.2)
             hosts.set_link("down")
             is_cut.set()
         is_cut.wait()
@@ -62,8 +61,8 @@ def test_a_rank_killed_on_the_other_host(hosts):
     def run(rank):
         ddp = wrap(mlp())
         check(ddp)
+        meet()
         if rank == 3:
-            time.sleep(0.2)
             die()
         with pytest.raises(instep.PeerLostError, match=r"(?s)lost rank 3.*host node1"):
             ordinary(ddp, rank)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import instep
 from oracle import assert_gradients, batch, check, events, mean_gradients, mlp, ordinary, wrap
-from ranks import flag, gathered, launch, on_ranks, wait_until
+from ranks import flag, gathered, launch, meet, on_ranks, wait_until
 
 IMPATIENT = {"INSTEP_PATIENCE": 0.5, "timeout": 600, "deadline": 60}
 
@@ -49,8 +49,8 @@ def test_a_stopped_rank_is_described_and_may_come_back(rank):
     ddp = wrap(mlp())
     pid = gathered(os.getpid())[1]
     ordinary(ddp, rank)
+    meet()
     if rank == 1:
-        time.sleep(0.1)
         os.kill(pid, signal.SIGSTOP)
     else:
         on_warning(ddp, lambda: os.kill(pid, signal.SIGCONT))

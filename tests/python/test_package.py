@@ -30,3 +30,11 @@ def test_the_stubs_name_what_the_module_has():
     stubs = pathlib.Path(instep.__file__).with_name("_C.pyi").read_text()
     declared = set(re.findall(r"^(?:class |def )?([A-Za-z]\w+)[(:]", stubs, re.MULTILINE))
     assert declared == {name for name in dir(instep._C) if not name.startswith("_")}
+
+
+def test_the_doctor_reports_and_tests_the_installation():
+    result = python("-m", "instep", "doctor")
+    assert result.returncode == 0, result.stdout + result.stderr
+    can_build = torch.version.cuda and shutil.which("nvcc")
+    assert f"CUDA kernels: {'built' if can_build else 'not built, because'}" in result.stdout
+    assert result.stdout.count(": passed") >= 3

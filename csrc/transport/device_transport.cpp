@@ -1,0 +1,112 @@
+// Moves tensors on an accelerator through the user's process group.
+//
+// Each load is queued whole on a side stream: pack, collective, wait, unpack. Its buffer is
+// allocated and freed under that stream, so the caching allocator hands it to the next load, in
+// stream order. The gradients are held until the caller's streams have been ordered after the side
+// stream.
+//
+// It relies on these facts about ProcessGroupNCCL, from torch 2.11 on:
+//  - a collective runs on NCCL's own stream, after what the current stream held when it was issued;
+//  - its future is completed as soon as it is queued, and Work::wait only orders the current stream
+//    after it (unless TORCH_NCCL_BLOCKING_WAIT is set);
+//  - the Work keeps its tensors alive until that wait, and calls no recordStream;
+//  - collectives pair up by the order they were issued in, and by nothing else;
+//  - a collective that a peer never issues ends only when the watchdog takes the process down.
+// It uses only sums and broadcasts of dense real tensors: no AVG, no coalescing, no sparse or
+// complex.
+#include <ATen/ops/empty.h>
+
+#include <deque>
+
+#include "transport/c10d.h"
+#include "transport/packing.h"
+
+namespace instep {
+namespace {
+
+class DeviceTransport final : public Transport {
+ public:
+  DeviceTransport(std::shared_ptr<Group> group, std::unique_ptr<Accelerator> accelerator,
+                  LoadShape shape)
+      : group_(std::move(group)), accelerator_(std::move(accelerator)), shape_(shape) {}
+
+  bool is_private(c10::Device) const override { return false; }
+
+  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
+    enqueue(loads_of_mean(std::move(parcels), shares.of(group_->rank()), wire, shape_));
+  }
+
+  void start_broadcast(std::vector<Parcel> parcels, int root) override {
+    enqueue(loads_of_broadcast(std::move(parcels), root, shape_));
+  }
+
+  // A backend that makes the host wait, as Gloo does, gets its loads only when waiting is allowed.
+  void poll() override {
+    while (!queued_.empty() && !failure_ && group_->is_stream_ordered(queued_.front().device())) {
+      issue([this](Pending& pending) { failure_ = pending.failure(); });
+    }
+  }
+
+  bool has_read_all() const override { return queued_.empty(); }
+
+  void read_all(Waiter& waiter) override {
+    if (failure_) waiter.failed(*failure_);
+    while (!queued_.empty()) issue([&](Pending& pending) { pending.wait(waiter); });
+  }
+
+  void finish(Waiter& waiter) override {
+    read_all(waiter);
+    accelerator_->rejoin();
+    issued_.clear();
+  }
+
+  // The side stream may never move again, so the user's streams are not made to wait for it, and
+  // what it may still write is never freed.
+  bool abandon() override {
+    queued_.clear();
+    if (issued_.empty()) return true;
+    (void)std::make_unique<std::vector<Load>>(std::exchange(issued_, {})).release();
+    return false;
+  }
+
+  std::optional<int64_t> take_suspect() override { return accelerator_->take_suspect(); }
+
+ private:
+  void enqueue(std::vector<Load> loads) { std::ranges::move(loads, std::back_inserter(queued_)); }
+
+  void issue(const std::function<void(Pending&)>& wait) {
+    const Load& load = issued_.emplace_back(std::move(queued_.front()));
+    queued_.pop_front();
+    accelerator_->aside(load.device(), [&] {
+      const auto length = static_cast<int64_t>(load.bytes / c10::elementSize(load.dtype));
+      const at::Tensor flat =
+          load.is_in_place()
+              ? flat_view(load.parcels.front().tensor, load.dtype)
+              : at::empty({length}, at::TensorOptions(load.device()).dtype(load.dtype));
+      const bool is_root = !load.scale && load.root == group_->rank();
+      if (load.scale || (is_root && !load.is_in_place())) {
+        accelerator_->pack(load.parcels, load.scale, flat);
+      }
+      wait(*(load.scale ? group_->reduce(flat, Op::kSum) : group_->broadcast(flat, load.root)));
+      if (!is_root && !load.is_in_place()) accelerator_->unpack(flat, load.parcels);
+    });
+  }
+
+  const std::shared_ptr<Group> group_;
+  const std::unique_ptr<Accelerator> accelerator_;
+  const LoadShape shape_;
+
+  std::deque<Load> queued_;
+  std::vector<Load> issued_;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_device_transport(std::shared_ptr<Group> group,
+                                                 std::unique_ptr<Accelerator> accelerator,
+                                                 LoadShape shape) {
+  return std::make_unique<DeviceTransport>(std::move(group), std::move(accelerator), shape);
+}
+
+}  // namespace instep

@@ -1,0 +1,210 @@
+// The device transport on a pretended device, whose streams run only when the test lets them.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+#include <gtest/gtest.h>
+
+#include <deque>
+
+#include "ranks.h"
+#include "reducer/device_checksum.h"
+#include "transport/c10d.h"
+#include "transport/packing.h"
+
+namespace instep {
+namespace {
+
+// Runs each piece of work as late as the order between streams allows.
+class Stream {
+ public:
+  void queue(std::function<void()> work) { work_.push_back(std::move(work)); }
+  void order_after(Stream& ahead) {
+    queue([&ahead, count = ahead.work_.size()] { ahead.run(count); });
+  }
+  void synchronize() { run(work_.size()); }
+  size_t done() const { return done_; }
+
+ private:
+  void run(size_t count) {
+    while (done_ < count) work_[done_++]();
+  }
+
+  std::deque<std::function<void()>> work_;
+  size_t done_ = 0;
+};
+
+struct Gpu {
+  Stream main;
+  Stream side;
+  Stream nccl;
+  Stream* current = &main;
+};
+
+class PretendedAccelerator final : public Accelerator {
+ public:
+  explicit PretendedAccelerator(Gpu& gpu) : gpu_(gpu) {}
+
+  void aside(c10::Device, const std::function<void()>& queue_work) override {
+    gpu_.side.order_after(*gpu_.current);
+    Stream* before = std::exchange(gpu_.current, &gpu_.side);
+    queue_work();
+    gpu_.current = before;
+  }
+  void rejoin() override { gpu_.current->order_after(gpu_.side); }
+  void pack(std::span<const Parcel> parcels, std::optional<double> scale,
+            const at::Tensor& flat) override {
+    gpu_.current->queue([=, held = std::vector(parcels.begin(), parcels.end())] {
+      kAtenPacker.pack(held, scale, flat);
+    });
+  }
+  void unpack(const at::Tensor& flat, std::span<const Parcel> parcels) override {
+    gpu_.current->queue([=, held = std::vector(parcels.begin(), parcels.end())] {
+      kAtenPacker.unpack(flat, held);
+    });
+  }
+  std::optional<int64_t> take_suspect() override { return std::nullopt; }
+
+ private:
+  Gpu& gpu_;
+};
+
+// Rank 0 of two, whose peer always brings ones.
+class PretendedNccl final : public Group {
+ public:
+  explicit PretendedNccl(Gpu& gpu) : gpu_(gpu) {}
+
+  int rank() const override { return 0; }
+  int size() const override { return 2; }
+  bool is_private() const override { return false; }
+  bool is_stream_ordered(c10::Device) const override { return !blocks; }
+
+  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
+    return issue(tensor, [tensor] { tensor.add_(1); });
+  }
+  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) override {
+    return issue(tensor, [tensor, root] { root == 0 ? tensor : tensor.fill_(1); });
+  }
+  std::unique_ptr<Pending> gather(const at::Tensor&, const at::Tensor&) override {
+    throw Error("headers must travel on the host");
+  }
+
+  std::vector<at::Tensor> calls;
+  bool blocks = false;
+
+ private:
+  struct Work final : Pending {
+    explicit Work(Gpu& on) : gpu(on) {}
+    bool is_done() override { return true; }
+    void wait(Waiter&) override { gpu.current->order_after(gpu.nccl); }
+    void then(std::function<void()> callback) override { callback(); }
+    Gpu& gpu;
+  };
+
+  std::unique_ptr<Pending> issue(const at::Tensor& tensor, std::function<void()> work) {
+    calls.push_back(tensor);
+    gpu_.nccl.order_after(*gpu_.current);
+    gpu_.nccl.queue(std::move(work));
+    return std::make_unique<Work>(gpu_);
+  }
+
+  Gpu& gpu_;
+};
+
+class DeviceTransport : public testing::Test {
+ protected:
+  // Backward has queued, but not yet run, the work that gives the gradients their values.
+  std::vector<Parcel> gradients(const std::vector<int64_t>& lengths,
+                                at::ScalarType dtype = at::kFloat) {
+    std::vector<Parcel> parcels;
+    for (const int64_t length : lengths) {
+      const at::Tensor tensor = at::full({length}, 99, dtype);
+      gpu.main.queue([tensor] { tensor.fill_(8); });
+      parcels.push_back({tensor});
+    }
+    return parcels;
+  }
+
+  std::vector<Parcel> start_mean(const std::vector<int64_t>& lengths, at::ScalarType wire) {
+    std::vector<Parcel> parcels = gradients(lengths);
+    transport->start_mean(parcels, Shares::from_weights({1, 1}), wire);
+    transport->poll();
+    return parcels;
+  }
+
+  void expect_after_finishing(const std::vector<Parcel>& parcels, double value) {
+    transport->finish(deadline);
+    EXPECT_EQ(gpu.main.done() + gpu.side.done() + gpu.nccl.done(), 0) << "the host waited";
+    gpu.main.synchronize();
+    for (const Parcel& parcel : parcels) EXPECT_TRUE(parcel.tensor.eq(value).all().item<bool>());
+  }
+
+  Gpu gpu;
+  const std::shared_ptr<PretendedNccl> group = std::make_shared<PretendedNccl>(gpu);
+  const std::unique_ptr<Transport> transport =
+      make_device_transport(group, std::make_unique<PretendedAccelerator>(gpu), {64, 128});
+  Deadline deadline;
+};
+
+TEST_F(DeviceTransport, LargeGradientsGoInPlaceAndSmallOnesTogether) {
+  const auto parcels = start_mean({3, 100, 0, 5, 15, 15}, at::kFloat);
+  ASSERT_EQ(group->calls.size(), 3) << "before backward ends";
+  EXPECT_TRUE(group->calls[0].is_alias_of(parcels[1].tensor));
+  EXPECT_EQ(group->calls[1].numel(), 23);
+  expect_after_finishing(parcels, 5);
+}
+
+TEST_F(DeviceTransport, ACastNeedsNoMoreThanOneBuffer) {
+  const auto parcels = start_mean({3, 200, 5}, at::kBFloat16);
+  for (const at::Tensor& call : group->calls) {
+    EXPECT_EQ(call.scalar_type(), at::kBFloat16);
+    EXPECT_LE(call.nbytes(), 128);
+  }
+  expect_after_finishing(parcels, 5);
+}
+
+TEST_F(DeviceTransport, ABroadcastMixesDtypesAndLeavesTheRootAlone) {
+  std::vector<Parcel> sent = gradients({3, 40}, at::kComplexFloat);
+  sent.push_back(gradients({5}, at::kLong)[0]);
+  transport->start_broadcast(sent, 0);
+  const std::vector<Parcel> received = gradients({3, 70, 2}, at::kByte);
+  transport->start_broadcast(received, 1);
+  expect_after_finishing(sent, 8);
+  for (const Parcel& parcel : received) EXPECT_TRUE(parcel.tensor.eq(1).all().item<bool>());
+}
+
+TEST_F(DeviceTransport, ABackendThatBlocksIsNotCalledDuringBackward) {
+  group->blocks = true;
+  const auto parcels = start_mean({100}, at::kFloat);
+  EXPECT_TRUE(group->calls.empty());
+  expect_after_finishing(parcels, 5);
+}
+
+TEST_F(DeviceTransport, AfterALossTheUsersStreamDoesNotWaitForTheCollective) {
+  start_mean({100}, at::kFloat);
+  EXPECT_FALSE(transport->abandon());
+  gpu.main.synchronize();
+  EXPECT_EQ(gpu.nccl.done(), 0);
+}
+
+TEST(DeviceChecksum, NoticesAChangeToAnyNumberWithinOneRound) {
+  const auto checksums = [](int64_t changed) {
+    const std::vector<at::Tensor> tensors{at::arange(7, at::kDouble), at::ones({0}),
+                                          at::arange(12, at::kBFloat16), at::arange(9, at::kFloat)};
+    for (const at::Tensor& tensor : tensors) {
+      if (0 <= changed && changed < tensor.numel()) tensor[changed].add_(0.5);
+      changed -= tensor.numel();
+    }
+    DeviceChecksum checksum;
+    std::vector<std::optional<uint64_t>> all;
+    for (uint64_t window = 0; window <= DeviceChecksum::kWindows; ++window) {
+      all.push_back(checksum.advance(tensors, window * DeviceChecksum::kPeriod));
+    }
+    return all;
+  };
+  EXPECT_EQ(checksums(-1), checksums(-1));
+  EXPECT_EQ(checksums(-1).front(), std::nullopt);
+  for (int64_t changed = 0; changed < 28; ++changed) EXPECT_NE(checksums(changed), checksums(-1));
+}
+
+}  // namespace
+}  // namespace instep

@@ -1,0 +1,134 @@
+"""Buckets that share a group with the user's collectives, as on NCCL, keep one order on all ranks.
+
+instep's backend plays that group: it completes work late, and fails when ranks' calls differ.
+"""
+
+import functools
+import random
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+import instep
+from oracle import batch, check, check_steps, events, wrap
+from ranks import die, meet, on_ranks, wait_until
+
+on_shared_group = functools.partial(on_ranks, transports=["c10d"], backend="instep")
+
+
+class Branches(nn.Module):
+    """No two parameters have the same size, so no two buckets can be taken for each other."""
+
+    def __init__(self):
+        super().__init__()
+        self.params = nn.ParameterList(torch.randn(7 + i) for i in range(6))
+
+    def forward(self, x, used=range(6), after_each=lambda i, hidden: None):
+        for i in used:
+            x = (x * self.params[i].mean()).tanh()
+            after_each(i, x)
+        return x.sum()
+
+
+def on_the_users_group(hooked=False):
+    instep._groups.carries_cpu_without_gloo = lambda group: True
+    ddp = wrap(Branches())
+    if hooked:
+        ddp.register_comm_hook(None, allreduce_hook)
+    return ddp
+
+
+def tally(_=None):
+    dist.all_reduce(total := torch.ones(1))
+    assert total.item() == dist.get_world_size()
+
+
+def turn_with_collective(ddp, model, rank, step, used):
+    def after_each(i, hidden):
+        if model is ddp:
+            hidden.register_hook(
+                lambda _: time.sleep(random.Random(f"{rank} {step} {i}").random() / 200)
+            )
+            if i == 0:
+                hidden.register_hook(tally)
+
+    model(batch(rank, step), used, after_each).backward()
+
+
+@on_shared_group(3)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_alone_on_the_group_buckets_overlap_from_the_second_step(rank, hooked):
+    def turn(model, rank, step):
+        time.sleep(0.02 * (model is ddp and rank == step))
+        model(batch(rank, step)).backward()
+
+    ddp = on_the_users_group(hooked)
+    check_steps(ddp, turn)
+    assert ddp.stats()["buckets_started_early"] == 2 * 6
+    check_steps(ddp, lambda model, r, step: model(batch(r), range((r + step) % 3, 6)).backward())
+
+
+@on_shared_group(3)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_with_collectives_in_backward_ranks_may_still_use_different_parameters(hooked):
+    def turn(model, rank, step):
+        used = [0, *random.Random(f"{rank} {step}").sample(range(1, 6), 3)]
+        turn_with_collective(ddp, model, rank, step, used if step > 1 else range(6))
+
+    ddp = on_the_users_group(hooked)
+    check_steps(ddp, turn, steps=8)
+
+
+@on_shared_group(2)
+def test_a_collective_in_forward_holds_that_steps_buckets(rank):
+    def turn(model, rank, step):
+        if step != 2:
+            return model(batch(rank)).backward()
+
+        def sync_batch_norm(i, hidden):
+            if model is ddp and i == 0:
+                tally()
+                hidden.register_hook(tally)
+
+        return model(batch(rank), range(6 - rank), sync_batch_norm).backward()
+
+    ddp = on_the_users_group()
+    check_steps(ddp, turn, steps=4)
+
+
+@on_shared_group(2)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_first_collective_in_a_later_backward_is_safe_on_equal_graphs(hooked):
+    ddp = on_the_users_group(hooked)
+    check_steps(ddp, lambda model, rank, _: model(batch(rank)).backward())
+    check_steps(ddp, lambda *arguments: turn_with_collective(ddp, *arguments, range(6)))
+
+
+@on_shared_group(2)
+def test_on_different_graphs_it_is_an_error_and_never_silent(rank):
+    other = dist.new_group(backend="gloo")
+
+    def after_each(i, hidden):
+        if i == 0:
+            hidden.register_hook(lambda _: dist.barrier(other))
+
+    ddp = on_the_users_group()
+    check_steps(ddp, lambda model, rank, _: model(batch(rank)).backward())
+    with pytest.raises(instep.DesyncError, match="for the first time in step 4"):
+        ddp(batch(rank), range(6 - rank), after_each).backward()
+    dist.group.WORLD._get_backend(torch.device("cpu")).abort()
+
+
+@on_shared_group(3, dying=[1])
+def test_a_lost_rank_is_logged_while_the_others_wait_outside_instep(rank):
+    ddp = on_the_users_group()
+    check(ddp, lambda model, rank: model(batch(rank)).backward())
+    meet()
+    if rank == 1:
+        die()
+    wait_until(lambda: events(ddp, "error"))  # as if for a device that waits for rank 1
+    assert events(ddp, "error")[0].message.startswith("lost rank 1")
