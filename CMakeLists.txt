@@ -58,6 +58,8 @@ add_library(instep_core STATIC
   csrc/reducer/means.cpp
   csrc/reducer/planner.cpp
   csrc/reducer/reducer.cpp
+  csrc/reducer/reducer_backward.cpp
+  csrc/reducer/reducer_collectives.cpp
   csrc/reducer/replica.cpp
   csrc/reducer/second_order.cpp
   csrc/reducer/sparse.cpp

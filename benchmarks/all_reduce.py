@@ -7,12 +7,12 @@ mpirun -n 2 python benchmarks/all_reduce.py    (adds MPI, called through mpi4py)
 import argparse
 import os
 import statistics
-import time
 
 import torch
 import torch.distributed as dist
 
 import instep  # noqa: F401  # registers the backend
+from timing import row, seconds_per_call
 
 TURN_SECONDS = 0.03
 
@@ -50,16 +50,12 @@ def start():
     }
 
 
-def seconds_per_call(call, count):
-    """On the slowest rank."""
-    dist.barrier()
-    call()
-    begin = time.perf_counter()
-    for _ in range(count):
-        call()
-    seconds = torch.tensor((time.perf_counter() - begin) / count, dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
+def deepspeed():
+    from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
+
+    os.environ["LOCAL_SIZE"] = str(dist.get_world_size())
+    ShareMemCommBuilder().load(verbose=False).initialize(dist.get_world_size(), dist.get_rank())
+    return lambda tensor: lambda: torch.ops.deepspeed.inference_all_reduce_(tensor)
 
 
 def main():
@@ -68,13 +64,12 @@ def main():
         "--kib", type=int, nargs="+", default=[1, 16, 64, 256, 1024, 4096, 16384, 65536]
     )
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--deepspeed", action="store_true", help="add its shared-memory all-reduce")
     options = parser.parse_args()
     torch.set_num_threads(1)
     contenders = start()
-
-    def row(*cells):
-        if dist.get_rank() == 0:
-            print("|", " | ".join(cells), "|", flush=True)
+    if options.deepspeed:
+        contenders["DeepSpeed"] = deepspeed()
 
     others = list(contenders)[1:]
     row("KiB", *(f"{name}, µs" for name in contenders), *(f"{name} / instep" for name in others))

@@ -8,7 +8,6 @@ import copy
 import inspect
 import random
 import statistics
-import time
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 import instep
 from models import MODELS
+from timing import row, seconds_per_call
 
 TURN_SECONDS = 0.1
 
@@ -36,20 +36,11 @@ CONTENDERS = {
 
 
 def seconds_per_step(model, batch, steps):
-    """On the slowest rank."""
-
     def step():
         model.zero_grad()
         model(batch).square().mean().backward()
 
-    dist.barrier()
-    step()  # warms the caches, and lines the ranks up better than the barrier does
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    seconds = torch.tensor((time.perf_counter() - start) / steps, dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
+    return seconds_per_call(step, steps)
 
 
 def measure(make, rounds):
@@ -75,10 +66,6 @@ def main():
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
 
-    def row(*cells):
-        if dist.get_rank() == 0:
-            print("|", " | ".join(cells), "|", flush=True)
-
     row("ms per step", *CONTENDERS, "speed-up over torch's better", "share of no-sync speed")
     row(*["---"] * (len(CONTENDERS) + 3))
     gains, shares = [], []
@@ -86,7 +73,7 @@ def main():
         times = measure(MODELS[name], options.rounds)
         gains.append(min(times["torch"], times["torch tuned"]) / times["instep"])
         shares.append(min(times["no sync"] / times["instep"], 1))
-        cells = [f"{1e3 * seconds:.3g}" for seconds in times.values()]
+        cells = [f"{1e3 * seconds:#.4g}".rstrip(".") for seconds in times.values()]
         row(name, *cells, f"{gains[-1]:.2f}x", f"{shares[-1]:.0%}")
     gain, share = statistics.geometric_mean(gains), statistics.geometric_mean(shares)
     row("geometric mean", *[""] * len(CONTENDERS), f"{gain:.2f}x", f"{share:.0%}")

@@ -3,18 +3,43 @@
 import concurrent.futures
 import json
 import pathlib
+import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
+
+
+def for_clang(entry):
+    """clang does not know nvcc's options, and wants cuRAND's headers, which torch brings."""
+    if not entry["file"].endswith(".cu"):
+        return entry
+    packages = pathlib.Path(sysconfig.get_path("platlib"))
+    plan = subprocess.run(
+        [entry["command"].split()[0], "--dryrun", entry["file"]], capture_output=True, text=True
+    )
+    toolkit = re.search(r"TOP=(.*)", plan.stderr)[1]
+    folders = [packages / "torch" / "include", *packages.glob("nvidia/*/include")]
+    arguments = ["clang++", "-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-std=c++20"]
+    arguments += [
+        "-Wno-unknown-cuda-version",
+        f"-I{ROOT}/csrc",
+        *(f"-idirafter{f}" for f in folders),
+    ]
+    return {
+        "directory": entry["directory"],
+        "file": entry["file"],
+        "arguments": [*arguments, entry["file"]],
+    }
 
 
 def main(build, jobs):
     commands = json.loads(pathlib.Path(build, "compile_commands.json").read_text())
     # The tests build some files again under sanitizers, which gives nothing new to check.
     ours = [
-        entry
+        for_clang(entry)
         for entry in commands
         if entry["file"].startswith((f"{ROOT}/csrc/", f"{ROOT}/tests/"))
         and "-fsanitize" not in entry["command"]

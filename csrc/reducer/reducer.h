@@ -91,6 +91,8 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   uint64_t serial() const override { return serial_; }
 
  private:
+  using Lock = std::scoped_lock<std::recursive_mutex>;
+
   Workshop workshop();
   Header header_for(Purpose purpose) const;
   void set_place(Place place);

@@ -15,7 +15,18 @@ from instep._logger import Logger
 NAME = "instep"
 
 
+class _Plugins(dict[str, Any]):
+    """Keeps ``import instep`` from changing groups that do not use it.
+
+    Once ``keys()`` shows any plugin, torch leaves a group like "cpu:gloo" with no default backend.
+    """
+
+    def keys(self) -> Any:
+        return [name for name in self if name != NAME.upper()]
+
+
 def register() -> None:
+    dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
 
 

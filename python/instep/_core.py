@@ -57,7 +57,7 @@ class Core:
         self._hook_runner: HookRunner | None = None
         self._optimizers = InBackwardOptimizers()
         self._has_due_buffer_hook = False
-        self._groups_counted = 0
+        self._groups_counted: list[int] = []
         if ddp.mixed_precision is not None:
             self.reducer.set_wire_dtype(ddp.mixed_precision.reduce_dtype)
 
@@ -68,8 +68,9 @@ class Core:
         changed = self.tracker.update(ddp._modules["module"], shares_buffers)
         if (changed or not self.has_trained) and self._optimizers.take_over(self.tracker.params):
             self.reducer.set_step_callbacks(True)
-        if len(groups := _groups.all_groups()) != self._groups_counted:
-            self._groups_counted = len(groups)
+        groups = _groups.all_groups()
+        if (identities := list(map(id, groups))) != self._groups_counted:
+            self._groups_counted = identities
             backends = [backend for group in groups for backend in _groups.counting_backends(group)]
             _C.count_collectives(self.reducer, backends)
 

@@ -189,6 +189,7 @@ def test_backends_chosen_by_device(backend):
         check_steps(wrap(mlp()))
         check_steps(torch.nn.parallel.DistributedDataParallel(mlp()))
         dist.barrier()
+        assert backend != "cpu:gloo" or dist.group.WORLD.name() == "gloo"
         return dist.group.WORLD._get_backend(torch.device("cpu")).name()
 
     assert launch(run, backend=backend) == [backend.split(",")[0][4:]] * 2

@@ -1,6 +1,5 @@
 """Faults on a real link between two network namespaces."""
 
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +8,7 @@ from torch import nn
 import instep
 from network import two_hosts
 from oracle import check, events, mlp, ordinary, wrap
-from ranks import die, flag, launch, meet
+from ranks import die, launch, meet
 
 
 @pytest.fixture
@@ -20,18 +19,23 @@ def hosts():
         yield made
 
 
-def test_a_cut_link_is_a_warning_and_training_goes_on_when_it_is_mended(hosts):
-    is_cut = flag()
+def train_until_cut(hosts, rank):
+    ddp = wrap(mlp())
+    check(ddp)
+    meet()
+    store = dist.group.WORLD.get_group_store()  # a file, so it needs no link
+    if rank == 0:
+        hosts.set_link("down")
+        store.set("cut", "")
+    store.wait(["cut"])
+    return ddp
 
+
+def test_a_cut_link_is_a_warning_and_training_goes_on_when_it_is_mended(hosts):
     def run(rank):
-        ddp = wrap(mlp())
-        check(ddp)
-        meet()
+        ddp = train_until_cut(hosts, rank)
         if rank == 0:
-            hosts.set_link("down")
-            is_cut.set()
             ddp.logger.add_callback(lambda event: event.kind == "warning" and hosts.set_link("up"))
-        is_cut.wait()
         check(ddp)
         return events(ddp, "warning")
 
@@ -41,16 +45,8 @@ def test_a_cut_link_is_a_warning_and_training_goes_on_when_it_is_mended(hosts):
 
 
 def test_a_link_that_stays_cut_is_an_error_on_both_sides_at_the_timeout(hosts):
-    is_cut = flag()
-
     def run(rank):
-        ddp = wrap(mlp())
-        check(ddp)
-        meet()
-        if rank == 0:
-            hosts.set_link("down")
-            is_cut.set()
-        is_cut.wait()
+        ddp = train_until_cut(hosts, rank)
         with pytest.raises(instep.PeerLostError, match=f"(?s)for rank {1 - rank}.*cut off"):
             ordinary(ddp, rank)
 

@@ -1,0 +1,57 @@
+"""What the checks for drift and for NaN add to a step. The watch does nothing in a healthy one.
+
+torchrun --standalone --nproc-per-node 2 benchmarks/checks.py
+"""
+
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+
+import instep
+from models import MODELS
+
+SECONDS = 20
+
+
+def own_seconds(model, batch):
+    """One step's time in instep: up to the module's forward, and in moving the gradients.
+
+    Whole steps vary by more than the checks cost, and both checks run in these two parts.
+    """
+    model.zero_grad()
+    entered = []
+    hook = model.module.register_forward_pre_hook(lambda *_: entered.append(time.perf_counter()))
+    before = model.stats()["communication_seconds"]
+    begin = time.perf_counter()
+    model(batch).square().mean().backward()
+    whole = time.perf_counter() - begin
+    hook.remove()
+    return entered[0] - begin + model.stats()["communication_seconds"] - before, whole
+
+
+def main():
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    lines = ["| model | added, µs | share of a step |", "| --- | --- | --- |"]
+    for name, make in MODELS.items():
+        module, batch = make()
+        checked, unchecked = (instep.DistributedDataParallel(m) for m in (module, make()[0]))
+        unchecked._core.reducer.turn_checks_off()
+        warm = torch.tensor([own_seconds(checked, batch)[1] for _ in range(3)][-1])
+        dist.broadcast(warm, 0)
+        pairs = [
+            (own_seconds(checked, batch), own_seconds(unchecked, batch))
+            for _ in range(int(SECONDS / 2 / warm))
+        ]
+        added = statistics.median(on[0] - off[0] for on, off in pairs)
+        step = statistics.median(off[1] for _, off in pairs)
+        lines.append(f"| {name} | {1e6 * added:,.1f} | {added / step:.1%} |")
+    if dist.get_rank() == 0:
+        print("\n".join(lines))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

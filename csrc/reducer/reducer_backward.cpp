@@ -1,0 +1,213 @@
+// The Reducer as it follows a forward and its backward.
+#include <ATen/core/grad_mode.h>
+#include <pthread.h>
+
+#include "reducer/reducer.h"
+#include "reducer/second_order.h"
+
+namespace instep {
+namespace {
+
+// Autograd may keep `incoming` itself as the gradient. If that is a view of a tensor that is still
+// on its way to other nodes, or that a hook has kept, averaging in place would change it for them.
+void unshare(at::Tensor& gradient, const at::Tensor& incoming) {
+  if (!gradient.defined() || !gradient.has_storage() || !incoming.has_storage() ||
+      !gradient.is_alias_of(incoming)) {
+    return;
+  }
+  // The gradient, the engine's handle on `incoming`, and a base that only `incoming` refers to.
+  const size_t harmless = incoming.is_view() && incoming._base().use_count() == 1 ? 3 : 2;
+  if (gradient.storage().use_count() > harmless) gradient = gradient.clone();
+}
+
+}  // namespace
+
+NodeRange Reducer::begin_call(bool syncs) {
+  const Lock lock(mutex_);
+  // A step that began in a nested backward hears nothing if the node around it raises.
+  if (step_ && task::id() == task::kNone) on_backward_failure(/*at_once=*/false);
+  if (syncs) refuse_if_broken();
+  if (!step_) {
+    refresh();
+    drift_.sample(replica_, stats_.steps);
+    const Seconds time = now();
+    if (record_.start == 0) record_.start = time;
+    call_started_ = time;
+    interleaving_.begin_call();
+    set_place(Place::kForward);
+    if (channel_) channel_->vigil().station().thread = pthread_self();
+  }
+  return NodeRange::starting_now();
+}
+
+void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs) {
+  const Lock lock(mutex_);
+  if (syncs) {
+    calls_.add(started.ending_now());
+    calls_.mark(outputs, weak_from_this());
+  } else {
+    calls_.forget_expectations();
+  }
+  if (step_) return;
+  interleaving_.end_call();
+  if (call_started_) record_.compute += now() - *std::exchange(call_started_, std::nullopt);
+  set_place(Place::kOutside);
+}
+
+void Reducer::expect_backward(const Tensors& outputs) {
+  const Lock lock(mutex_);
+  refresh();
+  calls_.expect_backward();
+  calls_.mark(outputs, weak_from_this());
+}
+
+void Reducer::on_output() {
+  const Lock lock(mutex_);
+  calls_.reached_output();
+  if (task::accumulates_everywhere()) {
+    if (!step_) begin_step();
+  } else if (at::GradMode::is_enabled()) {
+    // autograd.grad(create_graph=True) extends this call's graph, as in a gradient penalty.
+    task::then([weak = weak_from_this(), started = NodeRange::starting_now()] {
+      if (auto self = weak.lock()) {
+        const Lock inner(self->mutex_);
+        self->calls_.add(started.ending_now());
+      }
+    });
+  }
+}
+
+void Reducer::before_gradient(size_t param) {
+  const Lock lock(mutex_);
+  if (!step_ && calls_.current_task_syncs()) begin_step();
+  if (step_) step_->before_gradient(param);
+}
+
+void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool contested) {
+  const Lock lock(mutex_);
+  Param& owner = replica_.params()[param];
+  owner.is_fresh = true;
+  unshare(owner.grad(), incoming);
+  if (!step_) return;
+  try {
+    // Two wrappers must not average one tensor at the same time; at the end they take turns.
+    step_->after_gradient(param, /*may_leave=*/!contested);
+  } catch (const Error&) {
+    const std::exception_ptr error = std::current_exception();
+    break_down(error, "met an error");
+    throw_through_engine(error);
+  }
+}
+
+void Reducer::begin_step() {
+  try {
+    if (replica_.may_thaw()) refresh();
+    if (planner_.plan().buckets.empty()) return;
+    refuse_if_broken();
+    if (step_callbacks_) wrapper_->before_step();
+  } catch (...) {
+    throw_through_engine(std::current_exception());
+  }
+  creates_graph_ = at::GradMode::is_enabled();
+  // A second-order backward has an exchange of its own to make first.
+  const bool holds = creates_graph_ || second_order_token_.use_count() > 1;
+
+  Header opening = header_for(Purpose::kBegin);
+  // A hook may see a bucket only once, so it waits unless each gradient is known to be complete.
+  if (interleaving_.begin_step() || (destination_->takes_whole_buckets() && task::may_reenter())) {
+    opening.flags |= Header::kHolds;
+  }
+  if (const auto weight = std::exchange(weight_, std::nullopt)) {
+    opening.weight = *weight;
+    opening.flags |= Header::kWeighted;
+  }
+  calls_.forget_expectations();
+  set_place(Place::kBackward);
+  step_.emplace(workshop(), opening, holds ? nullptr : channel_.get());
+  call_at_end(shared_from_this());
+}
+
+void Reducer::on_backward_end() {
+  const Lock lock(mutex_);
+  if (!step_) return;
+  const Tensors own = creates_graph_ ? detach_gradients(replica_) : Tensors();
+  communicate([&](Channel& channel) {
+    step_->finish(channel);
+    if (creates_graph_) {
+      const auto average = [weak = weak_from_this(), token = second_order_token_,
+                            step = stats_.steps](const std::vector<size_t>& params,
+                                                 Tensors& derivatives) {
+        const auto self = weak.lock();
+        if (!self) throw Error("the wrapper that averaged these gradients no longer exists.");
+        self->average_derivatives(params, derivatives, step);
+      };
+      calls_.mark(attach_gradients(replica_, step_->states(), own, step_->share() * channel.size(),
+                                   average),
+                  weak_from_this());
+    }
+    finish_step();
+  });
+  if (step_callbacks_) wrapper_->after_step();
+}
+
+void Reducer::finish_step() {
+  step_.reset();
+  if (planner_.learn(*channel_, replica_, destination_->takes_whole_buckets())) {
+    destination_->replan(planner_.plan());
+  }
+  StepRecord record = std::exchange(record_, {});
+  record.end = now();
+  if (record.start == 0) record.start = record.backward_start;
+  record.compute += record.backward_end - record.backward_start - record.communication;
+  record.communication += record.end - record.backward_end - record.waiting + record.buffer_time;
+  stats_.add(record);
+  channel_->vigil().station().steps = stats_.steps;
+  if (log_.wants_steps()) log_.record(describe_step(stats_.steps, record));
+}
+
+void Reducer::forget_step() {
+  step_.reset();
+  record_ = {};
+}
+
+void Reducer::on_backward_failure(bool at_once) noexcept {
+  const Lock lock(mutex_);
+  if (!step_) return;
+  try {
+    if (at_once) throw Error("a backward was interrupted.");
+    communicate([&](Channel& channel) {
+      channel.vigil().set_hurried(true);
+      step_->fail(channel);
+      channel.vigil().set_hurried(false);
+    });
+  } catch (const MismatchError&) {
+    channel_->vigil().set_hurried(false);
+  } catch (...) {
+    // The user is about to get backward's own exception. This one is kept for the next step.
+    break_down(std::current_exception(), "was interrupted");
+  }
+  forget_step();
+}
+
+void Reducer::average_derivatives(const std::vector<size_t>& params, Tensors& derivatives,
+                                  uint64_t step) {
+  const Lock lock(mutex_);
+  const at::NoGradGuard no_grad;
+  try {
+    communicate([&](Channel& channel) {
+      Header header = header_for(Purpose::kSecondOrder);
+      header.detail = step;
+      channel.meet(header, replica_);
+      Means means(channel, Shares::from_weights(std::vector<double>(channel.size(), 1)), {}, {});
+      for (size_t i = 0; i < params.size(); ++i) {
+        means.add(derivatives[i], replica_.params().at(params[i]), params[i]);
+      }
+      means.start();
+      means.finish();
+    });
+  } catch (...) {
+    throw_through_engine(std::current_exception());
+  }
+}
+
+}  // namespace instep
