@@ -22,7 +22,11 @@ test: $(VENV)/.extra-test build-tests
 
 bench: $(VENV)/.extra-demo build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
+	torchrun --standalone --nproc-per-node 2 benchmarks/checks.py
+	torchrun --standalone --nproc-per-node 2 benchmarks/all_reduce.py
 	python benchmarks/memory.py
+	python benchmarks/scaling.py
+	python benchmarks/faults.py
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build
