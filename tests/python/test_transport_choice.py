@@ -89,3 +89,12 @@ def test_waiting_for_a_slow_rank_keeps_no_core_busy(rank):
     before = time.process_time()
     ordinary(ddp, rank)
     assert time.process_time() - before < 0.5
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("interface", ["lo", ""])
+def test_a_group_without_gloo_needs_none_from_the_user(monkeypatch, interface):
+    """As with NCCL alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
+    monkeypatch.setattr(instep._groups, "_gloo_devices", lambda backend: None)
+    check_steps(wrap(mlp(norm=True)))
