@@ -6,6 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._C import _distributed_autograd, _distributed_rpc
 
 from instep import _C, _groups, _trace
 from instep._arguments import CPU_LIMITS, DEFAULT_LIMITS
@@ -28,6 +29,11 @@ from instep._tracker import Tracker
 
 if TYPE_CHECKING:
     from instep._ddp import DistributedDataParallel
+
+
+def _is_in_distributed_context() -> bool:
+    has_rpc = _distributed_rpc._is_current_rpc_agent_set()
+    return has_rpc and _distributed_autograd._is_valid_context()
 
 
 class Core:
@@ -96,6 +102,12 @@ class Core:
         self.update(ddp)
         self.has_trained = True
         syncs = ddp.require_backward_grad_sync
+        if syncs and _is_in_distributed_context():
+            message = (
+                "torch.distributed.autograd is not supported: the gradients in its context would "
+                "not be averaged. Use torch's DistributedDataParallel for this module."
+            )
+            self.log._raise(_C.Error(message))
         started = self.reducer.begin_call(syncs and is_forward)
         # A forward inside backward is a checkpoint running it again.
         if (
