@@ -32,8 +32,13 @@ if TYPE_CHECKING:
 
 
 def _is_in_distributed_context() -> bool:
-    has_rpc = _distributed_rpc._is_current_rpc_agent_set()
-    return has_rpc and _distributed_autograd._is_valid_context()
+    if not _distributed_rpc._is_current_rpc_agent_set():
+        return False
+    try:
+        _distributed_autograd._current_context()
+    except RuntimeError:
+        return False
+    return True
 
 
 class Core:
