@@ -65,7 +65,7 @@ class DeviceTransport final : public Transport {
   bool abandon() override {
     queued_.clear();
     if (issued_.empty()) return true;
-    (void)std::make_unique<std::vector<Load>>(std::exchange(issued_, {})).release();
+    new std::vector<Load>(std::exchange(issued_, {}));
     return false;
   }
 
