@@ -189,10 +189,20 @@ def test_backends_chosen_by_device(backend):
         check_steps(wrap(mlp()))
         check_steps(torch.nn.parallel.DistributedDataParallel(mlp()))
         dist.barrier()
-        assert backend != "cpu:gloo" or dist.group.WORLD.name() == "gloo"
         return dist.group.WORLD._get_backend(torch.device("cpu")).name()
 
     assert launch(run, backend=backend) == [backend.split(",")[0][4:]] * 2
+
+
+def test_the_import_does_not_change_groups_that_do_not_use_it():
+    # In a fresh interpreter, since torch's own test plugins have that very effect.
+    result = python(
+        "-c",
+        "import instep, torch.distributed as dist\n"
+        "dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "print(dist.group.WORLD.name())",
+    )
+    assert result.stdout == "gloo\n"
 
 
 SPAWNED = """
