@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from instep import _C, _arguments, _groups, _mixed_precision, _storage, _traced
+from instep import _C, _arguments, _census, _groups, _mixed_precision, _storage, _traced
 from instep._comm_hooks import Hook
 from instep._connect import refuse_on_all_ranks
 from instep._core import Core
@@ -125,6 +125,7 @@ class DistributedDataParallel(TorchPrivate):
         """Give the wrapper a new reducer, which communicates nothing until it has to."""
         Joinable.__init__(self)
         self._core = Core(self, self.logger)
+        _census.count(self)
 
     @property
     def process_group(self) -> dist.ProcessGroup:
