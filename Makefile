@@ -60,12 +60,13 @@ build-tests: build
 $(TORCH_STAMP):
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.torch-*
-	$(PIP) $(TORCH) numpy 'setuptools>=77' 'cmake>=3.25' ninja
+	$(PIP) '$(TORCH)' numpy 'setuptools>=77' 'cmake>=3.25' ninja
 	touch $@
 
-# An editable install shares the build folder, so pip finds nothing left to compile.
+# An editable install shares the build folder, so pip finds nothing left to compile. Naming torch
+# again keeps an extra's own requirements from replacing it.
 $(VENV)/.extra-%: pyproject.toml $(TORCH_STAMP) | build
-	$(PIP) --no-build-isolation --editable '.[$*]'
+	$(PIP) --no-build-isolation --editable '.[$*]' '$(TORCH)'
 	touch $@
 
 clean:
