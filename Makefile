@@ -1,5 +1,6 @@
 # Each target does all the set-up that it needs. `make test TORCH=torch==2.11.0` picks the torch.
 TORCH ?= torch==2.13.0
+TORCHES ?= 2.13.0 2.11.0 2.14.1 newest
 PYTHON ?= python3
 VENV ?= .venv
 BUILD := build/dev
@@ -10,7 +11,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 TORCH_STAMP := $(VENV)/.torch-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test bench soak gpu lint format build build-tests clean
+.PHONY: demo test bench soak gpu installs lint format build build-tests clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.extra-demo build
@@ -34,6 +35,10 @@ soak: $(VENV)/.extra-test build
 
 gpu:
 	PYTHON=$(PYTHON) tools/gpu.sh
+
+installs: $(TORCH_STAMP)
+	$(PIP) uv
+	python tools/installs.py $(TORCHES)
 
 lint: $(VENV)/.extra-lint build-tests
 	ruff check .

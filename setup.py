@@ -1,15 +1,30 @@
-"""Builds the compiled module with CMake, against the torch that is already installed."""
+"""Packs the sources into the package, and compiles them if there is a torch to compile for.
+
+With no torch in sight the wheel is pure Python, and the package compiles itself when first used.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import types
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent.resolve()
+PACKAGE = ROOT / "python" / "instep"
+
+# The package's own build code, without the `__init__` that would import torch.
+sys.modules["instep"] = types.ModuleType("instep")
+sys.modules["instep"].__path__ = [str(PACKAGE)]
+
+from instep._binary import BuildError  # noqa: E402
+from instep._binary.build import Build, supports  # noqa: E402
+from instep._binary.sources import CARRIED, Sources  # noqa: E402
 
 
 def describe_torch() -> str | None:
@@ -17,38 +32,43 @@ def describe_torch() -> str | None:
     # pip isolates a build through these variables. Without them, Python sees what the user has.
     outer = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     for environment in (outer, os.environ):
-        command = [sys.executable, ROOT / "cmake" / "describe_torch.py"]
+        command = [sys.executable, PACKAGE / "_binary" / "describe_torch.py"]
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         if result.returncode == 0:
             return result.stdout.splitlines()[-1]
     return None
 
 
-class CMakeBuild(build_ext):
+class BuildPy(build_py):
     def run(self) -> None:
-        if TORCH is None:
-            sys.exit("instep builds against torch, which cannot be imported. Install it first.")
-        # An editable install shares the Makefile's folder, so later builds are incremental.
-        folder = ROOT / "build" / "dev" if self.editable_mode else Path(self.build_temp).resolve()
-        output = (ROOT / "python" if self.editable_mode else Path(self.build_lib)) / "instep"
-        options = {
-            "Python_EXECUTABLE": sys.executable,
-            "INSTEP_TORCH": TORCH,
-            "INSTEP_OUTPUT_DIR": output.resolve(),
-            # The last build's ninja may have gone with its temporary environment.
-            "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
-        }
-        definitions = [f"-D{name}={value}" for name, value in options.items()]
-        subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *definitions], check=True)
-        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        subprocess.run(["cmake", "--build", folder, "--target", "_C", "-j", jobs], check=True)
+        if self.editable_mode:
+            return super().run()
+        # What an earlier build left here would go into the wheel.
+        shutil.rmtree(Path(self.build_lib, "instep"), ignore_errors=True)
+        super().run()
+        Sources(ROOT).write_to(Path(self.build_lib, "instep", CARRIED))
+
+
+class BuildExt(build_ext):
+    def run(self) -> None:
+        try:
+            build = Build(TORCH, sys.stdout)
+            if self.editable_mode:
+                # It shares the Makefile's folder, so later builds are incremental.
+                return build.update(ROOT, ROOT / "build" / "dev", PACKAGE)
+            with tempfile.TemporaryDirectory() as scratch:
+                output = build.from_scratch(Sources(ROOT), Path(scratch))
+                shutil.copytree(output, Path(self.build_lib, "instep"), dirs_exist_ok=True)
+        except BuildError as error:
+            sys.exit(f"instep must be compiled, but {error}")
 
 
 TORCH = describe_torch()
 
 setup(
-    ext_modules=[Extension("instep._C", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
-    # With no torch to match, build for the one that the installer is about to choose.
-    setup_requires=[] if TORCH else ["torch>=2.11"],
+    # The installer is about to replace a torch that is too old, so nothing is built for that.
+    ext_modules=[Extension("instep._C", sources=[])]
+    if TORCH and supports(TORCH.partition(";")[0])
+    else [],
+    cmdclass={"build_ext": BuildExt, "build_py": BuildPy},
 )

@@ -8,8 +8,8 @@ cards='import torch; print(*{"%d.%d" % torch.cuda.get_device_capability(i) for i
 export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-$("$python" -c "$cards")}
 export PYTHONPATH=$PWD/build/gpu/python
 
-mkdir -p "$PYTHONPATH/instep"
-cp python/instep/*.py "$PYTHONPATH/instep"
+mkdir -p "$PYTHONPATH"
+tar -c -C python --exclude '*.so' --exclude _built_for.txt instep | tar -x -C "$PYTHONPATH"
 cmake -S . -B build/gpu -DPython_EXECUTABLE="$python" -DINSTEP_OUTPUT_DIR="$PYTHONPATH/instep"
 cmake --build build/gpu --target _C -j "$(nproc)"
 

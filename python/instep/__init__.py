@@ -1,31 +1,39 @@
 """Data-parallel training for PyTorch: right with no flags, never silent, fast and lean."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
-from instep import _torch_check  # noqa: F401  # before anything loads the compiled module
-
-# isort: split
-from instep import _backend
-from instep._C import DesyncError, Error, MismatchError, PeerLostError
-from instep._ddp import DistributedDataParallel
-from instep._functions import (
-    compute_bucket_assignment_by_size,
-    verify_model_across_ranks,
-    verify_params_across_processes,
-)
-from instep._logger import Logger
 from instep._version import __version__
 
 if TYPE_CHECKING:
     from instep import functional, pipeline
+    from instep._C import DesyncError, Error, MismatchError, PeerLostError
+    from instep._ddp import DistributedDataParallel
+    from instep._functions import (
+        compute_bucket_assignment_by_size,
+        verify_model_across_ranks,
+        verify_params_across_processes,
+    )
+    from instep._logger import Logger
     from instep._patch import patch
     from instep._replicated import ReplicatedTensor, replicated_parameters
     from instep._sharded.optimizer import OSS
     from instep._sharded.wrapper import ShardedDataParallel
 
-_backend.register()
-
+# Each of these also goes by its name with a leading underscore, as torch spells it.
+_FUNCTIONS = (
+    "compute_bucket_assignment_by_size",
+    "verify_model_across_ranks",
+    "verify_params_across_processes",
+)
+_CORE = {
+    "_C": ("DesyncError", "Error", "MismatchError", "PeerLostError"),
+    "_ddp": ("DistributedDataParallel",),
+    "_functions": _FUNCTIONS,
+    "_logger": ("Logger",),
+}
 # What only some programs use is imported when they first name it.
 _SUBMODULES = ("functional", "pipeline")
 _HOMES = {
@@ -35,23 +43,6 @@ _HOMES = {
     "patch": "_patch",
     "replicated_parameters": "_replicated",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-# As torch spells them.
-_compute_bucket_assignment_by_size = compute_bucket_assignment_by_size
-_verify_model_across_ranks = verify_model_across_ranks
-_verify_params_across_processes = verify_params_across_processes
-
-# Pickles name a class by its module, which must stay the public one.
-DistributedDataParallel.__module__ = Logger.__module__ = __name__
 
 __all__ = [
     "OSS",
@@ -72,3 +63,48 @@ __all__ = [
     "verify_model_across_ranks",
     "verify_params_across_processes",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__ and "_C" not in globals():
+        _start()
+        return getattr(sys.modules[__name__], name)
+    if name in _SUBMODULES:
+        return _import(name)
+    if name in _HOMES:
+        return getattr(_import(_HOMES[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _import(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _start() -> None:
+    """Imports torch, the compiled module and the core names, and registers the backend."""
+    names = globals()
+    if "_C" in names:
+        return
+    names["_C"] = _import("_binary.load").load()
+    for home, members in _CORE.items():
+        names.update({member: getattr(_import(home), member) for member in members})
+    names.update({f"_{function}": names[function] for function in _FUNCTIONS})
+    # Pickles name a class by its module, which must stay the public one.
+    names["DistributedDataParallel"].__module__ = names["Logger"].__module__ = __name__
+    _import("_backend").register()
+
+
+def _is_the_command() -> bool:
+    """Whether Python imports this package only on its way to ``instep.__main__``."""
+    if getattr(sys, "argv", [])[:1] == ["-m"]:  # so it is until the named module is found
+        return sys.orig_argv[-len(sys.argv)] in (__name__, f"-m{__name__}")
+    return os.path.basename(getattr(sys.modules.get("__main__"), "__file__", "") or "") == __name__
+
+
+# The command starts the package when it needs to, so that its help waits for no torch and no build.
+if not _is_the_command():
+    _start()

@@ -25,6 +25,7 @@ def doctor() -> bool:
     cards = torch.cuda.device_count()
     python = platform.python_version()
     print(f"instep {instep.__version__}, torch {torch.__version__}, Python {python}")
+    print(f"Compiled module: {_C.__file__}")
     print(f"Vector level: {_C.vector_level}")
     print(f"CUDA kernels: {_C.cuda_kernels}")
     print(f"CUDA devices: {cards}; NCCL is {'' if dist.is_nccl_available() else 'not '}available")

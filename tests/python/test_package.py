@@ -1,10 +1,15 @@
+import importlib.metadata
 import pathlib
 import re
 import shutil
+import subprocess
+import sys
+import venv
 
 import torch
 
 import instep
+from instep._binary.sources import Sources
 from ranks import python, torchrun
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -15,15 +20,6 @@ def test_the_demo_learns_the_digits():
     assert result.returncode == 0, result.stderr
     assert "transport: shm" in result.stdout
     assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) >= 97
-
-
-def test_an_import_beside_another_torch_says_what_to_run(tmp_path):
-    package = pathlib.Path(instep.__file__).parent
-    shutil.copytree(package, tmp_path / "instep", ignore=shutil.ignore_patterns("*.so"))
-    (tmp_path / "instep" / "_built_for.txt").write_text("2.0.0\n")
-    error = python("-c", "import instep", PYTHONPATH=str(tmp_path)).stderr
-    assert f"built for torch 2.0.0, but torch {torch.__version__} is installed" in error
-    assert "pip install --force-reinstall --no-deps" in error
 
 
 def test_the_stubs_name_what_the_module_has():
@@ -37,4 +33,46 @@ def test_the_doctor_reports_and_tests_the_installation():
     assert result.returncode == 0, result.stdout + result.stderr
     can_build = torch.version.cuda and shutil.which("nvcc")
     assert f"CUDA kernels: {'built' if can_build else 'not built, because'}" in result.stdout
+    assert f"Compiled module: {instep._C.__file__}" in result.stdout
     assert result.stdout.count(": passed") >= 3
+
+
+def test_the_public_names_are_listed_and_the_core_ones_are_loaded():
+    assert set(instep.__all__) <= set(dir(instep))
+    assert vars(instep)["DistributedDataParallel"].__module__ == "instep"
+    assert vars(instep)["_verify_model_across_ranks"] is instep.verify_model_across_ranks
+    assert sys.modules["instep._C"] is instep._C
+
+
+def test_a_wheel_made_with_no_torch_in_sight_carries_everything(tmp_path):
+    """It is made from the sdist, which must then have held everything too."""
+    tools, source = tmp_path / "tools", tmp_path / "source"
+    tools.mkdir()
+    distribution = importlib.metadata.distribution("setuptools")
+    for top in {file.parts[0] for file in distribution.files} - {".."}:
+        (tools / top).symlink_to(distribution.locate_file(top))
+    venv.create(tmp_path / "bare")
+    Sources(ROOT).write_to(source)
+    for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, source)
+    shutil.copytree(ROOT / "python" / "instep", source / "python" / "instep")
+
+    def make(kind, folder):
+        code = f"from setuptools import build_meta; build_meta.build_{kind}({str(tmp_path)!r})"
+        command = [tmp_path / "bare" / "bin" / "python", "-c", code]
+        subprocess.run(command, cwd=folder, env={"PYTHONPATH": tools}, check=True, timeout=120)
+
+    make("sdist", source)
+    subprocess.run(["tar", "xf", *tmp_path.glob("*.tar.gz")], cwd=tmp_path, check=True)
+    make("wheel", tmp_path / f"instep-{instep.__version__}")
+    wheel = tmp_path / f"instep-{instep.__version__}-py3-none-any.whl"
+    shutil.unpack_archive(wheel, tmp_path / "installed", "zip")
+
+    def files(package, pattern):
+        return {path.relative_to(package) for path in package.rglob(pattern)}
+
+    package = tmp_path / "installed" / "instep"
+    assert Sources.of(package).digest() == Sources(ROOT).digest()
+    assert files(package, "*.py") == files(ROOT / "python" / "instep", "*.py")
+    assert len(files(package, "py.typed") | files(package, "_C.pyi")) == 2
+    assert not files(package, "*.so") | files(package, "_built_for.txt")

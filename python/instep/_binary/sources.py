@@ -1,0 +1,47 @@
+"""The C++ sources and CMake files, which an installed package carries with it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+from instep._binary import BuildError
+
+CARRIED = "_sources"  # their folder in an installed package
+_PROJECT = "CMakeLists.txt"
+_FOLDERS = ("cmake", "csrc")
+
+
+class Sources:
+    """A snapshot, so that an edit or an upgrade during a build cannot get under the old digest."""
+
+    def __init__(self, root: Path) -> None:
+        paths = [root / _PROJECT]
+        for top in _FOLDERS:
+            for folder, _, names in os.walk(root / top):
+                paths += [Path(folder, name) for name in names if not _is_an_editors(name)]
+        self._files = {str(path.relative_to(root)): path.read_bytes() for path in paths}
+
+    @classmethod
+    def of(cls, package: Path) -> Sources:
+        """Those that the package carries, or else those of the checkout that it lies in."""
+        for root in (package / CARRIED, package.parents[1]):
+            if (root / _PROJECT).is_file() and (root / "csrc").is_dir():
+                return cls(root)
+        raise BuildError(f"its sources are missing from {package / CARRIED}.\nInstall it again.")
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, content in sorted(self._files.items()):
+            digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
+        return digest.hexdigest()
+
+    def write_to(self, root: Path) -> None:
+        for name, content in self._files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+
+
+def _is_an_editors(name: str) -> bool:
+    return name.startswith((".", "#")) or name.endswith("~")
