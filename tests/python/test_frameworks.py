@@ -1,0 +1,221 @@
+"""Real frameworks under ``instep.patch()``, and the fine-tuning example.
+
+The frameworks take seconds to import and change global state. So one fresh interpreter imports
+them, runs the body of each test, and forks its ranks.
+"""
+
+import concurrent.futures
+import functools
+import gc
+import importlib.util
+import multiprocessing
+import os
+import pathlib
+import random
+import sys
+
+import pytest
+import torch
+
+import instep
+from instep import _census
+from oracle import assert_same_everywhere
+from ranks import die, launch
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+MISSING = [
+    name
+    for name in ("accelerate", "lightning", "peft", "transformers")
+    if importlib.util.find_spec(name) is None
+]
+pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}")
+
+
+@functools.cache
+def interpreter():
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_thread_left_for_other_tests_to_fork():
+    yield
+    interpreter().shutdown()
+    interpreter.cache_clear()
+
+
+def with_frameworks(body):
+    @functools.wraps(body)
+    def test(**arguments):
+        interpreter().submit(_call, body.__name__, arguments).result(600)
+
+    return test
+
+
+@functools.cache
+def _import_frameworks():
+    global finetune, frameworks
+    os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
+    sys.path.append(str(EXAMPLES))
+    import finetune
+
+    import frameworks
+
+    gc.freeze()  # or each collection in a rank would copy every page
+
+
+def _call(name, arguments):
+    _import_frameworks()
+    try:
+        globals()[name].__wrapped__(**arguments)
+    except pytest.fail.Exception as failure:  # which cannot be pickled
+        raise AssertionError(failure.msg) from None
+
+
+def as_launched(body, size=2, **options):
+    def before(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+
+    return launch(body, size, before=before, **frameworks.LAUNCHED, **options)
+
+
+def final_weights(job, options, folder, patched):
+    def body(rank):
+        steps = []
+        if patched:
+            instep.patch()
+            count = _census.count
+            _census.count = lambda ddp: (count(ddp), ddp.logger.add_callback(steps.append))
+        module = getattr(frameworks, job)(str(folder), **options)
+        assert any(event.kind == "step" for event in steps) == patched
+        assert_same_everywhere(dict(module.named_parameters()))
+        if options.get("resume"):
+            torch.testing.assert_close(
+                *(dict(module[run].named_parameters()) for run in ("resumed", "whole"))
+            )
+        return module.state_dict()
+
+    return as_launched(body)[0]
+
+
+TWICE = {"gradient_accumulation_steps": 2}
+CASES = {
+    "trainer": ("trainer", {}),
+    "trainer, accumulating, resumed": ("trainer", {**TWICE, "resume": True}),
+    "trainer, checkpointed": ("trainer", {**TWICE, "reentrant": False}),
+    "trainer, reentrant": ("trainer", {**TWICE, "reentrant": True}),
+    "trainer, bfloat16, best model": ("trainer", {"bf16": True, "load_best_model_at_end": True}),
+    "trainer, lora, resumed": (
+        "trainer",
+        {**TWICE, "lora": True, "reentrant": False, "resume": True},
+    ),
+    "accelerate, accumulating, resumed": ("accelerate", {**TWICE, "resume": True}),
+    "accelerate, reentrant": ("accelerate", {**TWICE, "reentrant": True}),
+    "accelerate, lora, resumed": ("accelerate", {"lora": True, "reentrant": False, "resume": True}),
+    "accelerate, uneven": ("accelerate_on_uneven_inputs", {}),
+    "lightning, accumulating, resumed": (
+        "lightning_trainer",
+        {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "resume": True},
+    ),
+    "lightning, bucket views": ("lightning_trainer", {"ddp": {"gradient_as_bucket_view": True}}),
+    "lightning, manual": ("lightning_trainer", {"kind": "Manual", "resume": True}),
+    "lightning, manual, two optimizers": (
+        "lightning_trainer",
+        {"kind": "Adversarial", "ddp": {"find_unused_parameters": True}},
+    ),
+    "fabric, accumulating, resumed": ("fabric", {"accumulate": 2, "resume": True}),
+    "fabric, two models": ("fabric_with_two_models", {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@with_frameworks
+def test_a_framework_ends_with_the_same_weights_as_under_torch(case, tmp_path):
+    ours = final_weights(*CASES[case], tmp_path / "instep", patched=True)
+    torchs = final_weights(*CASES[case], tmp_path / "torch", patched=False)
+    torch.testing.assert_close(ours, torchs, atol=0, rtol=0)
+
+
+@with_frameworks
+def test_lora_trains_under_reentrant_checkpoints_which_torchs_wrapper_refuses(tmp_path):
+    ours, torchs = (
+        final_weights("trainer", {"lora": True, "reentrant": flag}, tmp_path / f"{flag}", flag)
+        for flag in (True, False)
+    )
+    torch.testing.assert_close(ours, torchs)
+
+
+# The example.
+
+FLAGS = [[], ["--torch-ddp"]]
+
+
+def example(folder, dropout=0.1):
+    """Returns a function that runs it on a tiny model, and gives the losses and the weights."""
+    chance = random.Random(0)
+    paragraphs = [range(chance.randrange(8), chance.randrange(10, 32)) for _ in range(9)]
+    (folder / "text").write_text("\n\n".join(" ".join(map(str, words)) for words in paragraphs))
+    launch(lambda rank: frameworks.save_tiny_pretrained(folder / "tiny", dropout), 1)
+
+    def run(output, *flags, size=2, before=None, **options):
+        arguments = [folder / "text", "--model", folder / "tiny", "--output", folder / output]
+        arguments += ["--steps=16", "--save-every=5", "--length=12", "--lr=0.01", *flags]
+
+        def body(rank):
+            if before:
+                before(rank)
+            finetune.finetune(finetune.parse(list(map(str, arguments))))
+
+        launch(body, size, **options)
+        state = torch.load(folder / output / "checkpoint.pt")
+        return torch.tensor(state["losses"]), state["model"]
+
+    return run
+
+
+@with_frameworks
+def test_the_example_weights_ranks_as_one_process_weights_tokens(tmp_path):
+    run = example(tmp_path, dropout=0)
+    alone, _ = run("alone", "--torch-ddp", "--batch-size=4", size=1)
+    assert alone[-1] < alone[0] - 0.5
+    for flags in FLAGS:
+        losses, _ = run("".join(["two", *flags]), *flags)
+        torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("flags", FLAGS, ids=" ".join)
+@with_frameworks
+def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_path):
+    def die_in_step_8(rank):
+        steps, train_step = iter(range(7)), finetune.train_step
+        finetune.train_step = lambda *a: die() if next(steps, None) is None else train_step(*a)
+
+    def allow_11_steps(rank):
+        steps, train_step = iter(range(11)), finetune.train_step
+        finetune.train_step = lambda *a: (next(steps), train_step(*a))[1]
+
+    run = example(tmp_path)
+    whole = run("whole", *flags)
+    assert len(run("killed", *flags, before=die_in_step_8, dying=[0, 1])[0]) == 5
+    torch.testing.assert_close(run("killed", *flags, before=allow_11_steps), whole)
+    lines = (tmp_path / "killed" / "losses.csv").read_text().splitlines()
+    assert lines[16] == f"16,{whole[0][-1]:.6f}"
+    # What it saved is a model that it can start from.
+    assert run("again", "--model", tmp_path / "killed" / "model", "--steps=1")[0] < whole[0][0]
+
+
+@with_frameworks
+def test_the_example_refuses_what_it_cannot_train_on(tmp_path):
+    def body(rank):
+        for content, flags, message in [
+            (b" \n", [], "no paragraph"),
+            (b"1\n\n2", [], "no paragraph"),
+            (b"\xff1 2", [], "not UTF-8"),
+            (b"1 2 3", ["--length=17"], "at most 16 tokens"),
+        ]:
+            (tmp_path / "text").write_bytes(content)
+            arguments = [str(tmp_path / "text"), "--model", str(tmp_path / "tiny"), *flags]
+            with pytest.raises(SystemExit, match=message):
+                finetune.finetune(finetune.parse(arguments))
+
+    example(tmp_path)
+    launch(body, 1)
