@@ -35,12 +35,26 @@ def for_clang(entry):
     }
 
 
+def separately(entry):
+    """The entries of the files that a unity build joins. Each must also compile on its own."""
+    joined = entry["file"]
+    if pathlib.Path(joined).parent.name != "Unity":
+        return [entry]
+    names = re.findall(r'#include ".*?(csrc/[^/]+/[^/]+)"', pathlib.Path(joined).read_text())
+    command = entry["command"].replace("-Wno-subobject-linkage", "")
+    return [
+        entry | {"file": f"{ROOT}/{name}", "command": command.replace(joined, f"{ROOT}/{name}")}
+        for name in names
+    ]
+
+
 def main(build, jobs):
     commands = json.loads(pathlib.Path(build, "compile_commands.json").read_text())
     # The tests build some files again under sanitizers, which gives nothing new to check.
     ours = [
         for_clang(entry)
-        for entry in commands
+        for command in commands
+        for entry in separately(command)
         if entry["file"].startswith((f"{ROOT}/csrc/", f"{ROOT}/tests/"))
         and "-fsanitize" not in entry["command"]
     ]

@@ -47,10 +47,10 @@ class Build:
     def from_scratch(self, sources: Sources, scratch: Path) -> Path:
         """Writes only under ``scratch``. Returns the folder that holds the module and its stamp."""
         sources.write_to(scratch / "source")
-        self.update(scratch / "source", scratch / "build", scratch / "output")
+        self.update(scratch / "source", scratch / "build", scratch / "output", "-DINSTEP_UNITY=ON")
         return scratch / "output"
 
-    def update(self, source: Path, folder: Path, output: Path) -> None:
+    def update(self, source: Path, folder: Path, output: Path, *extra: str) -> None:
         """Compiles whatever is out of date in the build folder."""
         tools = self._tools
         options = {
@@ -60,7 +60,7 @@ class Build:
             "CMAKE_MAKE_PROGRAM": tools.ninja,
         }
         definitions = [f"-D{name}={value}" for name, value in options.items()]
-        self._run([tools.cmake, "-S", source, "-B", folder, "-G", "Ninja", *definitions])
+        self._run([tools.cmake, "-S", source, "-B", folder, "-G", "Ninja", *definitions, *extra])
         # Not through `cmake --build`, which would not pass on a request to stop.
         self._run([tools.ninja, "-C", folder, "-j", str(tools.jobs), "_C"])
 
