@@ -105,6 +105,8 @@ struct Verdict {
   std::string cause;
   std::string message;
   Ranks ranks;  // at fault
+  // Other wrappers in which ranks wait for the same reason. Only the rank that judged knows them.
+  std::vector<WrapperId> also_ends;
 
   void fields(auto& io) { io(is_loss, cause, message, ranks); }
 };

@@ -209,12 +209,16 @@ std::optional<Verdict> judge_crossed_wrappers(const Evidence& evidence) {
   const std::string sides = two_sides(
       evidence, ranks, waiting_in(my_standing(evidence)),
       [&](const Witness& witness) { return waiting_in(crossing(evidence, witness).value()); });
+  std::vector<WrapperId> theirs;
+  for (const int64_t rank : ranks) {
+    theirs.push_back(crossing(evidence, evidence.witnesses[rank]).value().wrapper);
+  }
   return Verdict{false, "crossed",
                  cat("ranks are waiting for each other in different wrappers.\n", sides,
                      show_stacks(evidence, ranks),
                      "Wrappers are numbered in the order they were made. Run their forwards and\n"
                      "backwards in the same order on every rank."),
-                 ranks};
+                 ranks, theirs};
 }
 
 std::optional<Verdict> judge_foreign_collective(const Evidence& evidence) {

@@ -52,6 +52,13 @@ void Vigil::still_waiting(Seconds since) {
   judge(evidence, time - since);
 }
 
+void Vigil::check_presence(Seconds since) {
+  check_interrupt();
+  const Evidence evidence = look(since, since);
+  raise_if_announced();
+  if (const auto verdict = judge_absence(evidence)) raise(*verdict);
+}
+
 void Vigil::judge(const Evidence& evidence, Seconds waited) {
   if (const auto verdict = judge_absence(evidence)) raise(*verdict);
   if (const auto verdict = judge_crossed_wrappers(evidence)) raise(*verdict);
@@ -99,9 +106,7 @@ void Vigil::failed(const std::string& what) {
   while (now() - since < kInquest) {
     watcher_->ask(wrapper());
     std::this_thread::sleep_for(std::chrono::duration<double>(kTick));
-    const Evidence evidence = look(since, since);
-    raise_if_announced();
-    if (const auto verdict = judge_absence(evidence)) raise(*verdict);
+    check_presence(since);
   }
   constexpr size_t kMostText = 2000;
   Verdict verdict = describe_delay(look(since, since), kInquest);
@@ -122,6 +127,8 @@ void Vigil::raise_if_announced() {
 }
 
 void Vigil::raise(const Verdict& verdict) {
+  // Or those who wait there would only hear that this rank has left.
+  for (const WrapperId other : verdict.also_ends) watcher_->announce(other, verdict);
   watcher_->announce(wrapper(), verdict);
   const Fields fields{{"ranks", verdict.ranks},
                       {"step", static_cast<int64_t>(station().steps + 1)}};

@@ -27,6 +27,9 @@ class Vigil final : public Waiter {
   void still_waiting(Seconds since) override;
   void failed(const std::string& what) override;
 
+  // For a wait that will end by itself: throws only if a rank is gone, or another has given up.
+  void check_presence(Seconds since);
+
   // While set, this rank is holding back an exception from its user: a certain deadlock ends the
   // wait at once, and the patience is the deadline.
   void set_hurried(bool hurried) { hurried_ = hurried; }

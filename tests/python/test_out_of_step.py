@@ -120,6 +120,15 @@ def test_two_wrappers_in_opposite_order(rank):
 
 
 @on_ranks(2)
+def test_the_rank_that_first_sees_crossed_wrappers_tells_the_other_before_leaving(rank):
+    os.environ["INSTEP_PATIENCE"] = "0.1" if rank == 0 else "60"  # so that rank 0 asks sooner
+    wrappers = [wrap(mlp()), wrap(mlp())]
+    time.sleep(0.3 * rank)
+    with pytest.raises(instep.DesyncError, match="in different wrappers"):
+        ordinary(wrappers[rank], rank)
+
+
+@on_ranks(2)
 def test_two_wrappers_that_one_backward_reaches_in_opposite_order(rank, size):
     wrappers = [wrap(mlp()), wrap(mlp())]
     expected = [mean_gradients(ddp.module, ordinary, range(size)) for ddp in wrappers]
