@@ -48,20 +48,24 @@ add_library(instep_core STATIC
   csrc/transport/wiring.cpp
   csrc/verify/verify.cpp
   csrc/reducer/autograd.cpp
+  csrc/reducer/backlog.cpp
   csrc/reducer/broadcast.cpp
   csrc/reducer/channel.cpp
+  csrc/reducer/context.cpp
   csrc/reducer/device_checksum.cpp
   csrc/reducer/flat_buckets.cpp
   csrc/reducer/health.cpp
   csrc/reducer/hook_destination.cpp
   csrc/reducer/mean_destination.cpp
   csrc/reducer/means.cpp
+  csrc/reducer/optimizer_line.cpp
   csrc/reducer/planner.cpp
   csrc/reducer/reducer.cpp
   csrc/reducer/reducer_backward.cpp
   csrc/reducer/reducer_collectives.cpp
   csrc/reducer/replica.cpp
   csrc/reducer/second_order.cpp
+  csrc/reducer/shard.cpp
   csrc/reducer/sparse.cpp
   csrc/reducer/step.cpp
   csrc/reducer/synced_calls.cpp

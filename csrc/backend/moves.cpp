@@ -3,8 +3,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
-#include <numeric>
-
 #include "transport/transport.h"
 
 namespace instep {
@@ -68,11 +66,6 @@ std::vector<size_t> lanes_of(TensorList tensors, int size) {
   return lanes;
 }
 
-Run own_lane(const Span& span, const std::vector<size_t>& lanes, int rank) {
-  return Run::around(span, std::reduce(lanes.begin(), lanes.begin() + rank),
-                     std::reduce(lanes.begin(), lanes.end()));
-}
-
 }  // namespace
 
 const char* obstacle_to(Operation operation, at::ScalarType dtype) {
@@ -109,14 +102,14 @@ void all_gather(Line& line, TensorList outputs, const at::Tensor& input) {
   const std::vector<size_t> lanes = lanes_of(outputs, line.size());
   Run target = loan.run_of(outputs, Loan::kWrite);
   line.exchange(
-      {own_lane(loan.span_of(input, Loan::kRead), lanes, line.rank()), std::move(target), lanes});
+      {only_lane(loan.span_of(input, Loan::kRead), lanes, line.rank()), std::move(target), lanes});
   loan.settle();
 }
 
 void reduce_scatter(Line& line, const at::Tensor& output, TensorList inputs, Operation operation) {
   Loan loan;
   const std::vector<size_t> lanes = lanes_of(inputs, line.size());
-  Run target = own_lane(loan.span_of(output, Loan::kWrite), lanes, line.rank());
+  Run target = only_lane(loan.span_of(output, Loan::kWrite), lanes, line.rank());
   line.exchange({loan.run_of(inputs, Loan::kRead), std::move(target), lanes,
                  reduction_for(operation, output.scalar_type(), line.size()),
                  /*is_for_owners_only=*/true});

@@ -102,5 +102,6 @@ PYBIND11_MODULE(_C, module) {
   instep::bind_functions(module);
   instep::bind_connection(module);
   instep::bind_reducer(module);
+  instep::bind_sharded(module);
   instep::bind_walks(module);
 }

@@ -70,6 +70,7 @@ void bind_errors_and_logger(py::module_& module);
 void bind_functions(py::module_& module);
 void bind_connection(py::module_& module);
 void bind_reducer(py::module_& module);
+void bind_sharded(py::module_& module);
 void bind_walks(py::module_& module);
 
 // The tensors that require grad in `object`, to a bounded depth, whatever holds them.

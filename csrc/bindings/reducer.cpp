@@ -2,6 +2,7 @@
 
 #include "bindings/grad_bucket.h"
 #include "bindings/python.h"
+#include "reducer/optimizer_line.h"
 
 namespace instep {
 namespace {
@@ -63,6 +64,17 @@ void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
   reducer.set_buffers(std::move(buffers));
 }
 
+using ShardingTuples = std::vector<std::optional<std::pair<std::shared_ptr<Shard>, at::Tensor>>>;
+
+void set_shardings(Reducer& reducer, const ShardingTuples& tuples) {
+  std::vector<Sharding> shardings;
+  shardings.reserve(tuples.size());
+  for (const auto& pair : tuples) {
+    shardings.push_back(pair ? Sharding{pair->first, pair->second} : Sharding{});
+  }
+  reducer.set_shardings(std::move(shardings));
+}
+
 // As a tuple, which is quicker to cross into Python with than a bound class.
 using RangeTuple = std::pair<uint64_t, uint64_t>;
 
@@ -101,15 +113,29 @@ Fields stats(const Reducer& reducer) {
           {"unused_parameters", reducer.unused_names()}};
 }
 
+std::shared_ptr<Shard> make_shard(const std::vector<std::tuple<int, int64_t, int64_t>>& tuples,
+                                  int64_t start, at::Tensor part) {
+  std::vector<Piece> pieces;
+  pieces.reserve(tuples.size());
+  for (const auto& [owner, first, length] : tuples) pieces.push_back({owner, first, length});
+  return std::make_shared<Shard>(std::move(pieces), start, std::move(part));
+}
+
+std::vector<py::bytes> compare_messages(OptimizerLine& line, const std::string& message) {
+  std::optional<py::gil_scoped_release> release(std::in_place);
+  const std::vector<std::string> all = line.compare(message);
+  release.reset();
+  return {all.begin(), all.end()};
+}
+
 }  // namespace
 
 // The reducer's lock is always taken without the GIL, because its holder may call into Python.
 void bind_reducer(py::module_& module) {
   py::class_<Reducer, std::shared_ptr<Reducer>>(module, "Reducer")
-      .def(py::init([](std::vector<size_t> limits, bool as_views, py::handle wrapper,
-                       const LoggerHandle& logger) {
-        return make_guarded<Reducer>(ReducerOptions{std::move(limits), as_views},
-                                     std::make_shared<PythonWrapper>(wrapper), Log(logger));
+      .def(py::init([](bool as_views, py::handle wrapper, const LoggerHandle& logger) {
+        return make_guarded<Reducer>(as_views, std::make_shared<PythonWrapper>(wrapper),
+                                     Log(logger));
       }))
       .def("set_params", set_params, WithoutGil())
       .def("set_buffers", set_buffers, WithoutGil())
@@ -121,6 +147,9 @@ void bind_reducer(py::module_& module) {
              reducer.set_comm_hook(std::move(hook));
            })
       .def("set_bucket_limits", &Reducer::set_bucket_limits, WithoutGil())
+      .def("set_shardings", set_shardings, WithoutGil())
+      .def("model_digest", &Reducer::model_digest, WithoutGil())
+      .def("reduce_now", &Reducer::reduce_now, WithoutGil())
       .def("set_wire_dtype", &Reducer::set_wire_dtype, WithoutGil())
       .def("set_drift_check", &Reducer::set_drift_check, WithoutGil())
       .def("turn_checks_off", &Reducer::turn_checks_off, WithoutGil())
@@ -138,6 +167,30 @@ void bind_reducer(py::module_& module) {
       .def("stats", stats, WithoutGil())
       .def("has_learnt_plan", &Reducer::has_learnt_plan, WithoutGil())
       .def("is_stepping", &Reducer::is_stepping, WithoutGil());
+}
+
+void bind_sharded(py::module_& module) {
+  module.def("tabulate", [](const std::vector<std::string>& by_rank, const std::string& indent) {
+    return tabulate(factions_of(by_rank), indent);
+  });
+
+  py::class_<Shard, std::shared_ptr<Shard>>(module, "Shard")
+      .def(py::init(&make_shard))
+      .def_property_readonly("part", &Shard::part)
+      .def_property(
+          "rest", [](const Shard& shard) { return shard.rest; },
+          [](Shard& shard, const std::optional<at::Tensor>& rest) {
+            shard.rest = rest.value_or(at::Tensor());
+          });
+
+  py::class_<OptimizerLine, std::shared_ptr<OptimizerLine>>(module, "OptimizerLine")
+      .def(py::init([](const std::shared_ptr<Channel>& channel) {
+        return make_guarded<OptimizerLine>(channel);
+      }))
+      .def("begin", &OptimizerLine::begin)
+      .def("end", &OptimizerLine::end)
+      .def("compare", compare_messages)
+      .def("broadcast", &OptimizerLine::broadcast, WithoutGil());
 }
 
 }  // namespace instep

@@ -13,6 +13,7 @@ Plan make_plan(std::vector<Item> items, std::span<const Turn> turns,
 
   Plan plan;
   plan.buckets = assign_by_size({items.begin(), late}, limits);
+  plan.timely = plan.buckets.size();
   for (Bucket& bucket : assign_by_size({late, items.end()}, limits.last(1))) {
     plan.buckets.push_back(std::move(bucket));
   }

@@ -20,6 +20,7 @@ struct Plan {
 
   std::vector<Bucket> buckets;    // in the order they start
   std::vector<size_t> bucket_of;  // by parameter; kNoBucket for a frozen one
+  size_t timely = 0;              // how many buckets come before those of late parameters
 
   bool operator==(const Plan&) const = default;
 };

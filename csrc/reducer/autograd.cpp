@@ -258,6 +258,12 @@ bool task::accumulates_everywhere() {
   return selection != nullptr && selection->empty();
 }
 
+bool task::is_distributed() {
+  // That engine walks the graph itself, and keeps no list of it.
+  const auto* nodes = ag::get_current_graph_task_nodes_in_graph();
+  return nodes != nullptr && nodes->empty() && !accumulates_everywhere();
+}
+
 bool task::passes_through(std::span<const NodeRange> ranges) {
   const auto* nodes = ag::get_current_graph_task_nodes_in_graph();
   if (nodes == nullptr || ranges.empty()) return false;
@@ -295,7 +301,9 @@ void set_translator(Translator translator) {
 }
 
 void throw_through_engine(const std::exception_ptr& error) {
-  if (const Translator translate = installed_translator) translate(error);
+  if (const Translator translate = installed_translator; translate && !task::is_distributed()) {
+    translate(error);
+  }
   std::rethrow_exception(error);
 }
 

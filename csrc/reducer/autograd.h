@@ -71,6 +71,8 @@ inline constexpr int kNone = -1;
 int id();
 // Whether it accumulates into every leaf it reaches: a backward() without `inputs=`.
 bool accumulates_everywhere();
+// Whether it is one of torch.distributed.autograd's.
+bool is_distributed();
 bool passes_through(std::span<const NodeRange> ranges);
 // Whether its graph holds a reentrant checkpoint, and so may reach a parameter more than once.
 bool may_reenter();
@@ -83,7 +85,8 @@ void then(std::function<void()> callback);
 void call_at_end(std::shared_ptr<BackwardListener> listener);
 
 // The engine turns any C++ exception from the end of a backward into a plain RuntimeError. The
-// bindings install a function that rethrows it in a form that passes through with its type.
+// bindings install a function that rethrows it in a form that passes through with its type. The
+// distributed engine keeps only the text of any exception.
 using Translator = void (*)(const std::exception_ptr&);
 void set_translator(Translator translator);
 [[noreturn]] void throw_through_engine(const std::exception_ptr& error);

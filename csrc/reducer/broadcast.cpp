@@ -18,16 +18,13 @@ at::Tensor writable_alias(const at::Tensor& tensor) {
   return alias;
 }
 
-}  // namespace
+using Detours = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-void broadcast(Channel& channel, const Tensors& tensors, int root) {
-  if (channel.size() == 1) return;
-  const at::NoGradGuard no_grad;
+void start_from(int root, const Tensors& tensors, Channel& channel, Detours& detours) {
   std::vector<Parcel> parcels;
   const auto start = [&] {
     if (!parcels.empty()) channel.transport().start_broadcast(std::exchange(parcels, {}), root);
   };
-  std::vector<std::pair<at::Tensor, at::Tensor>> detours;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.is_meta()) continue;
     if (tensor.layout() != at::kStrided) {
@@ -44,6 +41,23 @@ void broadcast(Channel& channel, const Tensors& tensors, int root) {
     parcels.push_back({std::move(travelling)});
   }
   start();
+}
+
+}  // namespace
+
+void broadcast(Channel& channel, const Tensors& tensors, int root) {
+  std::vector<Tensors> by_root(root + 1);
+  by_root[root] = tensors;
+  broadcast_from_each(channel, by_root);
+}
+
+void broadcast_from_each(Channel& channel, const std::vector<Tensors>& by_root) {
+  if (channel.size() == 1) return;
+  const at::NoGradGuard no_grad;
+  Detours detours;
+  for (int root = 0; root < std::ssize(by_root); ++root) {
+    start_from(root, by_root[root], channel, detours);
+  }
   channel.transport().finish(channel.vigil());
   for (const auto& [alias, temporary] : detours) alias.copy_(temporary);
 }

@@ -35,7 +35,8 @@ class Channel final : public Mailbox {
   const Log& log() const { return log_; }
 
   void post_header(const Header& header) { post(encode(header)); }
-  Headers collect_headers() { return records_in<Header>(collect(*vigil_)); }
+  Headers collect_headers(Waiter& waiter) { return records_in<Header>(collect(waiter)); }
+  Headers collect_headers() { return collect_headers(*vigil_); }
   template <typename T>
   std::vector<T> gather(const T& mine) {
     return instep::gather(*this, mine, *vigil_);

@@ -17,6 +17,10 @@ enum GradientState : uint8_t {
 };
 using States = std::vector<uint8_t>;  // by parameter
 
+inline bool has_any(uint8_t state) {
+  return (state & (kDense | kSparse)) != 0;
+}
+
 // Not thread safe.
 class Destination {
  public:
@@ -26,7 +30,13 @@ class Destination {
   // block. Otherwise a bucket may go in part or not at all, through the channel's transport.
   virtual bool takes_whole_buckets() const = 0;
 
+  // Whether gradients are given up as they go, so that backward should keep pace with them.
+  virtual bool frees_gradients() const { return false; }
+
   virtual void replan(const Plan& plan) = 0;
+  // Around every step, however it ends. `states` is empty if the ranks never compared theirs.
+  virtual void open(Replica&) {}
+  virtual void close(Replica&, const States& /*states*/) {}
   // A dense gradient has arrived, and its bucket has not started.
   virtual void receive(Replica& replica, const Plan& plan, size_t param) = 0;
   virtual void start(Replica& replica, const Plan& plan, size_t bucket,
@@ -37,6 +47,9 @@ class Destination {
 
 // The weighted mean. With `as_views`, gradients become views of one buffer per bucket.
 std::unique_ptr<Destination> make_mean_destination(bool as_views);
+
+// The same, but a parameter that has a Shard keeps only this rank's piece of it.
+std::unique_ptr<Destination> make_owners_destination();
 
 // What a communication hook is given: the parts of torch's GradBucket.
 struct HookBucket {

@@ -34,7 +34,7 @@ struct Suspect {
 };
 
 struct Header {
-  enum Flag : uint8_t {
+  enum Flag : uint16_t {
     kWeighted = 1,       // `weight` was set by the user
     kFailed = 2,         // kEnd: backward raised
     kAllRead = 4,        // kEnd: all started buckets have been read, so `suspect` is final
@@ -43,11 +43,13 @@ struct Header {
     kUnchecked = 32,     // kEnd: `checksum` means nothing
     kHolds = 64,         // kBegin: buckets for a shared group must wait for the end
     kInterleaved = 128,  // kEnd: the user issued a collective during this backward
+    kWhole = 256,        // kBegin: this rank needs whole gradients, even of sharded parameters
+    kInContext = 512,    // kBegin: the backward is torch.distributed.autograd's
   };
 
   Purpose purpose = Purpose::kFollow;
-  uint8_t flags = 0;
-  uint16_t unused = 0;
+  uint8_t unused = 0;
+  uint16_t flags = 0;
   uint32_t started = 0;   // kEnd: buckets started
   uint64_t model = 0;     // digest of parameters and settings
   uint64_t buffers = 0;   // digest of the buffers, where they are to be copied

@@ -49,19 +49,17 @@ class ThroughHook final : public Destination {
       const std::vector<size_t>& members = plan.buckets[bucket].members;
       if (const Param& first = replica.params()[members.front()]; first.expects_sparse) {
         const uint8_t state = states[members.front()];
-        if (is_wanted(state)) first.grad() = (state & kDense) != 0 ? result.to_dense() : result;
+        if (has_any(state)) first.grad() = (state & kDense) != 0 ? result.to_dense() : result;
         continue;
       }
       copy_result(result, flat_.buffer(bucket), bucket);
       for (const size_t index : members) {
-        if (is_wanted(states[index])) flat_.store(replica, index);
+        if (has_any(states[index])) flat_.store(replica, index);
       }
     }
   }
 
  private:
-  static bool is_wanted(uint8_t state) { return (state & (kDense | kSparse)) != 0; }
-
   at::Tensor take(Waiter& waiter) {
     const Seconds since = now();
     while (true) {

@@ -44,7 +44,32 @@ class InViews final : public InPlace {
   FlatBuckets flat_{/*as_gradients=*/true};
 };
 
+class AtOwners final : public InPlace {
+ public:
+  bool frees_gradients() const override { return true; }
+
+  void open(Replica& replica) override {
+    for (const Param& param : replica.params()) {
+      const auto& [shard, stand_in] = param.sharding;
+      if (shard && !param.diverted) shard->open(param.grad(), stand_in);
+    }
+  }
+
+  void close(Replica& replica, const States& states) override {
+    for (size_t i = 0; i < replica.params().size(); ++i) {
+      const Param& param = replica.params()[i];
+      const auto& [shard, stand_in] = param.sharding;
+      if (shard && !param.diverted)
+        shard->close(param.grad(), stand_in, !states.empty() && has_any(states[i]));
+    }
+  }
+};
+
 }  // namespace
+
+std::unique_ptr<Destination> make_owners_destination() {
+  return std::make_unique<AtOwners>();
+}
 
 std::unique_ptr<Destination> make_mean_destination(bool as_views) {
   if (as_views) return std::make_unique<InViews>();

@@ -1,5 +1,9 @@
 #include "reducer/means.h"
 
+#include <algorithm>
+
+#include "transport/packing.h"
+
 namespace instep {
 
 void fill_from(const at::Tensor& dense, const at::Tensor& gradient) {
@@ -23,18 +27,28 @@ void Means::add(at::Tensor& gradient, const Param& param, size_t index) {
   const at::ScalarType wire = c10::isComplexType(dtype) ? dtype : wire_dtype_.value_or(dtype);
   if (gradient.is_cpu()) dtype = wire;  // an accelerator casts as it packs
 
+  const bool has_owners = sends_to_owners_ && param.sharding.shard;
   at::Tensor travelling = gradient;
   if (gradient.scalar_type() != dtype || !param.is_laid_out(gradient)) {
     travelling = param.new_gradient(dtype).copy_(gradient);
-    detours_.push_back({gradient, travelling});
+    if (!has_owners) detours_.push_back({gradient, travelling});
   }
   if (!parcels_.empty() && (parcels_.back().tensor.scalar_type() != dtype ||
-                            parcels_.back().tensor.device() != travelling.device())) {
+                            parcels_.back().tensor.device() != travelling.device() ||
+                            (parcels_.back().owner != kEverybody) != has_owners)) {
     start();
   }
   wire_ = wire;
   bytes_ += travelling.numel() * c10::elementSize(wire);
-  parcels_.push_back({std::move(travelling), step_ ? Suspect{*step_, index}.tag() : -1});
+  const int64_t tag = step_ ? Suspect{*step_, index}.tag() : -1;
+  if (!has_owners) return parcels_.push_back({std::move(travelling), tag});
+
+  gradient.reset();
+  const at::Tensor flat = flat_view(travelling, dtype);
+  for (const auto& [owner, start, length] : param.sharding.shard->pieces()) {
+    parcels_.push_back({flat.narrow(0, start, length), tag, owner});
+  }
+  deliveries_.push_back({param.sharding.shard, flat});
 }
 
 void Means::start() {
@@ -42,11 +56,13 @@ void Means::start() {
   std::vector<Parcel> parcels = std::exchange(parcels_, {});
   // A lone rank still uses its accelerator's backend, so that one card tries out the whole path.
   if (channel_.size() == 1 && parcels.front().tensor.is_cpu()) return;
+  if (parcels.front().owner != kEverybody) std::ranges::stable_sort(parcels, {}, &Parcel::owner);
   channel_.transport().start_mean(std::move(parcels), shares_, wire_);
 }
 
-void Means::finish() {
-  channel_.transport().finish(channel_.vigil());
+void Means::finish(Waiter& waiter) {
+  channel_.transport().finish(waiter);
+  for (const auto& [shard, flat] : std::exchange(deliveries_, {})) shard->receive(flat);
   for (const Detour& detour : std::exchange(detours_, {})) detour.gradient.copy_(detour.temporary);
 }
 

@@ -19,17 +19,25 @@ class Means {
   uint64_t bytes() const { return bytes_; }
 
   // Adds a gradient of `param` to the next exchange. If it is undefined or sparse, it is first
-  // replaced by a dense one.
+  // replaced by a dense one. After `send_to_owners`, that of a sharded parameter is taken away, and
+  // `finish` gives the Shard its piece.
   void add(at::Tensor& gradient, const Param& param, size_t index);
+  void send_to_owners() { sends_to_owners_ = true; }
+  bool sends_to_owners() const { return sends_to_owners_; }
   // Starts an exchange of what was added.
   void start();
   // Completes all of the transport's exchanges.
-  void finish();
+  void finish(Waiter& waiter);
+  void finish() { finish(channel_.vigil()); }
 
  private:
   struct Detour {
     at::Tensor gradient;
     at::Tensor temporary;
+  };
+  struct Delivery {
+    std::shared_ptr<Shard> shard;
+    at::Tensor flat;
   };
 
   Channel& channel_;
@@ -40,6 +48,8 @@ class Means {
   at::ScalarType wire_ = at::kFloat;  // of the parcels
   std::vector<Parcel> parcels_;
   std::vector<Detour> detours_;
+  std::vector<Delivery> deliveries_;
+  bool sends_to_owners_ = false;
   uint64_t bytes_ = 0;
 };
 

@@ -10,15 +10,13 @@ std::atomic<uint64_t> next_serial = 0;
 
 }  // namespace
 
-Reducer::Reducer(const ReducerOptions& options, std::shared_ptr<Wrapper> wrapper, Log log)
+Reducer::Reducer(bool gradients_as_views, std::shared_ptr<Wrapper> wrapper, Log log)
     : serial_(next_serial++),
-      gradients_as_views_(options.gradients_as_views),
+      gradients_as_views_(gradients_as_views),
       wrapper_(std::move(wrapper)),
       log_(std::move(log)),
       planner_(log_),
-      destination_(make_mean_destination(gradients_as_views_)) {
-  set_bucket_limits(options.bucket_limits);
-}
+      destination_(make_mean_destination(gradients_as_views_)) {}
 
 void Reducer::set_bucket_limits(const std::vector<size_t>& limits) {
   const Lock lock(mutex_);
@@ -49,6 +47,21 @@ void Reducer::set_comm_hook(std::shared_ptr<CommHook> hook) {
   if (step_) log_.raise("argument", "a communication hook cannot be registered during backward.");
   destination_ = make_hook_destination(std::move(hook), gradients_as_views_);
   destination_->replan(planner_.plan());
+}
+
+void Reducer::set_shardings(std::vector<Sharding> shardings) {
+  const Lock lock(mutex_);
+  if (step_) log_.raise("argument", "gradients cannot be sharded anew during backward.");
+  for (size_t i = 0; i < shardings.size(); ++i) {
+    replica_.params().at(i).sharding = std::move(shardings[i]);
+  }
+  destination_ = make_owners_destination();
+}
+
+uint64_t Reducer::model_digest() {
+  const Lock lock(mutex_);
+  refresh();
+  return replica_.model_digest();
 }
 
 void Reducer::set_wire_dtype(std::optional<at::ScalarType> dtype) {
@@ -115,8 +128,8 @@ void Reducer::refresh() {
 }
 
 Workshop Reducer::workshop() {
-  return {replica_,    planner_,      *destination_, drift_,
-          non_finite_, interleaving_, record_,       wire_dtype_};
+  return {replica_,      planner_, *destination_, drift_,     non_finite_,
+          interleaving_, backlog_, record_,       wire_dtype_};
 }
 
 Header Reducer::header_for(Purpose purpose) const {

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "reducer/context.h"
 #include "reducer/step.h"
 #include "reducer/synced_calls.h"
 
@@ -19,11 +20,6 @@ class Wrapper {
   virtual void after_step() = 0;
 };
 
-struct ReducerOptions {
-  std::vector<size_t> bucket_limits;  // see assign_by_size
-  bool gradients_as_views = false;
-};
-
 // What a rank that follows found the others doing.
 struct Followed {
   Purpose purpose;
@@ -37,7 +33,8 @@ struct Followed {
 // interrupt or any other failure that leaves ranks out of step, those members throw at once.
 class Reducer final : public BackwardListener, public std::enable_shared_from_this<Reducer> {
  public:
-  Reducer(const ReducerOptions& options, std::shared_ptr<Wrapper> wrapper, Log log);
+  // Call `set_bucket_limits` before anything else.
+  Reducer(bool gradients_as_views, std::shared_ptr<Wrapper> wrapper, Log log);
 
   // Returns false, and does nothing, while a step is running.
   bool set_params(std::vector<ParamSpec> params);
@@ -45,8 +42,13 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   // An option that must be the same on all ranks.
   void set_setting(const std::string& name, const std::string& value);
 
+  // See assign_by_size.
   void set_bucket_limits(const std::vector<size_t>& limits);
   void set_comm_hook(std::shared_ptr<CommHook> hook);
+  // One for each parameter. From then on gradients go to their owners. Not during a step.
+  void set_shardings(std::vector<Sharding> shardings);
+  // Changes when a parameter is added, frozen, cast or moved, or a setting changes.
+  uint64_t model_digest();
   void set_wire_dtype(std::optional<at::ScalarType> dtype);
   void set_drift_check(bool enabled);
   // For measuring what they cost. All ranks or none.
@@ -71,8 +73,11 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void share_buffers();
   // Collective. Throws MismatchError unless all ranks' parameters hold the same bits.
   void audit();
+  // Collective. A step with the gradients as they are, and no backward.
+  void reduce_now();
   // Collective. Tell ranks that follow what comes next; the code is the caller's to define.
-  void announce(uint64_t code);
+  // `announce` returns whether any follows.
+  bool announce(uint64_t code);
   void rest();
   // Collective. Takes part in the others' next exchange with no gradients of its own. In a step
   // this rank has `weight`, and receives the mean.
@@ -98,7 +103,8 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void set_place(Place place);
   void refresh();
   void refuse_if_broken() const;
-  void begin_step();
+  void begin_step(const std::optional<Context>& context);
+  void open_step(bool creates_graph);
   void finish_step();
   void forget_step();
   void average_derivatives(const std::vector<size_t>& params, Tensors& derivatives, uint64_t step);
@@ -120,15 +126,20 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   std::optional<at::ScalarType> wire_dtype_;
   bool step_callbacks_ = false;
   SyncedCalls calls_;
+  // That the last call was made in, if it had syncing on. A distributed backward in it
+  // synchronises, even if the outputs left by RPC or the graph was made on other threads.
+  std::optional<Context> synced_context_;
   DriftCheck drift_;
   RateLimit non_finite_;
   Interleaving interleaving_;
+  Backlog backlog_;
   Stats stats_;
 
   // Of the step to come, or in progress.
   std::optional<double> weight_;
   std::optional<Seconds> call_started_;
   StepRecord record_;
+  std::optional<Diversion> diversion_;
   std::optional<Step> step_;
   bool creates_graph_ = false;
 

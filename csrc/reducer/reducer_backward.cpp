@@ -42,6 +42,7 @@ NodeRange Reducer::begin_call(bool syncs) {
 
 void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs) {
   const Lock lock(mutex_);
+  synced_context_ = syncs ? Context::of_thread() : std::nullopt;
   if (syncs) {
     calls_.add(started.ending_now());
     calls_.mark(outputs, weak_from_this());
@@ -65,7 +66,9 @@ void Reducer::on_output() {
   const Lock lock(mutex_);
   calls_.reached_output();
   if (task::accumulates_everywhere()) {
-    if (!step_) begin_step();
+    if (!step_) begin_step(std::nullopt);
+  } else if (task::is_distributed()) {
+    if (!step_ && synced_context_) begin_step(synced_context_);
   } else if (at::GradMode::is_enabled()) {
     // autograd.grad(create_graph=True) extends this call's graph, as in a gradient penalty.
     task::then([weak = weak_from_this(), started = NodeRange::starting_now()] {
@@ -79,15 +82,31 @@ void Reducer::on_output() {
 
 void Reducer::before_gradient(size_t param) {
   const Lock lock(mutex_);
-  if (!step_ && calls_.current_task_syncs()) begin_step();
+  const std::optional<Context> context = Context::of_gradient();
+  if (!step_ && (calls_.current_task_syncs() || (context && context == synced_context_))) {
+    begin_step(context);
+  }
+  if (step_ && context != (diversion_ ? std::optional(diversion_->context()) : std::nullopt)) {
+    log_.raise("context",
+               "backwards of two distributed autograd contexts overlap in one wrapper. Finish each "
+               "context's forward and backward before starting the next.");
+  }
   if (step_) step_->before_gradient(param);
 }
 
 void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool contested) {
   const Lock lock(mutex_);
   Param& owner = replica_.params()[param];
+  if (const std::optional<Context> context = Context::of_gradient()) {
+    context->update(owner.tensor, [&](at::Tensor& gradient) {
+      unshare(gradient, incoming);
+      if (owner.diverted) owner.grad() = gradient;
+    });
+    if (!owner.diverted) return;
+  } else {
+    unshare(owner.grad(), incoming);
+  }
   owner.is_fresh = true;
-  unshare(owner.grad(), incoming);
   if (!step_) return;
   try {
     // Two wrappers must not average one tensor at the same time; at the end they take turns.
@@ -99,16 +118,22 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool cont
   }
 }
 
-void Reducer::begin_step() {
+void Reducer::begin_step(const std::optional<Context>& context) {
   try {
     if (replica_.may_thaw()) refresh();
     if (planner_.plan().buckets.empty()) return;
     refuse_if_broken();
     if (step_callbacks_) wrapper_->before_step();
+    if (context) diversion_.emplace(replica_, *context, gradients_as_views_);
   } catch (...) {
     throw_through_engine(std::current_exception());
   }
-  creates_graph_ = at::GradMode::is_enabled();
+  open_step(at::GradMode::is_enabled());
+  call_at_end(shared_from_this());
+}
+
+void Reducer::open_step(bool creates_graph) {
+  creates_graph_ = creates_graph;
   // A second-order backward has an exchange of its own to make first.
   const bool holds = creates_graph_ || second_order_token_.use_count() > 1;
 
@@ -117,6 +142,8 @@ void Reducer::begin_step() {
   if (interleaving_.begin_step() || (destination_->takes_whole_buckets() && task::may_reenter())) {
     opening.flags |= Header::kHolds;
   }
+  if (creates_graph_) opening.flags |= Header::kWhole;
+  if (diversion_) opening.flags |= Header::kWhole | Header::kInContext;
   if (const auto weight = std::exchange(weight_, std::nullopt)) {
     opening.weight = *weight;
     opening.flags |= Header::kWeighted;
@@ -124,12 +151,12 @@ void Reducer::begin_step() {
   calls_.forget_expectations();
   set_place(Place::kBackward);
   step_.emplace(workshop(), opening, holds ? nullptr : channel_.get());
-  call_at_end(shared_from_this());
 }
 
 void Reducer::on_backward_end() {
   const Lock lock(mutex_);
   if (!step_) return;
+  if (diversion_) diversion_->take_the_rest();
   const Tensors own = creates_graph_ ? detach_gradients(replica_) : Tensors();
   communicate([&](Channel& channel) {
     step_->finish(channel);
@@ -152,6 +179,8 @@ void Reducer::on_backward_end() {
 
 void Reducer::finish_step() {
   step_.reset();
+  if (diversion_) diversion_->give_back();
+  diversion_.reset();
   if (planner_.learn(*channel_, replica_, destination_->takes_whole_buckets())) {
     destination_->replan(planner_.plan());
   }
@@ -167,6 +196,7 @@ void Reducer::finish_step() {
 
 void Reducer::forget_step() {
   step_.reset();
+  diversion_.reset();
   record_ = {};
 }
 

@@ -47,12 +47,27 @@ void Reducer::audit() {
   });
 }
 
-void Reducer::announce(uint64_t code) {
+void Reducer::reduce_now() {
+  const Lock lock(mutex_);
+  if (step_) log_.raise("argument", "reduce() cannot be called in the middle of a backward.");
+  refresh();
+  refuse_if_broken();
+  if (step_callbacks_) wrapper_->before_step();
+  open_step(/*creates_graph=*/false);
+  on_backward_end();
+}
+
+bool Reducer::announce(uint64_t code) {
   const Lock lock(mutex_);
   Header header = header_for(Purpose::kAnnounce);
   header.detail = code;
-  communicate([&](Channel& channel) { channel.meet(header, replica_); });
+  bool is_followed = false;
+  communicate([&](Channel& channel) {
+    const Headers headers = channel.meet(header, replica_);
+    is_followed = std::ranges::find(headers, Purpose::kFollow, &Header::purpose) != headers.end();
+  });
   interleaving_.begin_call();  // Join's own notice is no sign of what backward will do
+  return is_followed;
 }
 
 void Reducer::rest() {
@@ -80,6 +95,11 @@ Followed Reducer::follow(double weight, bool has_joined) {
       weight_.reset();
       calls_.forget_expectations();
       interleaving_.begin_step();
+      if (const auto context = Context::of_thread();
+          context && headers[leader].has(Header::kInContext)) {
+        diversion_.emplace(replica_, *context, gradients_as_views_);
+        diversion_->take_the_rest();
+      }
       step_.emplace(workshop(), channel, headers);
       step_->finish(channel);
       finish_step();

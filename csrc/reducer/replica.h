@@ -2,6 +2,7 @@
 
 #include "plan/assign.h"
 #include "reducer/autograd.h"
+#include "reducer/shard.h"
 #include "verify/verify.h"
 
 namespace instep {
@@ -11,8 +12,14 @@ struct ParamSpec : NamedTensor {
   bool is_delayed = false;      // it must not be averaged before backward ends
 };
 
+// Empty unless the gradient goes to its owners alone.
+struct Sharding {
+  std::shared_ptr<Shard> shard;
+  at::Tensor stand_in;
+};
+
 struct Param : ParamSpec {
-  at::Tensor& grad() const { return tensor.mutable_grad(); }
+  at::Tensor& grad() const { return diverted ? *diverted : tensor.mutable_grad(); }
   at::ScalarType grad_dtype() const;
   // Uninitialised, in the one layout that all ranks use for this parameter's dense gradient.
   at::Tensor new_gradient(at::ScalarType dtype) const;
@@ -23,6 +30,8 @@ struct Param : ParamSpec {
   // The gradient may hold something that the other ranks have not had.
   bool is_fresh = false;
 
+  mutable std::optional<at::Tensor> diverted;  // see Diversion
+  Sharding sharding;
   std::unique_ptr<Tap> tap;
   uint64_t form = 0;  // changes when the tensor is frozen, cast, moved or reshaped
 };

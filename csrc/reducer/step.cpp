@@ -32,6 +32,8 @@ Step::Step(Workshop workshop, Header opening, Channel* channel)
       channel_(channel),
       holds_shared_(opening.has(Header::kHolds)) {
   shop_.planner.arrivals().begin_step(plan());
+  shop_.backlog.begin_step();
+  shop_.destination.open(shop_.replica);
   shop_.record.backward_start = now();
   if (channel_ == nullptr) return;
   channel_->post_header(opening_);
@@ -61,6 +63,7 @@ void Step::after_gradient(size_t param, bool may_leave) {
   if (bucket >= started_ && !gradient.requires_grad()) {
     shop_.destination.receive(shop_.replica, plan(), param);
   }
+  if (shop_.destination.frees_gradients()) shop_.backlog.add(gradient.nbytes());
   if (!may_leave || owner.is_delayed) return;
   shop_.planner.arrivals().arrived(plan(), param);
   pump();
@@ -70,6 +73,9 @@ void Step::run() {
   const uint64_t step = channel_->vigil().station().steps;
   means_.emplace(*channel_, shares_of(openings_), shop_.wire_dtype,
                  shop_.non_finite.is_open(step) ? std::optional(step) : std::nullopt);
+  if (shop_.destination.frees_gradients() && ranks_with(openings_, Header::kWhole).empty()) {
+    means_->send_to_owners();
+  }
   holds_shared_ = !ranks_with(openings_, Header::kHolds).empty();
   phase_ = Phase::kRunning;
 }
@@ -81,7 +87,8 @@ bool Step::is_shared(size_t bucket) const {
 }
 
 bool Step::next_is_full() {
-  return started_ < plan().buckets.size() && shop_.planner.arrivals().is_full(started_);
+  const size_t end = shop_.destination.frees_gradients() ? plan().timely : plan().buckets.size();
+  return started_ < end && shop_.planner.arrivals().is_full(started_);
 }
 
 bool Step::next_may_start() {
@@ -89,15 +96,31 @@ bool Step::next_may_start() {
   return opening_.weight != 0 && next_is_full() && !(holds_shared_ && is_shared(started_));
 }
 
-void Step::hear_openings() {
-  if (!next_may_start() || !(is_shared(started_) || channel_->poll())) return;
-  openings_ = channel_->collect_headers();
+void Step::hear_openings(Waiter& waiter) {
+  openings_ = channel_->collect_headers(waiter);
   phase_ = Phase::kDisputed;
   if (channel_->is_agreed(openings_)) run();
 }
 
+void Step::make_room() {
+  const Seconds start = now();
+  const at::NoGradGuard no_grad;
+  shop_.backlog.drain(channel_->vigil(), !is_shared(started_), [this](Waiter& waiter) {
+    if (phase_ == Phase::kOpening) return hear_openings(waiter);
+    shop_.interleaving.issue([&] {
+      means_->finish(waiter);
+      return 0;
+    });
+  });
+  shop_.record.communication += now() - start;
+}
+
 void Step::pump() {
-  if (phase_ == Phase::kOpening) hear_openings();
+  const bool has_headers = phase_ == Phase::kOpening || phase_ == Phase::kRunning;
+  if (has_headers && shop_.backlog.is_worth_a_wait() && next_may_start()) make_room();
+  if (phase_ == Phase::kOpening && next_may_start() && (is_shared(started_) || channel_->poll())) {
+    hear_openings(channel_->vigil());
+  }
   if (phase_ != Phase::kRunning || (!next_may_start() && channel_->transport().has_read_all()))
     return;
   const Seconds start = now();
@@ -176,11 +199,11 @@ void Step::drop_own_contribution() {
   const bool drops_all = means_->shares().nobody_counts();
   for (Param& param : shop_.replica.params()) {
     if (param.is_trainable && (param.is_fresh || drops_all)) param.grad().reset();
+    if (drops_all && param.sharding.shard) param.sharding.shard->clear();
   }
 }
 
-// Runs the End round, catches up with the furthest rank, and leaves all ranks' states combined.
-Headers Step::close(bool failed) {
+void Step::note_states() {
   std::vector<Param>& params = shop_.replica.params();
   const bool counts = share() != 0;
   states_.assign(params.size(), 0);
@@ -194,16 +217,32 @@ Headers Step::close(bool failed) {
     }
     if (counts && gradient.defined())
       states_[i] |= gradient.layout() == at::kStrided ? kDense : kSparse;
+    // Its bucket was full, and may have taken it away.
+    if (means_->sends_to_owners() && plan().bucket_of[i] < started_) states_[i] |= kDense;
   }
   for (const auto& [index, part] : aside_) states_[index] |= kAgain;
+}
 
+void Step::send_timely_buckets() {
+  means_->finish();
+  while (started_ < plan().timely) {
+    start_bucket(plan().buckets[started_].members);
+    means_->finish();
+  }
+}
+
+// Runs the End round, catches up with the furthest rank, and leaves all ranks' states combined.
+Headers Step::close(bool failed) {
+  note_states();
+  const bool sends_timely = means_->sends_to_owners() && !means_->shares().nobody_counts();
+  const bool has_more = sends_timely && started_ < plan().timely;
   Transport& transport = channel_->transport();
   Header ending{.purpose = Purpose::kEnd,
-                .flags = static_cast<uint8_t>(failed ? Header::kFailed : 0),
-                .started = static_cast<uint32_t>(started_),
+                .flags = static_cast<uint16_t>(failed ? Header::kFailed : 0),
+                .started = static_cast<uint32_t>(has_more ? plan().timely : started_),
                 .buffers = shop_.replica.buffer_digest(),
                 .detail = digest_of(states_)};
-  if (transport.has_read_all()) {
+  if (transport.has_read_all() && !has_more) {
     ending.flags |= Header::kAllRead;
     ending.suspect = transport.take_suspect().value_or(-1);
   }
@@ -213,6 +252,7 @@ Headers Step::close(bool failed) {
   if (is_interleaved_) ending.flags |= Header::kInterleaved;
 
   channel_->post_header(ending);
+  if (sends_timely) send_timely_buckets();
   const Headers endings = channel_->collect_headers();
   shop_.record.agreed = now();
   check_order(endings);
@@ -220,6 +260,12 @@ Headers Step::close(bool failed) {
     for (const States& theirs : channel_->gather(states_)) {
       std::ranges::transform(states_, theirs, states_.begin(), std::bit_or());
     }
+  }
+  for (size_t i = 0; sends_timely && i < states_.size(); ++i) {
+    if (plan().bucket_of[i] >= started_) continue;
+    // It went as zeros, or was made dense.
+    if (!has_any(states_[i])) shop_.replica.params()[i].grad().reset();
+    if (has(states_[i], kSparse)) states_[i] |= kDense;
   }
   const size_t furthest = std::ranges::max(endings, {}, &Header::started).started;
   while (started_ < furthest) start_bucket(plan().buckets[started_].members);
@@ -266,7 +312,8 @@ void Step::complete() {
   shop_.destination.finish(shop_.replica, plan(), states_, channel_->vigil());
   // The mean is linear: the mean of the early parts plus the mean of the late ones.
   for (const auto& [index, part] : std::exchange(aside_, {})) {
-    if (part.defined()) shop_.replica.params()[index].grad().add_(part);
+    at::Tensor& gradient = shop_.replica.params()[index].grad();
+    if (part.defined()) gradient = gradient.defined() ? gradient.add_(part) : part;
   }
 }
 

@@ -7,10 +7,15 @@
 //           and sums up the state of its gradients. All ranks catch up with the furthest, then
 //           average whatever else is fresh on any of them.
 //   Read    Says whose gradients were not finite, unless End could.
+//
+// When gradients go to their owners, a bucket's memory is freed before the next starts (see
+// Backlog). So that no rank waits in vain, the plan's timely buckets then go in every step, used or
+// not.
 #pragma once
 
 #include <map>
 
+#include "reducer/backlog.h"
 #include "reducer/destination.h"
 #include "reducer/health.h"
 #include "reducer/interleaving.h"
@@ -28,6 +33,7 @@ struct Workshop {
   DriftCheck& drift;
   RateLimit& non_finite;
   Interleaving& interleaving;
+  Backlog& backlog;
   StepRecord& record;
   std::optional<at::ScalarType> wire_dtype;
 };
@@ -45,6 +51,9 @@ class Step {
   Step(Workshop workshop, Header opening, Channel* channel);
   // For a rank that follows, and already has all ranks' openings.
   Step(Workshop workshop, Channel& channel, Headers openings);
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+  ~Step() { shop_.destination.close(shop_.replica, states_); }
 
   void before_gradient(size_t param);
   // `may_leave` says that the gradient may be exchanged before backward ends.
@@ -75,7 +84,8 @@ class Step {
   bool is_shared(size_t bucket) const;
   bool next_is_full();
   bool next_may_start();
-  void hear_openings();
+  void hear_openings(Waiter& waiter);
+  void make_room();
   void pump();
   void check_order(const Headers& endings);
   void run();
@@ -84,7 +94,9 @@ class Step {
   void take_back_gradients();
   void end_backward();
   void drop_own_contribution();
+  void note_states();
   Headers close(bool failed);
+  void send_timely_buckets();
   void start_the_rest();
   void check_values(Headers endings, bool has_started_more);
   void complete();

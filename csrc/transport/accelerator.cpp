@@ -73,7 +73,7 @@ class TorchAccelerator final : public Accelerator {
       suspect_ = new_suspect_cell();
     }
     extents_.clear();
-    for (const auto& [tensor, tag] : parcels) {
+    for (const auto& [tensor, tag, owner] : parcels) {
       auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
       const size_t count = tensor.nbytes() / width;
       for (size_t done = 0; done < count; done += kLongestExtent) {

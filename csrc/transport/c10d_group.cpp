@@ -76,6 +76,15 @@ class C10dGroup : public Group {
     return pending(c10d_->allreduce(tensors));
   }
 
+  std::unique_ptr<Pending> sum_at(const at::Tensor& tensor, int root) override {
+    // Gloo's reduce is no quicker than its all-reduce, and other backends may have none.
+    if (!is_stream_ordered(tensor.device())) return reduce(tensor, Op::kSum);
+    std::vector<at::Tensor> tensors{tensor};
+    c10d::ReduceOptions options;
+    options.rootRank = root;
+    return pending(c10d_->reduce(tensors, options));
+  }
+
   std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) override {
     std::vector<at::Tensor> tensors{tensor};
     c10d::BroadcastOptions options;

@@ -77,12 +77,11 @@ class C10dTransport final : public Transport {
       load.flat = flat_view(
           load.is_in_place() ? load.parcels.front().tensor : load.buffer.narrow(0, 0, load.bytes),
           load.dtype);
-      if (load.scale || load.root == group_->rank()) {
+      if (load.is_read_by(group_->rank())) {
         const auto suspect = kHostPacker.pack(load.parcels, load.scale, load.flat);
         if (!suspect_) suspect_ = suspect;
       }
-      load.pending = load.scale ? group_->reduce(load.flat, Op::kSum)
-                                : group_->broadcast(load.flat, load.root);
+      load.pending = load.issue(*group_, load.flat);
       issued_.push_back(std::move(load));
     }
   }
@@ -97,7 +96,7 @@ class C10dTransport final : public Transport {
   void retire() {
     Issued& load = issued_.front();
     if (load.buffer.defined()) {
-      kHostPacker.unpack(load.flat, load.parcels);
+      if (load.is_written_by(group_->rank())) kHostPacker.unpack(load.flat, load.parcels);
       free_.push_back(std::move(load.buffer));
     }
     issued_.pop_front();

@@ -83,12 +83,12 @@ class DeviceTransport final : public Transport {
           load.is_in_place()
               ? flat_view(load.parcels.front().tensor, load.dtype)
               : at::empty({length}, at::TensorOptions(load.device()).dtype(load.dtype));
-      const bool is_root = !load.scale && load.root == group_->rank();
-      if (load.scale || (is_root && !load.is_in_place())) {
+      const int rank = group_->rank();
+      if (load.is_read_by(rank) && (load.scale || !load.is_in_place())) {
         accelerator_->pack(load.parcels, load.scale, flat);
       }
-      wait(*(load.scale ? group_->reduce(flat, Op::kSum) : group_->broadcast(flat, load.root)));
-      if (!is_root && !load.is_in_place()) accelerator_->unpack(flat, load.parcels);
+      wait(*load.issue(*group_, flat));
+      if (load.is_written_by(rank) && !load.is_in_place()) accelerator_->unpack(flat, load.parcels);
     });
   }
 

@@ -12,7 +12,15 @@ class EngineTransport final : public Transport {
 
   void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
     Reduction mean{number_of(wire).value(), Op::kSum, shares, parcels.front().tag >= 0};
-    driver_->start(Exchange::all_reduce(hold(std::move(parcels)), std::move(mean)));
+    if (parcels.front().owner == kEverybody) {
+      return driver_->start(Exchange::all_reduce(hold(std::move(parcels)), std::move(mean)));
+    }
+    std::vector<size_t> lanes(size_);
+    for (const Parcel& parcel : parcels) lanes[parcel.owner] += parcel.tensor.nbytes();
+    Run source = hold(std::move(parcels));
+    Run target = only_lane(source, lanes, rank_);
+    driver_->start({std::move(source), std::move(target), std::move(lanes), std::move(mean),
+                    /*is_for_owners_only=*/true});
   }
 
   void start_broadcast(std::vector<Parcel> parcels, int root) override {
@@ -41,7 +49,7 @@ class EngineTransport final : public Transport {
   Run hold(std::vector<Parcel> parcels) {
     Run run;
     run.reserve(parcels.size());
-    for (const auto& [tensor, tag] : parcels) {
+    for (const auto& [tensor, tag, owner] : parcels) {
       run.append({static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes(), tag});
     }
     held_.push_back(std::move(parcels));

@@ -1,5 +1,7 @@
 #include "transport/exchange.h"
 
+#include <numeric>
+
 namespace instep {
 
 size_t divide_up(size_t value, size_t unit) {
@@ -14,6 +16,19 @@ std::vector<size_t> even_lanes(size_t bytes, size_t owners, size_t size) {
     bytes -= lane;
   }
   return lanes;
+}
+
+Run only_lane(const Span& span, const std::vector<size_t>& lanes, int owner) {
+  return Run::around(span, std::reduce(lanes.begin(), lanes.begin() + owner),
+                     std::reduce(lanes.begin(), lanes.end()));
+}
+
+Run only_lane(const Run& whole, const std::vector<size_t>& lanes, int owner) {
+  Run result;
+  result.append({.bytes = std::reduce(lanes.begin(), lanes.begin() + owner)});
+  whole.visit(result.bytes(), lanes[owner], [&](const Span& span, size_t) { result.append(span); });
+  result.append({.bytes = whole.bytes() - result.bytes()});
+  return result;
 }
 
 Exchange Exchange::all_reduce(Run data, Reduction reduction) {

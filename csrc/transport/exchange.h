@@ -46,6 +46,11 @@ size_t divide_up(size_t value, size_t unit);
 // `bytes` shared evenly among the first `owners` of `size` ranks.
 std::vector<size_t> even_lanes(size_t bytes, size_t owners, size_t size);
 
+// A run over all `lanes` that is a hole, except in the lane of `owner`. There it is `span`, or what
+// `whole` is.
+Run only_lane(const Span& span, const std::vector<size_t>& lanes, int owner);
+Run only_lane(const Run& whole, const std::vector<size_t>& lanes, int owner);
+
 // Carries out exchanges, which all ranks push in the same order, in small moves that never wait.
 // Not thread safe, except for `bell`.
 class Engine {

@@ -5,7 +5,7 @@
 namespace instep {
 namespace {
 
-std::vector<Load> cut(std::vector<Parcel> parcels, const Load& blank, LoadShape shape) {
+std::vector<Load> cut(std::vector<Parcel> parcels, Load blank, LoadShape shape) {
   std::vector<Load> loads;
   Load small = blank;
   const auto send = [&](Load& load) {
@@ -17,6 +17,10 @@ std::vector<Load> cut(std::vector<Parcel> parcels, const Load& blank, LoadShape 
   };
   const size_t width = c10::elementSize(blank.dtype);
   for (Parcel& parcel : parcels) {
+    if (blank.scale && parcel.owner != blank.root) {
+      send(small);
+      small.root = blank.root = parcel.owner;
+    }
     const at::ScalarType own = c10::toRealValueType(parcel.tensor.scalar_type());
     const bool casts = blank.scale && own != blank.dtype;
     const size_t bytes = casts ? parcel.tensor.numel() * width : parcel.tensor.nbytes();
@@ -45,6 +49,11 @@ std::vector<Load> cut(std::vector<Parcel> parcels, const Load& blank, LoadShape 
 bool Load::is_in_place() const {
   const at::ScalarType own = c10::toRealValueType(parcels.front().tensor.scalar_type());
   return parcels.size() == 1 && (!scale || own == dtype);
+}
+
+std::unique_ptr<Pending> Load::issue(Group& group, const at::Tensor& flat) const {
+  if (!scale) return group.broadcast(flat, root);
+  return root == kEverybody ? group.reduce(flat, Op::kSum) : group.sum_at(flat, root);
 }
 
 std::vector<Load> loads_of_mean(std::vector<Parcel> parcels, double share, at::ScalarType wire,

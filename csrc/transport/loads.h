@@ -1,5 +1,6 @@
 #pragma once
 
+#include "transport/group.h"
 #include "transport/transport.h"
 
 namespace instep {
@@ -16,10 +17,16 @@ struct Load {
   at::ScalarType dtype = at::kByte;  // on the wire
   size_t bytes = 0;                  // on the wire
   std::optional<double> scale;       // a mean with this share, or else a broadcast from `root`
-  int root = 0;
+  int root = kEverybody;             // of a mean: the owner of its parcels
 
   c10::Device device() const { return parcels.front().tensor.device(); }
   bool is_in_place() const;
+  bool is_read_by(int rank) const { return scale || root == rank; }
+  bool is_written_by(int rank) const {
+    return root == kEverybody || (scale ? root == rank : root != rank);
+  }
+  // Starts the collective on `flat`, which holds the parcels.
+  std::unique_ptr<Pending> issue(Group& group, const at::Tensor& flat) const;
 };
 
 // These depend on sizes alone, so that all ranks cut an exchange into the same loads. Scaling comes

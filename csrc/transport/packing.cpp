@@ -16,11 +16,13 @@ std::byte* bytes_of(const at::Tensor& tensor) {
   return static_cast<std::byte*>(tensor.mutable_data_ptr());
 }
 
-bool scale_finite(Number number, const std::byte* from, double scale, std::byte* to, size_t bytes) {
+// Returns false if it `looks` and finds a value that is not finite.
+bool scale_finite(Number number, const std::byte* from, double scale, std::byte* to, size_t bytes,
+                  bool looks) {
   bool finite = true;
   for (size_t at = 0; at < bytes; at += kBlockBytes) {
     const size_t block = std::min(kBlockBytes, bytes - at);
-    finite &= kernels().copy_finite(number, from + at, nullptr, block);
+    if (looks) finite &= kernels().copy_finite(number, from + at, nullptr, block);
     const Term term{from + at, scale};
     kernels().combine({number, Op::kSum, &term, 1, 1, to + at, nullptr, block});
   }
@@ -31,7 +33,7 @@ std::optional<int64_t> pack_on_host(std::span<const Parcel> parcels, std::option
                                     const at::Tensor& flat) {
   std::optional<int64_t> suspect;
   std::byte* to = bytes_of(flat);
-  for (const auto& [tensor, tag] : parcels) {
+  for (const auto& [tensor, tag, owner] : parcels) {
     const std::byte* from = bytes_of(tensor);
     if (!scale) {
       if (to != from) std::memcpy(to, from, tensor.nbytes());
@@ -39,7 +41,7 @@ std::optional<int64_t> pack_on_host(std::span<const Parcel> parcels, std::option
       std::memset(to, 0, tensor.nbytes());
     } else {
       const Number number = number_of(flat.scalar_type()).value();
-      if (!scale_finite(number, from, *scale, to, tensor.nbytes()) && tag >= 0 && !suspect)
+      if (!scale_finite(number, from, *scale, to, tensor.nbytes(), tag >= 0 && !suspect))
         suspect = tag;
     }
     to += tensor.nbytes();
@@ -49,7 +51,7 @@ std::optional<int64_t> pack_on_host(std::span<const Parcel> parcels, std::option
 
 void unpack_on_host(const at::Tensor& flat, std::span<const Parcel> parcels) {
   const std::byte* from = bytes_of(flat);
-  for (const auto& [tensor, tag] : parcels) {
+  for (const auto& [tensor, tag, owner] : parcels) {
     if (bytes_of(tensor) != from) std::memcpy(bytes_of(tensor), from, tensor.nbytes());
     from += tensor.nbytes();
   }

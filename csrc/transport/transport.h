@@ -11,10 +11,14 @@
 
 namespace instep {
 
+inline constexpr int kEverybody = -1;
+
 // A tensor whose elements fill one block of memory, in the same order on every rank.
 struct Parcel {
   at::Tensor tensor;
   int64_t tag = -1;  // names it if it turns out not to be finite; if negative, nobody looks
+  // In a mean, the only rank that wants the result. The others' copies are left in any state.
+  int owner = kEverybody;
 };
 
 // Moves tensors between ranks, in place. All ranks start the same exchanges in the same order; each
@@ -29,7 +33,7 @@ class Transport {
   virtual bool is_private(c10::Device device) const = 0;
 
   // The tensors share a floating or complex dtype. Somebody has a share. They travel as `wire`,
-  // which on the CPU is their own dtype.
+  // which on the CPU is their own dtype. Either none has an owner, or they are sorted by owner.
   virtual void start_mean(std::vector<Parcel> parcels, const Shares& shares,
                           at::ScalarType wire) = 0;
   virtual void start_broadcast(std::vector<Parcel> parcels, int root) = 0;

@@ -1,7 +1,5 @@
 #include "transport/two_level.h"
 
-#include <numeric>
-
 namespace instep {
 namespace {
 
@@ -71,9 +69,7 @@ void TwoLevel::cut(const Exchange& exchange, size_t start, size_t bytes, const R
 }
 
 Run TwoLevel::buffer_of(const Piece& piece) const {
-  const size_t start = std::reduce(piece.shares.begin(), piece.shares.begin() + local_rank_);
-  const size_t bytes = std::reduce(piece.shares.begin(), piece.shares.end());
-  return Run::around({piece.buffer.get(), piece.shares[local_rank_]}, start, bytes);
+  return only_lane(Span{piece.buffer.get(), piece.shares[local_rank_]}, piece.shares, local_rank_);
 }
 
 bool TwoLevel::can_go_inward() const {

@@ -6,7 +6,6 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._C import _distributed_autograd, _distributed_rpc
 
 from instep import _C, _groups, _trace
 from instep._arguments import CPU_LIMITS, DEFAULT_LIMITS
@@ -29,16 +28,7 @@ from instep._tracker import Tracker
 
 if TYPE_CHECKING:
     from instep._ddp import DistributedDataParallel
-
-
-def _is_in_distributed_context() -> bool:
-    if not _distributed_rpc._is_current_rpc_agent_set():
-        return False
-    try:
-        _distributed_autograd._current_context()
-    except RuntimeError:
-        return False
-    return True
+    from instep._sharded.wrapper import Sharder
 
 
 class Core:
@@ -57,11 +47,13 @@ class Core:
         self._hook_limits = ddp._bucket_limits or DEFAULT_LIMITS
         is_on_cpu = ddp.device_type == "cpu" and not ddp.is_multi_device_module
         limits = ddp._bucket_limits or (CPU_LIMITS if is_on_cpu else DEFAULT_LIMITS)
-        self.reducer = _C.Reducer(limits, ddp.gradient_as_bucket_view, self, log._handle)
+        self.reducer = _C.Reducer(ddp.gradient_as_bucket_view, self, log._handle)
+        self.reducer.set_bucket_limits(limits)
         self.tracker = Tracker(self.reducer, ddp.parameters_to_ignore, ddp._delay_all_reduce_params)
         self.comm_hook_name: str | None = None
         self.buffer_hook: BufferHook | None = None
         self.announcer: Announcer | None = None
+        self.sharder: Sharder | None = None
         self.traced: TracedMeans | None = None
         self.has_trained = False
         self._ddp = weakref.ref(ddp)
@@ -72,6 +64,11 @@ class Core:
         if ddp.mixed_precision is not None:
             self.reducer.set_wire_dtype(ddp.mixed_precision.reduce_dtype)
 
+    def wrapper(self) -> DistributedDataParallel:
+        ddp = self._ddp()
+        assert ddp is not None, "the wrapper owns this object"
+        return ddp
+
     # What the wrapper calls.
 
     def update(self, ddp: DistributedDataParallel) -> None:
@@ -79,6 +76,8 @@ class Core:
         changed = self.tracker.update(ddp._modules["module"], shares_buffers)
         if (changed or not self.has_trained) and self._optimizers.take_over(self.tracker.params):
             self.reducer.set_step_callbacks(True)
+        if self.sharder is not None:
+            self.sharder.update(self, changed)
         groups = _groups.all_groups()
         if (identities := list(map(id, groups))) != self._groups_counted:
             self._groups_counted = identities
@@ -107,12 +106,6 @@ class Core:
         self.update(ddp)
         self.has_trained = True
         syncs = ddp.require_backward_grad_sync
-        if syncs and _is_in_distributed_context():
-            message = (
-                "torch.distributed.autograd is not supported: the gradients in its context would "
-                "not be averaged. Use torch's DistributedDataParallel for this module."
-            )
-            self.log._raise(_C.Error(message))
         started = self.reducer.begin_call(syncs and is_forward)
         # A forward inside backward is a checkpoint running it again.
         if (
@@ -204,8 +197,7 @@ class Core:
     # What the reducer calls.
 
     def connect(self) -> _C.Channel:
-        ddp = self._ddp()
-        assert ddp is not None, "the wrapper owns this object"
+        ddp = self.wrapper()
         wiring, vigil = self.connector.connect(ddp.process_group, ddp.device)
         if folder := self.connector.settings.trace:
             _trace.follow(self.log, folder, ddp.process_group, self.connector.wrapper)

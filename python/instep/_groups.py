@@ -40,6 +40,12 @@ def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
     return None
 
 
+def are_alike(first: dist.ProcessGroup, second: dist.ProcessGroup) -> bool:
+    """Whether they have the same ranks, in the same order."""
+    ranks = dist.get_process_group_ranks
+    return first is second or ranks(first) == ranks(second)
+
+
 def all_groups() -> Collection[dist.ProcessGroup]:
     return dist.distributed_c10d._world.pg_map
 

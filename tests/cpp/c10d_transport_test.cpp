@@ -71,7 +71,7 @@ TEST_F(C10dTransport, SmallTensorsShareABoundedPool) {
   const auto parcels = start(40, 8);
   EXPECT_FALSE(transport->has_read_all());
   transport->finish(deadline);
-  for (const auto& [tensor, tag] : parcels) {
+  for (const auto& [tensor, tag, owner] : parcels) {
     EXPECT_TRUE(tensor.equal(at::full({8}, tag + 1, at::kFloat)));
   }
   std::set<const void*> buffers;
@@ -84,7 +84,8 @@ TEST_F(C10dTransport, SmallTensorsShareABoundedPool) {
 TEST_F(C10dTransport, LargeTensorsTravelWhereTheyLie) {
   const auto parcels = start(3, 16);
   ASSERT_EQ(group->issued.size(), 3);
-  for (const auto& [tensor, tag] : parcels) EXPECT_TRUE(tensor.is_alias_of(group->issued[tag]));
+  for (const auto& [tensor, tag, owner] : parcels)
+    EXPECT_TRUE(tensor.is_alias_of(group->issued[tag]));
 }
 
 TEST_F(C10dTransport, AFailureReachesTheWaiterAndLeavesTheTensorsUnsettled) {

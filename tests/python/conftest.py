@@ -8,7 +8,7 @@ for name in [name for name in os.environ if name.startswith("INSTEP_")]:
 import pytest  # noqa: E402
 import torch._dynamo  # noqa: E402, F401  # or every rank's first optimizer would import it
 
-pytest.register_assert_rewrite("oracle", "ranks")
+pytest.register_assert_rewrite("oracle", "ranks", "sharded")
 
 
 def pytest_addoption(parser):

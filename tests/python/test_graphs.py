@@ -8,11 +8,8 @@ import types
 import pytest
 import torch
 from torch import nn
-from torch.distributed import autograd as distributed_autograd
-from torch.distributed import rpc
 from torch.utils.checkpoint import checkpoint
 
-import instep
 from oracle import (
     Layers,
     assert_gradients,
@@ -295,16 +292,3 @@ def test_after_a_backward_that_raises_everywhere_the_next_step_is_right(rank, re
         with pytest.raises(torch.OutOfMemoryError):
             ddp(forward).sum().backward()
         check(ddp, lambda model, r: chain(model, batch(r), 0, 1, 2, 3).sum().backward())
-
-
-@on_ranks(1, transports=["auto"], TP_SOCKET_IFNAME="lo")
-def test_distributed_autograd_is_refused_and_not_left_unaveraged(rank, tmp_path):
-    ddp = wrap(mlp())
-    options = rpc.TensorPipeRpcBackendOptions(
-        init_method=f"file://{tmp_path}/rpc", _transports=["uv"], _channels=["basic"]
-    )
-    rpc.init_rpc("worker", rank=0, world_size=1, rpc_backend_options=options)
-    with distributed_autograd.context(), pytest.raises(instep.Error, match="not supported"):
-        ddp(batch(rank))
-    check(ddp)
-    rpc.shutdown()

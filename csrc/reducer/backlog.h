@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+
+#include "watch/vigil.h"
+
+namespace instep {
+
+// Keeps a backward that frees gradients from running far ahead of their exchange.
+//
+// This is the one wait in mid-backward on a private channel. Another rank may be unable to end it:
+// its graph may differ, and lead it to a collective or a wrapper that this rank has yet to reach.
+// So the wait is given up after a while, which costs memory and changes no result, and the sooner
+// the more often that has happened. Not thread safe.
+class Backlog {
+ public:
+  void begin_step();
+  void add(size_t bytes) { bytes_ += bytes; }
+  bool is_worth_a_wait() const { return bytes_ >= kWorthWaiting && !has_given_up_; }
+
+  // Runs `drain` with a Waiter. With `may_give_up`, that may leave it by an exception, which ends
+  // here.
+  void drain(Vigil& vigil, bool may_give_up, const std::function<void(Waiter&)>& drain);
+
+ private:
+  static constexpr size_t kWorthWaiting = size_t{2} << 20;
+  static constexpr Seconds kMostPatience = 5;
+
+  size_t bytes_ = 0;
+  bool has_given_up_ = false;
+  Seconds patience_ = kMostPatience;
+};
+
+}  // namespace instep

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "reducer/channel.h"
+
+namespace instep {
+
+// A sharded optimizer's line to its twins on the other ranks. All members but `begin` and `end` are
+// collective, and once one has thrown they all refuse. For one thread at a time.
+class OptimizerLine {
+ public:
+  explicit OptimizerLine(std::shared_ptr<Channel> channel);
+  OptimizerLine(const OptimizerLine&) = delete;
+  OptimizerLine& operator=(const OptimizerLine&) = delete;
+  ~OptimizerLine() { channel_->vigil().leave("dropped the optimizer"); }
+
+  // Around one of the optimizer's methods, which errors then name.
+  void begin(std::string call) { call_ = std::move(call); }
+  void end() { channel_->vigil().station().steps.fetch_add(1); }
+
+  // All ranks' messages or, in a single round, nothing if they are equal.
+  std::vector<std::string> compare(const std::string& message);
+  // Gives every rank each owner's values of its tensors.
+  void broadcast(const std::vector<Tensors>& by_owner);
+
+ private:
+  void communicate(const std::function<void()>& exchange);
+
+  const std::shared_ptr<Channel> channel_;
+  std::string call_;
+  std::optional<Verdict> breakdown_;
+};
+
+}  // namespace instep

@@ -1,0 +1,140 @@
+"""Lets ``torch.distributed.checkpoint`` write and read each rank's pieces where they lie."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+
+from instep import _C
+from instep._sharded.member import Member
+
+_PACKAGE = "torch.distributed.checkpoint."
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets and sizes
+
+
+def checkpoint_caller() -> Literal["save", "load"] | None:
+    """Whether that package is asking for the state dict, and can take it in pieces.
+
+    It calls the same method as everybody else does, with no arguments, so only the stack can tell.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(_PACKAGE):
+            if getattr(frame.f_locals.get("info"), "full_state_dict", False):
+                return None
+            return "load" if module.endswith("loader") else "save"
+        frame = frame.f_back
+    return None
+
+
+def boxes(shape: Sequence[int], start: int, end: int) -> Iterator[Box]:
+    """Cuts a run of elements, counted row by row, into as few boxes as it can, in order."""
+    if start == end:
+        return
+    inner = tuple(shape[1:])
+    row = math.prod(inner)
+    while start < end:
+        first, within = divmod(start, row)
+        if within == 0 and (rows := (end - start) // row):
+            yield (first, *[0] * len(inner)), (rows, *inner)
+            start += rows * row
+            continue
+        length = min(end - start, row - within)
+        for offsets, sizes in boxes(inner, within, within + length):
+            yield (first, *offsets), (1, *sizes)
+        start += length
+
+
+class Scattered(torch.Tensor):
+    """A tensor of the optimizer's state, of which this rank has only ``chunks``, by offset."""
+
+    chunks: dict[tuple[int, ...], torch.Tensor]
+
+    @staticmethod
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype) -> Scattered:
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=torch.device("cpu")
+        )
+        self.chunks = {}
+        return self
+
+    @classmethod
+    def of(
+        cls, member: Member, shape: Sequence[int], dtype: torch.dtype, mine: torch.Tensor | None
+    ) -> Scattered:
+        self = cls(shape, dtype)
+        if mine is None or member.piece is None:
+            return self
+        if not member.is_split:
+            self.chunks[(0,) * len(shape)] = mine
+            return self
+        _, start, length = member.piece
+        back = [member.order.index(dim) for dim in range(len(shape))]
+        cut = list(boxes([shape[dim] for dim in member.order], start, start + length))
+        parts = mine.split([math.prod(sizes) for _, sizes in cut])
+        for (offsets, sizes), part in zip(cut, parts, strict=True):
+            self.chunks[tuple(offsets[dim] for dim in back)] = part.view(sizes).permute(back)
+        return self
+
+    def piece_for(self, member: Member) -> torch.Tensor | None:
+        """A copy of the member's own piece, or None if this is not what the chunks make up."""
+        if not member.is_split:
+            return next((chunk.clone() for chunk in self.chunks.values()), None)
+        assert member.piece is not None
+        blank = torch.empty(member.piece.length, dtype=self.dtype)
+        wanted = self.of(member, self.shape, self.dtype, blank).chunks
+        if {k: v.shape for k, v in wanted.items()} != {k: v.shape for k, v in self.chunks.items()}:
+            return None
+        for offsets, chunk in wanted.items():
+            chunk.copy_(self.chunks[offsets])
+        return blank
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<optimizer state of shape {list(self.shape)}, {len(self.chunks)} chunks here>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Scattered, (tuple(self.shape), self.dtype), {"chunks": self.chunks}
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name = op.overloadpacket.__name__
+        if name not in ("detach", "clone", "_to_copy", "new_empty"):  # what staging a save does
+            raise _C.Error(
+                f"{name} cannot be applied to sharded optimizer state, which only "
+                "torch.distributed.checkpoint can read. OSS.state_dict() gives ordinary tensors."
+            )
+        twin = cls(args[0].shape, args[0].dtype)
+        if name != "new_empty":
+            twin.chunks = {k: op(v, **kwargs or {}) for k, v in args[0].chunks.items()}
+        return twin
+
+    # The protocol of torch.distributed.checkpoint, which is slow to import.
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(torch.Size(k), v.shape) for k, v in self.chunks.items()]
+
+    def __create_write_items__(self, name: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        return self.chunks[tuple(index.offset)]
