@@ -54,7 +54,8 @@ format: $(VENV)/.extra-lint
 
 build: $(TORCH_STAMP)
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
-	  -DCMAKE_MAKE_PROGRAM=$(abspath $(VENV))/bin/ninja -DINSTEP_TORCH= $(CMAKE_ARGS)
+	  -DCMAKE_MAKE_PROGRAM=$(abspath $(VENV))/bin/ninja -DINSTEP_TORCH= -DINSTEP_UNITY=OFF \
+	  $(CMAKE_ARGS)
 	cmake --build $(BUILD) --target _C -j $(JOBS)
 	@ln -sf $(BUILD)/compile_commands.json .
 
