@@ -2,9 +2,10 @@ cmake_minimum_required(VERSION 3.25)
 project(instep LANGUAGES CXX)
 
 option(INSTEP_TESTS "Build the C++ tests" OFF)
+option(INSTEP_UNITY "Compile each folder as one file" OFF)
 option(INSTEP_WARNINGS_ARE_ERRORS "Fail on compiler warnings" OFF)
 set(INSTEP_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/python/instep" CACHE PATH "Where the module goes")
-set(INSTEP_TORCH "" CACHE STRING "The output of cmake/describe_torch.py; asked for if empty")
+set(INSTEP_TORCH "" CACHE STRING "The output of describe_torch.py; asked for if empty")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -86,9 +87,13 @@ target_link_libraries(_C PRIVATE instep_core torch::python)
 set_target_properties(_C PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${INSTEP_OUTPUT_DIR}"
   SKIP_BUILD_RPATH ON)
-file(WRITE "${PROJECT_BINARY_DIR}/_built_for.txt" "${TORCH_VERSION}\n")
+file(WRITE "${PROJECT_BINARY_DIR}/_built_for.txt" "${TORCH_VERSION}\n${TORCH_VARIANT}\n")
 add_custom_command(TARGET _C POST_BUILD COMMAND
   "${CMAKE_COMMAND}" -E copy "${PROJECT_BINARY_DIR}/_built_for.txt" "${INSTEP_OUTPUT_DIR}")
+
+if(INSTEP_UNITY)
+  include(cmake/unity.cmake)
+endif()
 
 if(INSTEP_TESTS)
   enable_testing()

@@ -28,5 +28,3 @@ target_link_libraries(torch::core INTERFACE
 
 add_library(torch::python INTERFACE IMPORTED)
 target_link_libraries(torch::python INTERFACE "${torch_root}/lib/libtorch_python.so")
-
-include("${CMAKE_CURRENT_LIST_DIR}/unity.cmake")
