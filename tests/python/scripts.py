@@ -1,0 +1,55 @@
+"""Runs an example as torchrun would, but in forks, which need not import torch again."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import pathlib
+import runpy
+import tempfile
+
+import torch.distributed as dist
+
+_EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+_FORK = multiprocessing.get_context("fork")
+_DEADLINE_SECONDS = 180
+
+
+def _keep_store(pipe):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    pipe.send(store.port)
+    multiprocessing.parent_process().join()
+
+
+def _run(name, rank, size, port, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TP_SOCKET_IFNAME="lo")
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
+    with open(f"{folder}/{rank}", "w") as file, contextlib.redirect_stdout(file):
+        runpy.run_path(str(_EXAMPLES / name), run_name="__main__")
+
+
+def output_of_example(name, size=2):
+    """What rank 0 prints. Every rank must succeed."""
+    ours, theirs = _FORK.Pipe()
+    keeper, ranks = _FORK.Process(target=_keep_store, args=(theirs,)), []
+    with tempfile.TemporaryDirectory() as folder:
+        keeper.start()
+        try:
+            assert ours.poll(_DEADLINE_SECONDS), "the store did not start"
+            port = ours.recv()
+            for rank in range(size):
+                ranks.append(_FORK.Process(target=_run, args=(name, rank, size, port, folder)))
+                ranks[-1].start()
+            running = {process.sentinel: process for process in ranks}
+            while running:
+                ended = multiprocessing.connection.wait(running, _DEADLINE_SECONDS)
+                assert ended, "the example is still running"
+                process = running.pop(ended[0])
+                process.join()
+                assert process.exitcode == 0, f"rank {ranks.index(process)} failed"
+        finally:
+            for process in (*ranks, keeper):
+                process.kill()
+                process.join()
+        return pathlib.Path(folder, "0").read_text()
