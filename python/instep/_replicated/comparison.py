@@ -1,0 +1,58 @@
+"""Checks that all ranks hold the same value, by exchanging digests."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+
+import torch
+import torch.distributed as dist
+
+from instep import _C, _factions, _groups
+from instep._logger import Logger
+from instep._roll_call import RollCall
+
+_PIECE = 1 << 22  # elements, so that the copies stay small
+
+
+def require_same(tensor: torch.Tensor, group: dist.ProcessGroup, log: Logger) -> None:
+    device = _groups.device_for_messages(group, tensor.device)
+    with RollCall(group, "the validation of a ReplicatedTensor", log) as roll_call:
+        summaries = _C.gather(group, device, _summary(tensor), roll_call)
+    ranks = dist.get_process_group_ranks(group)
+    factions = _factions.factions_of(summaries, ranks)
+    if len(factions) > 1:
+        most = max(factions.values(), key=len)
+        odd = sorted(set(ranks) - set(most))
+        error = ValueError(
+            f"the replicated tensors have different values: {_C.name_ranks(odd)} "
+            f"differ{'s' * (len(odd) == 1)} from {_C.name_ranks(most)}.\n"
+            f"{_factions.tabulate(summaries, ranks)}\n"
+            "Look for a seed that differs, or a change in place that not every rank made."
+        )
+        log._raise(error, "mismatch", ranks=odd)
+
+
+def _summary(tensor: torch.Tensor) -> str:
+    parts = [tensor]
+    if tensor.layout != torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        parts = [sparse.indices(), sparse.values()]
+    digest = hashlib.sha256()
+    for part in parts:
+        for piece in part.reshape(-1).split(_PIECE):
+            plain = _canonical(piece.cpu())
+            digest.update(ctypes.string_at(plain.data_ptr(), plain.nbytes))
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return f"{dtype} {list(tensor.shape)}, digest {digest.hexdigest()[:16]}"
+
+
+def _canonical(flat: torch.Tensor) -> torch.Tensor:
+    """With one bit pattern for zero, and one for NaN."""
+    flat = flat.resolve_conj().resolve_neg()
+    if flat.is_complex():
+        flat = torch.view_as_real(flat)
+    if flat.is_floating_point():
+        flat = flat.float() if flat.itemsize == 1 else flat
+        flat = torch.where(flat.isnan(), torch.nan, flat + 0.0)
+    return flat.contiguous()
