@@ -1,0 +1,170 @@
+"""One stage's layers, run on one micro-batch: forwards, again after a checkpoint, and backwards."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from instep._pipeline import parcels, service
+from instep._pipeline.layout import Layer, Place
+from instep._pipeline.parcels import Gradients, Parcel
+from instep._pipeline.service import Failure, Mode
+
+
+@dataclasses.dataclass
+class _Checkpoint:
+    """What a forward read besides its input and the parameters."""
+
+    random: list[Tensor]
+    training: list[tuple[nn.Module, bool]]
+    buffers: list[tuple[nn.Module, str, Tensor]]  # those that it changed, as they were before
+
+
+@dataclasses.dataclass
+class Record:
+    """What backward needs. A checkpointed one has no outputs until it has been recomputed."""
+
+    parcel: Parcel
+    inputs: list[Tensor]
+    outputs: list[Tensor] | None
+    checkpoint: _Checkpoint | None = None
+
+
+class Stage:
+    def __init__(self, place: Place, layers: list[Layer]) -> None:
+        self.place = place
+        try:
+            torch.empty(1, device=place.device).cpu()
+        except Exception as error:
+            raise Failure(f"{place} cannot use its device: {error}", "argument") from None
+        self.layers: dict[str, nn.Module] = {}
+        for layer in layers:
+            with service.computing(place, f"the construction of layer {layer.name!r}"):
+                self.layers[layer.name] = _checked(layer.build(*layer.args, **layer.kwargs))
+                self.layers[layer.name].to(place.device)
+        self.module = nn.Module()
+        self.module._modules.update(self.layers)  # add_module() refuses names like "train"
+
+    def forward(self, parcel: Parcel, mode: Mode, checkpoints: bool) -> tuple[Parcel, Record]:
+        checkpoint = self._checkpoint() if checkpoints else None
+        inputs = parcel.leaves_on(self.place.device)
+        # With gradients even under a checkpoint, so that layers take the same path both times.
+        result, outputs = self._run(parcel, inputs, mode)
+        if checkpoint is None or not any(result.need_gradients):
+            return result, Record(parcel, inputs, outputs)
+        checkpoint.buffers = [item for item in checkpoint.buffers if _has_changed(*item)]
+        return result, Record(parcel, inputs, None, checkpoint)
+
+    def recompute(self, record: Record, mode: Mode) -> None:
+        assert record.checkpoint is not None
+        with self._rewound(record.checkpoint):
+            _, record.outputs = self._run(record.parcel, record.inputs, mode)
+
+    def backward(
+        self, record: Record, gradients: Gradients, totals: dict[Tensor, Tensor], retains: bool
+    ) -> Gradients:
+        """Adds the parameters' gradients to ``totals``, and returns the input's."""
+        assert record.outputs is not None
+        with _accumulating_in(totals, list(self.module.parameters())):
+            parcels.run_backward(record.outputs, gradients, retains)
+        if record.checkpoint is not None:
+            record.outputs = None
+        return parcels.take_gradients(record.inputs)
+
+    def _run(self, parcel: Parcel, inputs: list[Tensor], mode: Mode) -> tuple[Parcel, list[Tensor]]:
+        with mode.applied(self.place.device):
+            # The first layer may work in place.
+            value = parcel.filled_with([tensor.clone() for tensor in inputs])
+            arguments = value if self.place.index == 0 else (value,)
+            for layer in self.layers.values():
+                arguments = (layer(*arguments),)
+            return parcels.pack(arguments[0])
+
+    def _checkpoint(self) -> _Checkpoint:
+        modules = list(self.module.modules())
+        buffers = [
+            (module, name, buffer.detach().clone())
+            for module in modules
+            for name, buffer in module._buffers.items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
+        ]
+        return _Checkpoint(self._random(), [(m, m.training) for m in modules], buffers)
+
+    @contextlib.contextmanager
+    def _rewound(self, then: _Checkpoint) -> Iterator[None]:
+        """Dropout draws the same masks again, and running statistics count a micro-batch once."""
+        random = self._random()
+        training = [(module, module.training) for module, _ in then.training]
+        buffers = [(module, name, module._buffers[name]) for module, name, _ in then.buffers]
+        self._set(then.random, then.training, [(m, n, b.clone()) for m, n, b in then.buffers])
+        try:
+            yield
+        finally:
+            self._set(random, training, buffers)
+
+    def _random(self) -> list[Tensor]:
+        device, states = self.place.device, [torch.get_rng_state()]
+        if device.type != "cpu":
+            states.append(torch.get_device_module(device).get_rng_state(device))
+        return states
+
+    def _set(
+        self,
+        random: list[Tensor],
+        training: Sequence[tuple[nn.Module, bool]],
+        buffers: Sequence[tuple[nn.Module, str, Tensor | None]],
+    ) -> None:
+        torch.set_rng_state(random[0])
+        if (device := self.place.device).type != "cpu":
+            torch.get_device_module(device).set_rng_state(random[1], device)
+        for module, is_training in training:
+            if module.training != is_training:
+                module.training = is_training
+        for module, name, buffer in buffers:
+            module._buffers[name] = buffer
+
+
+def _checked(layer: object) -> nn.Module:
+    if not isinstance(layer, nn.Module):
+        raise TypeError(f"a layer must be a torch.nn.Module, not {type(layer).__name__}.")
+    remote = sys.modules.get("torch.distributed.nn.api.remote_module")
+    for module in layer.modules():
+        is_remote = remote is not None and isinstance(module, remote._RemoteModule)
+        if is_remote or isinstance(module, nn.parallel.DistributedDataParallel):
+            raise TypeError(
+                f"a stage cannot hold a {type(module).__name__}, which would miss its gradients. "
+                "Call it before or after the pipeline."
+            )
+    return layer
+
+
+def _has_changed(module: nn.Module, name: str, before: Tensor) -> bool:
+    now = module._buffers.get(name)
+    return now is None or now.layout != torch.strided or not torch.equal(now, before)
+
+
+@contextlib.contextmanager
+def _accumulating_in(totals: dict[Tensor, Tensor], params: list[nn.Parameter]) -> Iterator[None]:
+    """Borrows ``.grad``, and holds the parameters' hooks back until the total is handed over."""
+    params = [param for param in params if param.requires_grad and not nn.parameter.is_lazy(param)]
+    earlier = [param.grad for param in params]
+    tables = [t for p in params for t in (p._backward_hooks, p._post_accumulate_grad_hooks) if t]
+    hooks = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    for param in params:
+        param.grad = totals.pop(param, None)
+    try:
+        yield
+    finally:
+        for param, gradient in zip(params, earlier, strict=True):
+            if param.grad is not None:
+                totals[param] = param.grad
+            param.grad = gradient
+        for table, held in zip(tables, hooks, strict=True):
+            table.update(held)
