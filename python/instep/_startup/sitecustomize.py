@@ -54,6 +54,7 @@ def _enter() -> None:
         message = f"instep run: {sys.executable} has no instep, so torch's wrapper stays in place."
         print(message, file=sys.stderr)
     else:
+        importlib.import_module("instep")._start()  # which the instep command would put off
         importlib.import_module("instep._worker").enter()
 
 
