@@ -17,6 +17,11 @@ from torch.distributed.optim import DistributedOptimizer
 from instep import DistributedDataParallel
 
 WORDS, WIDTH = 50, 8
+TABLE = torch.futures.Future()  # set on the server
+
+
+def fetch_table():
+    return TABLE.wait()
 
 
 def make_batch(rows):
@@ -32,14 +37,14 @@ def train(table, group, steps):
     for _ in range(steps):
         words, labels = make_batch(64)
         with autograd.context() as context:
-            loss = nn.functional.cross_entropy(dense(table(words)), labels)
+            loss = nn.functional.cross_entropy(dense(table.forward(words)), labels)
             # The table's gradient goes to the server, and the dense ones are averaged.
             autograd.backward(context, [loss])
             optimizer.step(context)
     dense.verify()
     words, labels = make_batch(1000)
     with torch.no_grad():
-        return (dense(table(words)).argmax(1) == labels).float().mean().item()
+        return (dense(table.forward(words)).argmax(1) == labels).float().mean().item()
 
 
 def main():
@@ -54,20 +59,12 @@ def main():
 
     if rank == 0:
         table = RemoteModule("server/cpu", nn.EmbeddingBag, (WORDS, WIDTH), {"sparse": True})
-        jobs = [rpc.rpc_async(f"trainer{r}", receive, (table,)) for r in range(1, size)]
-        torch.futures.wait_all(jobs)
+        TABLE.set_result(table)
     else:
-        score = train(TABLE.wait(), trainers, steps)
+        score = train(rpc.rpc_sync("server", fetch_table), trainers, steps)
         print(f"trainer{rank}: accuracy {score:.1%}\n", end="")
     rpc.shutdown()
     dist.destroy_process_group()
-
-
-TABLE = torch.futures.Future()
-
-
-def receive(table):
-    TABLE.set_result(table)
 
 
 if __name__ == "__main__":
