@@ -8,12 +8,13 @@ import tempfile
 from pathlib import Path
 
 import torch
+import torch._dynamo  # or the first optimizer would import it, and count it
 import torch.distributed as dist
 from torch import nn
 
 from sharded_setups import SETUPS
 
-RANKS, VOCABULARY, WIDTH, LAYERS = 4, 16384, 768, 11
+RANKS, VOCABULARY, WIDTH, LAYERS = 4, 8192, 768, 12
 BUCKET_MIB = 32
 
 
@@ -31,7 +32,7 @@ def untied_transformer():
 
 
 def loss_of(model):
-    return model(torch.randint(VOCABULARY, (1, 32))).square().mean()
+    return model(torch.randint(VOCABULARY, (2, 64))).square().mean()
 
 
 def train(rank, name, store, peaks):
@@ -39,7 +40,7 @@ def train(rank, name, store, peaks):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
     before = resident_mib("VmRSS")
     model, optimizer = SETUPS[name](untied_transformer(), lr=1e-4)
-    for _ in range(5):
+    for _ in range(4):
         optimizer.zero_grad()
         loss_of(model).backward()
         optimizer.step()
