@@ -146,7 +146,7 @@ def test_lora_trains_under_reentrant_checkpoints_which_torchs_wrapper_refuses(tm
 
 # The example.
 
-FLAGS = [[], ["--torch-ddp"]]
+FLAGS = [[], ["--sharded"], ["--torch-ddp"], ["--sharded", "--torch-ddp"]]
 
 
 def example(folder, dropout=0.1):
@@ -173,16 +173,21 @@ def example(folder, dropout=0.1):
 
 
 @with_frameworks
-def test_the_example_weights_ranks_as_one_process_weights_tokens(tmp_path):
+def test_the_example_has_the_losses_of_one_process_under_any_flags(tmp_path):
     run = example(tmp_path, dropout=0)
     alone, _ = run("alone", "--torch-ddp", "--batch-size=4", size=1)
     assert alone[-1] < alone[0] - 0.5
     for flags in FLAGS:
         losses, _ = run("".join(["two", *flags]), *flags)
         torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
+    # A checkpoint suits other flags, and another number of ranks.
+    run("mixed", "--sharded", "--steps=6")
+    run("mixed", "--torch-ddp", "--steps=11")
+    losses, _ = run("mixed", "--sharded", "--batch-size=1", size=4)
+    torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("flags", FLAGS, ids=" ".join)
+@pytest.mark.parametrize("flags", FLAGS[:2], ids=" ".join)
 @with_frameworks
 def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_path):
     def die_in_step_8(rank):
