@@ -69,6 +69,7 @@ add_library(instep_core STATIC
   csrc/reducer/shard.cpp
   csrc/reducer/sparse.cpp
   csrc/reducer/step.cpp
+  csrc/reducer/step_ending.cpp
   csrc/reducer/synced_calls.cpp
   csrc/backend/arguments.cpp
   csrc/backend/backend.cpp

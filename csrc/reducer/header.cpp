@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "log/text.h"
-
 namespace instep {
 namespace {
 
@@ -40,6 +38,14 @@ std::string describe(const Header& header) {
 
 bool all_equal(const Headers& headers, uint64_t Header::* field) {
   return std::ranges::count(headers, headers.front().*field, field) == std::ssize(headers);
+}
+
+Ranks ranks_with(const Headers& headers, Header::Flag flag) {
+  Ranks ranks;
+  for (int rank = 0; rank < std::ssize(headers); ++rank) {
+    if (headers[rank].has(flag)) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 int leader_of(const Headers& headers) {

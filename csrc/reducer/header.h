@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "log/text.h"
 #include "transport/shares.h"
 
 namespace instep {
@@ -65,6 +66,8 @@ static_assert(sizeof(Header) == 56, "with the mailbox's round number, one cache 
 using Headers = std::vector<Header>;  // by rank
 
 bool all_equal(const Headers& headers, uint64_t Header::* field);
+
+Ranks ranks_with(const Headers& headers, Header::Flag flag);
 
 // The first rank that does not just follow, or rank 0 if all do.
 int leader_of(const Headers& headers);

@@ -3,8 +3,18 @@
 #include <algorithm>
 
 #include "transport/packing.h"
+#include "transport/streams.h"
 
 namespace instep {
+namespace {
+
+// For a tensor about to be freed, which may have been made on another stream than the one that
+// reads it.
+void keep_for_current_stream(const at::Tensor& tensor) {
+  if (!tensor.is_cpu()) tensor.record_stream(current_stream(tensor.device()));
+}
+
+}  // namespace
 
 void fill_from(const at::Tensor& dense, const at::Tensor& gradient) {
   if (!gradient.defined()) {
@@ -43,6 +53,7 @@ void Means::add(at::Tensor& gradient, const Param& param, size_t index) {
   const int64_t tag = step_ ? Suspect{*step_, index}.tag() : -1;
   if (!has_owners) return parcels_.push_back({std::move(travelling), tag});
 
+  keep_for_current_stream(gradient);
   gradient.reset();
   const at::Tensor flat = flat_view(travelling, dtype);
   for (const auto& [owner, start, length] : param.sharding.shard->pieces()) {
@@ -62,7 +73,10 @@ void Means::start() {
 
 void Means::finish(Waiter& waiter) {
   channel_.transport().finish(waiter);
-  for (const auto& [shard, flat] : std::exchange(deliveries_, {})) shard->receive(flat);
+  for (const auto& [shard, flat] : std::exchange(deliveries_, {})) {
+    shard->receive(flat);
+    keep_for_current_stream(flat);
+  }
   for (const Detour& detour : std::exchange(detours_, {})) detour.gradient.copy_(detour.temporary);
 }
 

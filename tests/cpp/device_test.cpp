@@ -81,6 +81,10 @@ class PretendedNccl final : public Group {
   std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     return issue(tensor, [tensor] { tensor.add_(1); });
   }
+  std::unique_ptr<Pending> sum_at(const at::Tensor& tensor, int root) override {
+    roots.push_back(root);
+    return issue(tensor, [tensor, root] { root == 0 ? tensor.add_(1) : tensor.fill_(-1); });
+  }
   std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) override {
     return issue(tensor, [tensor, root] { root == 0 ? tensor : tensor.fill_(1); });
   }
@@ -89,6 +93,7 @@ class PretendedNccl final : public Group {
   }
 
   std::vector<at::Tensor> calls;
+  std::vector<int> roots;
   bool blocks = false;
 
  private:
@@ -160,6 +165,15 @@ TEST_F(DeviceTransport, ACastNeedsNoMoreThanOneBuffer) {
     EXPECT_LE(call.nbytes(), 128);
   }
   expect_after_finishing(parcels, 5);
+}
+
+TEST_F(DeviceTransport, EachOwnersPiecesAreSummedAtThatOwnerAlone) {
+  std::vector<Parcel> parcels = gradients({3, 100, 5, 4, 6});
+  for (size_t i = 0; i < parcels.size(); ++i) parcels[i].owner = i < 3 ? 0 : 1;
+  transport->start_mean(parcels, Shares::from_weights({1, 1}), at::kFloat);
+  expect_after_finishing({parcels.begin(), parcels.begin() + 3}, 5);
+  EXPECT_EQ(group->roots, (std::vector{0, 0, 1}));
+  EXPECT_TRUE(parcels.back().tensor.eq(8).all().item<bool>()) << "nothing was unpacked";
 }
 
 TEST_F(DeviceTransport, ABroadcastMixesDtypesAndLeavesTheRootAlone) {

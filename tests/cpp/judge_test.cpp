@@ -85,6 +85,7 @@ TEST(Judge, WrappersCrossOnlyOnOneThread) {
   Standing elsewhere{.wrapper = 1, .place = Place::kExchange, .rounds = 1, .awaited = 1};
   answers(evidence.witnesses[1], {{kBehind, elsewhere}, {}});
   EXPECT_THAT(or_nothing(judge_crossed_wrappers(evidence)).message, HasSubstr("of wrapper 2"));
+  EXPECT_EQ(or_nothing(judge_crossed_wrappers(evidence)).also_ends, std::vector<WrapperId>{1});
   elsewhere.thread = 7;
   answers(evidence.witnesses[1], {{kBehind, elsewhere}, {}});
   EXPECT_FALSE(judge_crossed_wrappers(evidence));

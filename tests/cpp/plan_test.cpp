@@ -32,6 +32,7 @@ TEST(Assign, ABucketClosesAtItsLimitAndTheLastLimitRepeats) {
 
 TEST(Plan, FollowsTheTurnsAndKeepsLateParametersApart) {
   const Plan plan = make_plan(items_of({4, 4, 4, 4}), std::vector<Turn>{2, kLate, 0, 1}, Limits{8});
+  EXPECT_EQ(plan.timely, plan.buckets.size() - 1);
   EXPECT_EQ(members_of(plan.buckets), (Members{{2, 3}, {0}, {1}}));
   EXPECT_EQ(plan.bucket_of, (std::vector<size_t>{1, 2, 0, 0}));
 }

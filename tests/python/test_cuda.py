@@ -21,6 +21,7 @@ from oracle import (
     wrap,
 )
 from ranks import die, launch, meet
+from sharded import Pair
 
 CARDS = torch.cuda.device_count()  # which leaves CUDA uninitialised, so ranks can still be forked
 
@@ -197,3 +198,15 @@ def test_after_a_mismatch_and_a_loss_the_model_can_be_saved(rank, size, device):
     assert all(value.cpu().isfinite().all() for value in ddp.state_dict().values())
     if dist.get_backend() == "nccl":
         dist.group.WORLD.abort()
+
+
+@on_gpus(REHEARSAL, NCCL_ALONE, GLOO_PAIR, NCCL_PAIR)
+def test_sharded_training_clips_and_checkpoints(rank, size, device):
+    pair = Pair(mlp().to(device))
+    pair.train(3, turn_on(device))
+    pair.backward(turn_on(device))
+    expected = nn.utils.clip_grad_norm_(pair.twin.parameters(), 0.01)
+    torch.testing.assert_close(pair.oss.clip_grad_norm(0.01), expected)
+    pair.step()
+    pair.oss.load_state_dict(pair.oss.state_dict())
+    pair.train(2, turn_on(device))

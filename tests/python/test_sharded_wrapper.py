@@ -194,6 +194,7 @@ def test_a_part_is_never_read_as_the_whole(rank):
     pair.backward()
     gradient = pair.module[0].weight.grad
     assert gradient.shape == (WIDTH, WIDTH)
+    assert gradient.untyped_storage().nbytes() == 0
     assert "18 elements here" in repr(gradient)
     for read in [
         lambda: nn.utils.clip_grad_norm_(pair.module.parameters(), 1),

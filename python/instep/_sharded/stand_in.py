@@ -38,7 +38,7 @@ class StandIn(torch.Tensor):
     @staticmethod
     def __new__(cls, like: torch.Tensor, dtype: torch.dtype) -> StandIn:
         return torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=dtype, device=like.device
+            cls, like.shape, like.stride(), dtype=dtype, device=like.device, storage_size=0
         )
 
     @classmethod

@@ -1,0 +1,267 @@
+// The Step once backward has ended, or failed.
+#include <ATen/core/grad_mode.h>
+#include <ATen/record_function.h>
+
+#include <algorithm>
+
+#include "kernels/digest.h"
+#include "reducer/broadcast.h"
+#include "reducer/sparse.h"
+#include "reducer/step.h"
+
+namespace instep {
+namespace {
+
+bool has(uint8_t state, uint8_t all_of) {
+  return (state & all_of) == all_of;
+}
+
+}  // namespace
+
+void Step::open(Channel& channel) {
+  channel_ = &channel;
+  if (phase_ == Phase::kHeld) channel.post_header(opening_);
+  if (phase_ <= Phase::kOpening) {
+    openings_ = channel.collect_headers();
+    phase_ = Phase::kDisputed;
+  }
+  if (phase_ == Phase::kDisputed) {
+    channel.settle(openings_, shop_.replica);
+    run();
+  }
+}
+
+void Step::take_back_gradients() {
+  if (std::exchange(has_taken_back_, true)) return;
+  for (auto& [index, tensor] : aside_) std::swap(tensor, shop_.replica.params()[index].grad());
+}
+
+void Step::end_backward() {
+  take_back_gradients();
+  producers_.order_current();
+  is_interleaved_ = shop_.interleaving.has_seen_in_step();
+}
+
+void Step::drop_own_contribution() {
+  const bool drops_all = means_->shares().nobody_counts();
+  for (Param& param : shop_.replica.params()) {
+    if (param.is_trainable && (param.is_fresh || drops_all)) param.grad().reset();
+    if (drops_all && param.sharding.shard) param.sharding.shard->clear();
+  }
+}
+
+void Step::check_order(const Headers& endings) {
+  shop_.interleaving.end_step(endings);
+  // A hook may issue collectives at any time, from its callbacks.
+  if (holds_shared_ || shop_.destination.takes_whole_buckets() ||
+      ranks_with(endings, Header::kInterleaved).empty()) {
+    return;
+  }
+  const auto places = channel_->gather(shop_.interleaving.close());
+  if (std::ranges::count(places, places.front()) == std::ssize(places)) return;
+  channel_->log().raise<DesyncError>(
+      "order",
+      cat("a collective ran during backward for the first time in step ",
+          channel_->vigil().station().steps + 1, ", on ranks whose graphs differ,\n",
+          "so it may have paired with a bucket of gradients. Restart the job, and have the first\n",
+          "backward run such a collective too: buckets then keep out of its way."));
+}
+
+void Step::note_states() {
+  std::vector<Param>& params = shop_.replica.params();
+  const bool counts = share() != 0;
+  states_.assign(params.size(), 0);
+  for (size_t i = 0; i < params.size(); ++i) {
+    if (!params[i].is_trainable) continue;
+    const at::Tensor& gradient = params[i].grad();
+    if (params[i].is_fresh) {
+      states_[i] |= kFresh;
+    } else {
+      shop_.record.unused.push_back(i);
+    }
+    if (counts && gradient.defined())
+      states_[i] |= gradient.layout() == at::kStrided ? kDense : kSparse;
+    // Its bucket was full, and may have taken it away.
+    if (means_->sends_to_owners() && plan().bucket_of[i] < started_) states_[i] |= kDense;
+  }
+  for (const auto& [index, part] : aside_) states_[index] |= kAgain;
+}
+
+void Step::send_timely_buckets() {
+  means_->finish();
+  while (started_ < plan().timely) {
+    start_bucket(plan().buckets[started_].members);
+    means_->finish();
+  }
+}
+
+// Runs the End round, catches up with the furthest rank, and leaves all ranks' states combined.
+Headers Step::close(bool failed) {
+  note_states();
+  const bool sends_timely = means_->sends_to_owners() && !means_->shares().nobody_counts();
+  const bool has_more = sends_timely && started_ < plan().timely;
+  Transport& transport = channel_->transport();
+  Header ending{.purpose = Purpose::kEnd,
+                .flags = static_cast<uint16_t>(failed ? Header::kFailed : 0),
+                .started = static_cast<uint32_t>(has_more ? plan().timely : started_),
+                .buffers = shop_.replica.buffer_digest(),
+                .detail = digest_of(states_)};
+  if (transport.has_read_all() && !has_more) {
+    ending.flags |= Header::kAllRead;
+    ending.suspect = transport.take_suspect().value_or(-1);
+  }
+  shop_.drift.sign(ending, shop_.replica, channel_->vigil().station().steps);
+  // A joined rank's optimizer stands still, so its parameters fall behind on purpose.
+  if (opening_.has(Header::kJoined)) ending.flags |= Header::kUnchecked;
+  if (is_interleaved_) ending.flags |= Header::kInterleaved;
+
+  channel_->post_header(ending);
+  if (sends_timely) send_timely_buckets();
+  const Headers endings = channel_->collect_headers();
+  shop_.record.agreed = now();
+  check_order(endings);
+  if (!all_equal(endings, &Header::detail)) {
+    for (const States& theirs : channel_->gather(states_)) {
+      std::ranges::transform(states_, theirs, states_.begin(), std::bit_or());
+    }
+  }
+  for (size_t i = 0; sends_timely && i < states_.size(); ++i) {
+    if (plan().bucket_of[i] >= started_) continue;
+    // It went as zeros, or was made dense.
+    if (!has_any(states_[i])) shop_.replica.params()[i].grad().reset();
+    if (has(states_[i], kSparse)) states_[i] |= kDense;
+  }
+  const size_t furthest = std::ranges::max(endings, {}, &Header::started).started;
+  while (started_ < furthest) start_bucket(plan().buckets[started_].members);
+  return endings;
+}
+
+// Of the buckets that no rank started, only the parameters that some rank used.
+void Step::start_the_rest() {
+  std::vector<size_t> members;
+  while (started_ < plan().buckets.size()) {
+    members.clear();
+    std::ranges::copy_if(plan().buckets[started_].members, std::back_inserter(members),
+                         [&](size_t index) { return has(states_[index], kFresh | kDense); });
+    start_bucket(members);
+  }
+  for (size_t index = 0; index < states_.size(); ++index) {
+    if (has(states_[index], kAgain))
+      means_->add(aside_[index], shop_.replica.params()[index], index);
+  }
+  means_->start();
+}
+
+void Step::check_values(Headers endings, bool has_started_more) {
+  const uint64_t step = channel_->vigil().station().steps;
+  if (!shop_.non_finite.is_open(step)) return;
+  const bool is_final = !has_started_more && std::ranges::all_of(endings, [&](const Header& h) {
+    return h.has(Header::kAllRead) && h.started == endings.front().started;
+  });
+  if (!is_final) {
+    Transport& transport = channel_->transport();
+    transport.read_all(channel_->vigil());
+    const int64_t earlier = endings[channel_->rank()].suspect;
+    const int64_t suspect = earlier >= 0 ? earlier : transport.take_suspect().value_or(-1);
+    channel_->post_header({.purpose = Purpose::kRead, .suspect = suspect});
+    endings = channel_->collect_headers();
+  }
+  warn_of_non_finite(endings, shop_.replica, step, shop_.non_finite, channel_->log());
+}
+
+void Step::complete() {
+  means_->finish();
+  if (!shop_.non_finite.is_open(channel_->vigil().station().steps))
+    channel_->transport().take_suspect();
+  shop_.destination.finish(shop_.replica, plan(), states_, channel_->vigil());
+  // The mean is linear: the mean of the early parts plus the mean of the late ones.
+  for (const auto& [index, part] : std::exchange(aside_, {})) {
+    at::Tensor& gradient = shop_.replica.params()[index].grad();
+    if (part.defined()) gradient = gradient.defined() ? gradient.add_(part) : part;
+  }
+}
+
+void Step::copy_buffers(const Headers& endings) {
+  // Buffers that a forward resized may yet be reset before the next, which does insist on a match.
+  if (shop_.replica.buffers().empty() || !all_equal(endings, &Header::buffers)) return;
+  // Not from a rank that dropped its batch: its statistics may have seen it.
+  const auto root = std::ranges::find_if(openings_, [](const Header& header) {
+    return header.purpose == Purpose::kBegin && header.weight != 0;
+  });
+  broadcast(*channel_, buffers_of(shop_.replica),
+            root == openings_.end() ? 0 : static_cast<int>(root - openings_.begin()));
+}
+
+void Step::finish(Channel& channel) {
+  RECORD_USER_SCOPE("instep::finish");
+  const at::NoGradGuard no_grad;
+  StepRecord& record = shop_.record;
+  record.backward_end = now();
+  end_backward();
+  open(channel);
+  record.waiting += now() - record.backward_end;
+  if (share() == 0) drop_own_contribution();
+  if (!plan().buckets.empty() && is_shared(0)) channel.vigil().patrol();
+  const bool is_hooked = shop_.destination.takes_whole_buckets();
+  if (is_hooked && !means_->shares().nobody_counts()) {
+    // Before End, because another rank's hook may be blocked until ours has run.
+    while (started_ < plan().buckets.size()) start_bucket(plan().buckets[started_].members);
+  }
+  const Seconds overlapped = record.communication;
+  pump();
+  record.communication = overlapped;  // the time since backward's end is counted as a whole
+
+  const Seconds closing = now();
+  const Headers endings = close(/*failed=*/false);
+  record.waiting += record.agreed - closing;
+  if (const Ranks failed = ranks_with(endings, Header::kFailed); !failed.empty()) {
+    complete();
+    channel.log().raise<FailedStepError>(
+        "failed",
+        cat("backward raised on ", name_ranks(failed), " in step ",
+            channel.vigil().station().steps + 1,
+            ", so the gradients were not averaged.\nThe cause is in that rank's own output. To go "
+            "on, every rank must clear its gradients\nand start the next batch."),
+        {{"ranks", failed}});
+  }
+
+  const uint64_t bytes_before = means_->bytes();
+  start_the_rest();
+  check_values(endings, means_->bytes() != bytes_before);
+  complete();
+  std::vector<Param>& params = shop_.replica.params();
+  for (size_t i = 0; i < params.size(); ++i) {
+    if (!is_hooked && has(states_[i], kFresh | kSparse) && !has(states_[i], kDense)) {
+      params[i].grad() = mean_of_sparse(channel, params[i], means_->shares());
+    }
+    if (params[i].is_trainable) params[i].is_fresh = false;
+  }
+  copy_buffers(endings);
+  shop_.drift.judge(endings, channel, shop_.replica, channel.vigil().station().steps);
+  record.bytes = means_->bytes();
+}
+
+void Step::fail(Channel& channel) {
+  const at::NoGradGuard no_grad;
+  end_backward();
+  open(channel);
+  close(/*failed=*/true);
+  complete();
+}
+
+void Step::abandon() {
+  take_back_gradients();
+  if (channel_ == nullptr) return;
+  const bool is_settled = channel_->transport().abandon();
+  if (is_settled && !shop_.destination.takes_whole_buckets()) return;
+  // The backend keeps the memory that it may still write, and the user gets a copy.
+  const at::NoGradGuard no_grad;
+  for (size_t bucket = 0; bucket < started_; ++bucket) {
+    for (const size_t index : plan().buckets[bucket].members) {
+      at::Tensor& gradient = shop_.replica.params()[index].grad();
+      if (gradient.defined()) gradient = gradient.clone();
+    }
+  }
+}
+
+}  // namespace instep
