@@ -47,7 +47,7 @@ def measure(rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--sockets", action="store_true", help="keep RPC off shared memory")
     options = parser.parse_args()
     rank, cores = int(os.environ["RANK"]), sorted(os.sched_getaffinity(0))

@@ -50,6 +50,9 @@ class Claim(NamedTuple):
 
 
 def name_of(op: object) -> str | None:
+    for name, known in OPS.items():
+        if op is known:  # which torch 2.11 can trace, unlike ==
+            return name
     if isinstance(op, (ReduceOp, ReduceOp.RedOpType)):
         for name, known in OPS.items():
             if op == known:
