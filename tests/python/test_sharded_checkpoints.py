@@ -61,6 +61,20 @@ def test_state_comes_in_from_torchs_zero_redundancy_optimizer(rank):
 
 
 @on_ranks(3, **SHM)
+def test_state_comes_in_from_fairscale():
+    """The file is fairscale's OSS and the module, after these same three steps on two ranks."""
+    saved = torch.load(Path(__file__).with_name("stored") / "fairscale-0.4.13.pt")
+    pair = Pair()
+    for pair.steps in (1, 2, 3):
+        pair.twin_backward(ordinary, range(2))
+        pair.plain.step()
+        pair.plain.zero_grad()
+    pair.module.load_state_dict(saved["module"])
+    pair.oss.load_state_dict(saved["optimizer"])
+    pair.train()
+
+
+@on_ranks(3, **SHM)
 def test_after_consolidation_only_the_recipient_is_involved_until_the_state_changes(rank):
     pair = Pair()
     pair.train()

@@ -188,6 +188,30 @@ def test_gradients_can_be_changed_in_place():
     pair.step(1e-6)
 
 
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adafactor])
+@on_ranks(2, **SHM)
+def test_gradients_follow_a_cast_of_the_model(kind):
+    def in_float64(model, rank, step):
+        model(batch(rank, step).double()).square().mean().backward()
+
+    for adds_more in (False, True):
+        pair = Pair(optim=kind, lr=0.5)
+        pair.backward()
+        for module in (pair.module, pair.twin):
+            module.double()
+        if adds_more:
+            pair.backward(in_float64)
+        pair.step(1e-6)
+        pair.train(2, in_float64, tolerance=1e-6)
+
+
+@on_ranks(2, **SHM)
+def test_under_torch_compile():
+    pair = linear()
+    compiled = torch.compile(pair.model, backend="aot_eager")
+    pair.train(3, lambda m, r, s: ordinary(compiled if m is pair.model else m, r, s))
+
+
 @on_ranks(2, **SHM)
 def test_a_part_is_never_read_as_the_whole(rank):
     pair = linear()

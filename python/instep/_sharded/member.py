@@ -23,6 +23,10 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return order if tensor.permute(order).is_contiguous() else None
 
 
+def _form_of(param: torch.Tensor) -> tuple[Any, ...]:
+    return param.shape, param.dtype, param.device, param.stride()
+
+
 class Member:
     """``own`` is what the inner optimizer updates: the parameter, a flat view of it, or None."""
 
@@ -45,12 +49,13 @@ class Member:
         self._address = -1
         self.follow(has_state=False)
 
+    def has_moved(self) -> bool:
+        return self.param.data_ptr() != self._address or self._form != _form_of(self.param)
+
     def follow(self, has_state: bool) -> None:
         """Catch up with the parameter, which may have been moved, cast or given other memory."""
         param = self.param
-        if param.data_ptr() == self._address and param.stride() == self._form[-1]:
-            return
-        form = (param.shape, param.dtype, param.device, param.stride())
+        form = _form_of(param)
         order = memory_order(param)
         if self._form and (
             param.shape != self._form[0]

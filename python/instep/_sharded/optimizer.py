@@ -89,8 +89,13 @@ class OSS(torch.optim.Optimizer, Joinable):
 
     def refresh_trainable(self) -> None:
         """Never needed: every call notices parameters that were frozen, thawed, cast or moved."""
-        for member in self._members:
-            member.follow(has_state=member.param in self.state)
+        for number, member in enumerate(self._members):
+            if member.has_moved():
+                gradient = member.param.grad
+                member.follow(member.param in self.state or isinstance(gradient, StandIn))
+                if isinstance(gradient, StandIn) and member.stand_in is None:
+                    member.param.grad = member.stand_in = StandIn.of(member, number, self)
+                    member.stand_in.take_over(gradient)
 
     def _share_out(self, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """Find owners for the groups' parameters, and return the inner optimizer's groups."""

@@ -36,9 +36,14 @@ class StandIn(torch.Tensor):
     optimizer: weakref.ref[OSS]
 
     @staticmethod
-    def __new__(cls, like: torch.Tensor, dtype: torch.dtype) -> StandIn:
+    def __new__(cls, like: torch.Tensor, dtype: torch.dtype, device: Any = None) -> StandIn:
         return torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=dtype, device=like.device, storage_size=0
+            cls,
+            like.shape,
+            like.stride(),
+            dtype=dtype,
+            device=device or like.device,
+            storage_size=0,
         )
 
     @classmethod
@@ -54,6 +59,12 @@ class StandIn(torch.Tensor):
         self.number, self.optimizer = index, weakref.ref(optimizer)
         return self
 
+    def take_over(self, old: StandIn) -> None:
+        """Hold what ``old`` did, before the parameter was cast or moved."""
+        self.shard.part.copy_(old.shard.part)
+        if old.shard.rest is not None:
+            self._add(old.shard.rest.to(self.device, self.dtype), 1)
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -67,6 +78,8 @@ class StandIn(torch.Tensor):
             twin = cls(first, first.dtype)
             vars(twin).update(vars(first))
             return return_and_correct_aliasing(op, args, kwargs, twin)
+        if name == "_to_copy":  # as Module.to() does
+            return first._converted(kwargs.get("dtype"), kwargs.get("device"))
         if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
             return _unscale(*args)
         if name.removeprefix("_foreach_") in (_EDITS | _ADDITIONS.keys()) - {name}:
@@ -104,6 +117,12 @@ class StandIn(torch.Tensor):
             self.shard.part.copy_(self.value())
             self.shard.rest = None
 
+    def _converted(self, dtype: torch.dtype | None, device: torch.device | None) -> StandIn:
+        twin = StandIn(self, dtype or self.dtype, device)
+        vars(twin).update(vars(self))
+        twin.shard = _C.Shard([], 0, self.value().to(twin.device, twin.dtype, copy=True))
+        return twin
+
     def _add(self, other: Any, alpha: Any) -> None:
         if self.shard.rest is None:
             self.shard.rest = self._member().new_whole(self.dtype, self.device).zero_()
@@ -130,8 +149,7 @@ class StandIn(torch.Tensor):
 
 _ADVICE = (
     "Under ShardedDataParallel, clip or measure gradients with OSS.clip_grad_norm, on all ranks.\n"
-    "They can also be cleared, scaled, clamped and added to, in place. Before casting or moving\n"
-    "the model, call zero_grad()."
+    "They can also be cleared, scaled, clamped and added to, in place."
 )
 
 
