@@ -25,7 +25,10 @@ bench: $(VENV)/.extra-demo build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/checks.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/all_reduce.py
+	torchrun --standalone --nproc-per-node 2 benchmarks/sharded_step.py
+	torchrun --standalone --nproc-per-node 2 benchmarks/pipeline.py
 	python benchmarks/memory.py
+	python benchmarks/sharded_memory.py
 	python benchmarks/scaling.py
 	python benchmarks/faults.py
 	python benchmarks/assignment.py

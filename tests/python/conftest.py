@@ -3,7 +3,8 @@ import os
 # Ranks are forked from this process, which is safe as long as it starts no threads.
 os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 for name in [name for name in os.environ if name.startswith("INSTEP_")]:
-    del os.environ[name]
+    if name != "INSTEP_CACHE":
+        del os.environ[name]
 
 import pytest  # noqa: E402
 import torch._dynamo  # noqa: E402, F401  # or every rank's first optimizer would import it
