@@ -66,13 +66,13 @@ void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
 
 using ShardingTuples = std::vector<std::optional<std::pair<std::shared_ptr<Shard>, at::Tensor>>>;
 
-void set_shardings(Reducer& reducer, const ShardingTuples& tuples) {
+void set_shardings(Reducer& reducer, const ShardingTuples& tuples, size_t backlog_bytes) {
   std::vector<Sharding> shardings;
   shardings.reserve(tuples.size());
   for (const auto& pair : tuples) {
     shardings.push_back(pair ? Sharding{pair->first, pair->second} : Sharding{});
   }
-  reducer.set_shardings(std::move(shardings));
+  reducer.set_shardings(std::move(shardings), backlog_bytes);
 }
 
 // As a tuple, which is quicker to cross into Python with than a bound class.

@@ -49,13 +49,14 @@ void Reducer::set_comm_hook(std::shared_ptr<CommHook> hook) {
   destination_->replan(planner_.plan());
 }
 
-void Reducer::set_shardings(std::vector<Sharding> shardings) {
+void Reducer::set_shardings(std::vector<Sharding> shardings, size_t backlog_bytes) {
   const Lock lock(mutex_);
   if (step_) log_.raise("argument", "gradients cannot be sharded anew during backward.");
   for (size_t i = 0; i < shardings.size(); ++i) {
     replica_.params().at(i).sharding = std::move(shardings[i]);
   }
   destination_ = make_owners_destination();
+  backlog_.set_allowance(backlog_bytes);
 }
 
 uint64_t Reducer::model_digest() {

@@ -46,7 +46,7 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void set_bucket_limits(const std::vector<size_t>& limits);
   void set_comm_hook(std::shared_ptr<CommHook> hook);
   // One for each parameter. From then on gradients go to their owners. Not during a step.
-  void set_shardings(std::vector<Sharding> shardings);
+  void set_shardings(std::vector<Sharding> shardings, size_t backlog_bytes);
   // Changes when a parameter is added, frozen, cast or moved, or a setting changes.
   uint64_t model_digest();
   void set_wire_dtype(std::optional<at::ScalarType> dtype);

@@ -8,7 +8,7 @@
 //           average whatever else is fresh on any of them.
 //   Read    Says whose gradients were not finite, unless End could.
 //
-// When gradients go to their owners, a bucket's memory is freed before the next starts (see
+// When gradients go to their owners, backward waits now and then until they are freed (see
 // Backlog). So that no rank waits in vain, the plan's timely buckets then go in every step, used or
 // not.
 #pragma once

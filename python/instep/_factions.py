@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 from instep import _C
 
-_MOST_ROWS = 8
-
 
 def factions_of(values: Sequence[str], ranks: Sequence[int]) -> dict[str, list[int]]:
     """The ranks that share each value, in order of first appearance."""
@@ -18,9 +16,6 @@ def factions_of(values: Sequence[str], ranks: Sequence[int]) -> dict[str, list[i
 
 
 def tabulate(values: Sequence[str], ranks: Sequence[int]) -> str:
-    rows = [(f"{_C.name_ranks(who)}:", value) for value, who in factions_of(values, ranks).items()]
-    width = max(len(who) for who, _ in rows[:_MOST_ROWS])
-    lines = [f"  {who:{width}} {value}" for who, value in rows[:_MOST_ROWS]]
-    if len(rows) > _MOST_ROWS:
-        lines.append(f"  and {len(rows) - _MOST_ROWS} more")
-    return "\n".join(lines)
+    """``ranks`` says whose each value is."""
+    by_rank = dict(zip(ranks, values, strict=True))
+    return _C.tabulate([by_rank.get(rank, "") for rank in range(max(ranks) + 1)], "  ").rstrip("\n")

@@ -279,7 +279,7 @@ def test_gradients_are_freed_as_backward_goes_even_if_another_rank_is_late(rank,
     assert 1 <= (max(used) - used[0]) / module[0].weight.nbytes < most
 
 
-@on_ranks(2)
+@on_ranks(2, **SHM)
 def test_waiting_for_room_never_deadlocks_with_the_users_collectives(rank):
     module = Layers()
     module.layers = nn.ModuleList(nn.Linear(768, 768, bias=False) for _ in range(4))

@@ -59,7 +59,7 @@ def _objection(identity: list[str]) -> str:
         return f"there is no compiled module for torch {identity[0]} yet"
     if built_for[0] != identity[0]:
         return f"the installed module is for torch {built_for[0]}, and this is {identity[0]}"
-    if built_for != identity[: len(built_for)]:
+    if built_for != identity:
         return f"the installed module is for another build of torch {identity[0]}"
     return ""
 

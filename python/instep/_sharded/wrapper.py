@@ -21,15 +21,16 @@ if TYPE_CHECKING:
     from instep._core import Core
 
 _MIB = 1 << 20
+_LEAST_BACKLOG = 2 * _MIB
 
 
 class ShardedDataParallel(DistributedDataParallel):
     """``DistributedDataParallel`` that leaves each rank only the gradients that it will use.
 
     ``sharded_optimizer`` is an ``OSS`` or a list of them. Any other parameter gets the whole mean.
-    ``reduce_buffer_size`` limits a bucket, in float32 elements, and ``reduce_fp16`` sends gradients
-    as float16. ``auto_refresh_trainable`` and ``warn_on_trainable_params_changed`` are accepted and
-    never needed.
+    ``reduce_buffer_size`` is about how many elements of whole gradients backward holds at once, and
+    ``reduce_fp16`` sends gradients as float16. ``auto_refresh_trainable`` and
+    ``warn_on_trainable_params_changed`` are accepted and never needed.
     """
 
     __module__ = "instep"
@@ -60,7 +61,9 @@ class ShardedDataParallel(DistributedDataParallel):
             bucket_cap_mb_list=limits,
             forward_sync_buffers=bool(broadcast_buffers),
         )
-        self._core.sharder = Sharder(optimizers, self.process_group)
+        # Three quarters of the buffer's bytes, since one more bucket fills meanwhile.
+        backlog = max(3 * int(reduce_buffer_size), _LEAST_BACKLOG)
+        self._core.sharder = Sharder(optimizers, self.process_group, backlog)
         if reduce_fp16:
             self._core.reducer.set_wire_dtype(torch.float16)
 
@@ -88,12 +91,13 @@ class ShardedDataParallel(DistributedDataParallel):
 class Sharder:
     """Keeps the reducer told of who owns each of the module's parameters."""
 
-    def __init__(self, optimizers: list[OSS], group: dist.ProcessGroup) -> None:
+    def __init__(self, optimizers: list[OSS], group: dist.ProcessGroup, backlog: int) -> None:
         # An optimizer that is shared out among other ranks needs whole gradients from these.
         self.optimizers = [
             oss for oss in optimizers if oss.world_size > 1 and _groups.are_alike(oss.group, group)
         ]
         self.params: set[torch.Tensor] = set()
+        self._backlog = backlog
         self._seen: tuple[Any, ...] = ()
 
     def update(self, core: Core, has_new_params: bool) -> None:
@@ -115,7 +119,8 @@ class Sharder:
                     shardings[member.param] = member.stand_in.shard, member.stand_in
         self.params = set(shardings)
         if self.optimizers:
-            core.reducer.set_shardings([shardings.get(param) for param in core.tracker.params])
+            by_param = [shardings.get(param) for param in core.tracker.params]
+            core.reducer.set_shardings(by_param, self._backlog)
         core.reducer.set_setting("sharded_optimizer", f"partitions {', '.join(digests) or 'none'}")
         self._seen = core.reducer.model_digest(), digests
 
