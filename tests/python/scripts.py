@@ -1,4 +1,4 @@
-"""Runs an example as torchrun would, but in forks, which need not import torch again."""
+"""Runs a script as torchrun would, but in forks, which need not import torch again."""
 
 import contextlib
 import multiprocessing
@@ -6,6 +6,7 @@ import multiprocessing.connection
 import os
 import pathlib
 import runpy
+import sys
 import tempfile
 
 import torch.distributed as dist
@@ -21,16 +22,23 @@ def _keep_store(pipe):
     multiprocessing.parent_process().join()
 
 
-def _run(name, rank, size, port, folder):
+def _run(command, rank, size, port, folder):
+    sys.argv = list(map(str, command))
+    sys.path.insert(0, str(command[0].parent))
+    os.chdir(folder)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TP_SOCKET_IFNAME="lo")
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
     with open(f"{folder}/{rank}", "w") as file, contextlib.redirect_stdout(file):
-        runpy.run_path(str(_EXAMPLES / name), run_name="__main__")
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def output_of_example(name, size=2):
-    """What rank 0 prints. Every rank must succeed."""
+def output_of_example(name, *arguments, **options):
+    return output_of(_EXAMPLES / name, *arguments, **options)
+
+
+def output_of(*command, size=2, printer=0):
+    """What the rank ``printer`` prints. Every rank must succeed."""
     ours, theirs = _FORK.Pipe()
     keeper, ranks = _FORK.Process(target=_keep_store, args=(theirs,)), []
     with tempfile.TemporaryDirectory() as folder:
@@ -39,12 +47,12 @@ def output_of_example(name, size=2):
             assert ours.poll(_DEADLINE_SECONDS), "the store did not start"
             port = ours.recv()
             for rank in range(size):
-                ranks.append(_FORK.Process(target=_run, args=(name, rank, size, port, folder)))
+                ranks.append(_FORK.Process(target=_run, args=(command, rank, size, port, folder)))
                 ranks[-1].start()
             running = {process.sentinel: process for process in ranks}
             while running:
                 ended = multiprocessing.connection.wait(running, _DEADLINE_SECONDS)
-                assert ended, "the example is still running"
+                assert ended, "the script is still running"
                 process = running.pop(ended[0])
                 process.join()
                 assert process.exitcode == 0, f"rank {ranks.index(process)} failed"
@@ -52,4 +60,4 @@ def output_of_example(name, size=2):
             for process in (*ranks, keeper):
                 process.kill()
                 process.join()
-        return pathlib.Path(folder, "0").read_text()
+        return pathlib.Path(folder, str(printer)).read_text()

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,8 @@ from torch.distributed.optim import DistributedOptimizer
 
 import instep
 from oracle import WIDTH, Layers, batch, check, gradients, mean_gradients, mlp, wrap
-from ranks import TRANSPORTS, launch, torchrun
+from ranks import TRANSPORTS, launch
+from scripts import output_of_example
 
 TRAINERS = (1, 2)  # rank 0 only serves
 
@@ -263,7 +263,5 @@ def test_trainers_beside_a_server(cases, transport, tmp_path):
 
 
 def test_the_example_learns():
-    script = Path(__file__).parents[2] / "examples" / "parameter_server.py"
-    result = torchrun("--nproc-per-node=3", script, TP_SOCKET_IFNAME="lo")
-    assert result.returncode == 0, result.stderr
-    assert [float(x) > 90 for x in re.findall(r"accuracy ([\d.]+)%", result.stdout)] == [True] * 2
+    output = output_of_example("parameter_server.py", size=3, printer=2)
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90

@@ -1,15 +1,13 @@
 """The docs' code runs, their links lead somewhere, and the reference matches the package."""
 
 import inspect
-import os
 import re
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
 
 import instep
-from ranks import gathered, launch
+from scripts import output_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,20 +19,8 @@ def program_of(page):
 
 @pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_is_a_program_for_two_ranks(page, tmp_path):
-    def run(rank):
-        # As torchrun does: it serves a store, and tells the ranks where.
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True) if rank == 0 else None
-        port = gathered(store and store.port)[0]
-        ending = dist.FileStore(str(tmp_path / "ending"), -1)
-        dist.destroy_process_group()
-        os.environ.update(RANK=str(rank), MASTER_PORT=str(port))
-        os.chdir(tmp_path)
-        exec(compile(program_of(page), page.name, "exec"), {"__name__": "__main__"})
-        ending.set(str(rank), "")
-        ending.wait(["0", "1"])
-
-    settings = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_USE_AGENT_STORE": True}
-    launch(run, WORLD_SIZE=2, TP_SOCKET_IFNAME="lo", **settings)
+    (tmp_path / "page.py").write_text(f"{program_of(page)}print('the end')\n")
+    assert output_of(tmp_path / "page.py").endswith("the end\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -18,7 +18,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import instep
 from instep._sharded.scattered import boxes
 from oracle import WIDTH, mlp, ordinary
-from ranks import gathered, launch, on_ranks, torchrun
+from ranks import gathered, launch, on_ranks
+from scripts import output_of_example
 from sharded import Pair, plain
 
 SHM = {"transports": ["shm"]}
@@ -198,10 +199,9 @@ def test_torchs_distributed_checkpoint_gets_whole_tensors_when_it_asks_for_them(
 
 
 def test_the_example_trains_and_resumes(tmp_path):
-    script = Path(__file__).parents[2] / "examples" / "sharded.py"
     for epochs in (1, 2):
-        result = torchrun(script, "--epochs", epochs, "--checkpoint", tmp_path / "digits.pt")
-        assert result.returncode == 0, result.stderr
-        ((epoch, score),) = re.findall(r"epoch (\d): accuracy ([\d.]+)%", result.stdout)
+        arguments = "--epochs", epochs, "--checkpoint", tmp_path / "digits.pt"
+        output = output_of_example("sharded.py", *arguments)
+        ((epoch, score),) = re.findall(r"epoch (\d): accuracy ([\d.]+)%", output)
         assert int(epoch) == epochs
     assert float(score) > 90

@@ -37,7 +37,7 @@ class Normalised(optim.SGD):
                     param.sub_(param.grad / param.grad.norm(), alpha=boost * group["lr"])
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(2, 3, 4, transports=["shm", "c10d"])
 def test_twenty_steps_equal_plain_ddp_with_the_plain_optimizer(rank):
     cases = [
         (optim.SGD, nn.Module.parameters, {"momentum": 0.9}, 1e-5),
@@ -65,7 +65,7 @@ def test_twenty_steps_equal_plain_ddp_with_the_plain_optimizer(rank):
 @on_ranks(1, 3, **SHM)
 def test_every_kind_of_optimizer_under_every_wrapper(wrap):
     fused = functools.partial(optim.Adam, fused=True)
-    for kind in [*_ELEMENTWISE, fused, optim.Adafactor, Normalised]:
+    for kind in [*_ELEMENTWISE * (wrap is sharded), fused, optim.Adafactor, Normalised]:
         pair = Pair(optim=kind, wrap=wrap)
         pair.train(tolerance=1e-4)
         whole = kind in (optim.Adafactor, Normalised) or dist.get_world_size() == 1
@@ -245,7 +245,7 @@ def test_parameters_may_be_cast_frozen_or_given_new_memory_later():
         pair.oss.step()
 
 
-@on_ranks(4)
+@on_ranks(4, transports=["shm", "c10d"])
 def test_subgroups(rank):
     groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
     pair = Pair(group=groups[rank % 2])

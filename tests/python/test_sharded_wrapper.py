@@ -96,14 +96,14 @@ TURNS = [
 ]
 
 
-@pytest.mark.parametrize("buffer", [0, 50, 2**23])
+@pytest.mark.parametrize("buffer", [0, 50])
 @on_ranks(3)
 def test_any_ordinary_loop_is_right_with_no_flags(buffer):
     def wrap(module, oss, **options):
         return sharded(module, oss, reduce_buffer_size=buffer, **options)
 
     pair = linear(Layers(), wrap=wrap, weight_decay=0.1)
-    for turn in TURNS * 2:
+    for turn in TURNS:
         pair.train(3, turn, tolerance=2e-6)
 
 

@@ -49,7 +49,7 @@ class Deal:
 
 
 def _carry(*arguments: Any) -> torch.Tensor:
-    result: torch.Tensor = _Carry.apply(*arguments)[0]  # type: ignore[no-untyped-call]
+    result: torch.Tensor = _Carry.apply(*arguments)[0]  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,7 @@ from instep._logger import Logger
 from instep._roll_call import RollCall
 
 # torch 2.13 renamed these two.
-gather_evenly = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+gather_evenly: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _scatter_sums = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 _ADJOINTS = {

@@ -23,7 +23,7 @@ def signal() -> Tensor:
 
 
 def link(inputs: Sequence[Tensor], callback: Callback) -> Tensor:
-    result: Tensor = _Link.apply(callback, *inputs)  # type: ignore[no-untyped-call]
+    result: Tensor = _Link.apply(callback, *inputs)  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 
@@ -31,7 +31,7 @@ def unpack(parcel: Parcel, after: Tensor | None, mailbox: list[Gradients]) -> An
     """The parcel's value. In backward, its gradients go in the mailbox before the link runs."""
     if after is None or not any(parcel.need_gradients):
         return parcel.filled_with([tensor.detach() for tensor in parcel.tensors])
-    return parcel.filled_with(_Unpacked.apply(after, parcel, mailbox))  # type: ignore[no-untyped-call]
+    return parcel.filled_with(_Unpacked.apply(after, parcel, mailbox))  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def drain(mailbox: list[Gradients]) -> list[Gradients]:
