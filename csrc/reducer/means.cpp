@@ -14,6 +14,15 @@ void keep_for_current_stream(const at::Tensor& tensor) {
   if (!tensor.is_cpu()) tensor.record_stream(current_stream(tensor.device()));
 }
 
+// Each owner's stay in their order, which is the same on all ranks.
+std::vector<Parcel> by_owner(std::vector<Parcel> parcels, int ranks) {
+  std::vector<std::vector<Parcel>> lists(ranks);
+  for (Parcel& parcel : parcels) lists[parcel.owner].push_back(std::move(parcel));
+  parcels.clear();
+  for (auto& list : lists) std::ranges::move(list, std::back_inserter(parcels));
+  return parcels;
+}
+
 }  // namespace
 
 void fill_from(const at::Tensor& dense, const at::Tensor& gradient) {
@@ -67,7 +76,7 @@ void Means::start() {
   std::vector<Parcel> parcels = std::exchange(parcels_, {});
   // A lone rank still uses its accelerator's backend, so that one card tries out the whole path.
   if (channel_.size() == 1 && parcels.front().tensor.is_cpu()) return;
-  if (parcels.front().owner != kEverybody) std::ranges::stable_sort(parcels, {}, &Parcel::owner);
+  if (parcels.front().owner != kEverybody) parcels = by_owner(std::move(parcels), channel_.size());
   channel_.transport().start_mean(std::move(parcels), shares_, wire_);
 }
 
