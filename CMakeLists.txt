@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(instep LANGUAGES CXX)
 
 option(INSTEP_TESTS "Build the C++ tests" OFF)
+option(INSTEP_SIMULATOR "Build the simulated accelerator, even without the C++ tests" OFF)
 option(INSTEP_UNITY "Compile each folder as one file" OFF)
 option(INSTEP_WARNINGS_ARE_ERRORS "Fail on compiler warnings" OFF)
 set(INSTEP_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/python/instep" CACHE PATH "Where the module goes")
@@ -39,6 +40,7 @@ add_library(instep_core STATIC
   csrc/transport/c10d_transport.cpp
   csrc/transport/device_transport.cpp
   csrc/transport/engine_transport.cpp
+  csrc/transport/finite_check.cpp
   csrc/transport/future_wait.cpp
   csrc/transport/gloo_courier.cpp
   csrc/transport/loads.cpp
@@ -50,8 +52,10 @@ add_library(instep_core STATIC
   csrc/verify/verify.cpp
   csrc/reducer/autograd.cpp
   csrc/reducer/backlog.cpp
+  csrc/reducer/backward_call.cpp
   csrc/reducer/broadcast.cpp
   csrc/reducer/channel.cpp
+  csrc/reducer/collective_counts.cpp
   csrc/reducer/context.cpp
   csrc/reducer/device_checksum.cpp
   csrc/reducer/flat_buckets.cpp
@@ -80,7 +84,9 @@ target_link_libraries(instep_core PUBLIC instep_plain instep_device torch::core 
 
 Python_add_library(_C MODULE WITH_SOABI
   csrc/bindings/c10d.cpp
+  csrc/bindings/engine.cpp
   csrc/bindings/module.cpp
+  csrc/bindings/network.cpp
   csrc/bindings/reducer.cpp
   csrc/bindings/walks.cpp)
 target_link_libraries(_C PRIVATE instep_core torch::python)
@@ -96,6 +102,9 @@ if(INSTEP_UNITY)
   include(cmake/unity.cmake)
 endif()
 
+if(INSTEP_TESTS OR INSTEP_SIMULATOR)
+  add_subdirectory(tests/simulator)
+endif()
 if(INSTEP_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -5,7 +5,7 @@
 #include "bindings/grad_bucket.h"
 #include "bindings/python.h"
 #include "plan/tensors.h"
-#include "reducer/reducer.h"
+#include "reducer/destination.h"
 #include "transport/c10d.h"
 #include "transport/c10d_group.h"
 #include "transport/wiring.h"
@@ -16,12 +16,6 @@ namespace {
 
 using ProcessGroup = c10::intrusive_ptr<c10d::ProcessGroup>;
 using Backend = c10::intrusive_ptr<c10d::Backend>;
-
-void check_signals() {
-  if (gettid() != getpid()) return;  // only the main thread handles them
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
 
 // Lives only during a call from Python, which holds the object.
 class PythonWaiter final : public Waiter {
@@ -100,10 +94,9 @@ void verify_over(const ProcessGroup& group, c10::Device device, const NamedTenso
   verify(*make_c10d_mailbox(borrow_group(group), device), manifest, adapted, Log(logger));
 }
 
-std::vector<std::string> gather_over(const ProcessGroup& group, c10::Device device,
-                                     const std::string& text, py::handle waiter) {
+std::vector<std::string> gather_over(const ProcessGroup& group, const std::string& text, py::handle waiter) {
   PythonWaiter adapted(waiter);
-  return gather_bytes(*make_c10d_mailbox(borrow_group(group), device), text, adapted);
+  return gather_bytes(*make_c10d_mailbox(borrow_group(group), c10::kCPU), text, adapted);
 }
 
 using MemberTuples = std::vector<std::tuple<std::string, int64_t, uint64_t, bool>>;
@@ -121,23 +114,11 @@ std::shared_ptr<Watcher> make_watcher(const Backend& backend, const MemberTuples
 // Tensors on an accelerator always travel through the user's group.
 std::shared_ptr<Channel> make_channel(const Wiring& wiring, const std::shared_ptr<Vigil>& vigil,
                                       const ProcessGroup& group) {
-  auto transport = route_by_device(make_transport(wiring),
-                                   make_device_transport(borrow_group(group), make_accelerator()));
-  return make_guarded<Channel>(make_mailbox(wiring), std::move(transport), vigil,
-                               vigil->station().log);
-}
-
-// Each of `backends` can count its collectives. They are held weakly, so that they can be
-// destroyed.
-void count_collectives(Reducer& reducer, const std::vector<Backend>& backends) {
-  using Weak = c10::weak_intrusive_ptr<c10d::Backend>;
-  reducer.set_collective_counter([weak = std::vector<Weak>(backends.begin(), backends.end())] {
-    uint64_t count = 0;
-    for (const Weak& backend : weak) {
-      if (const Backend live = backend.lock()) count += live->getSequenceNumberForGroup();
-    }
-    return count;
-  });
+  const std::shared_ptr<Group> users = borrow_group(group);
+  auto transport =
+      route_by_device(make_transport(wiring), make_device_transport(users, make_accelerator()));
+  return make_guarded<Channel>(make_mailbox(wiring), std::move(transport), users,
+                               static_cast<const torch::CustomClassHolder*>(group.get()), vigil);
 }
 
 // Also returns `stop(finishes)`, which ends the backend's thread if the backend is still there.
@@ -179,6 +160,12 @@ void bind_functions(py::module_& module) {
   module.def("verify", verify_over, WithoutGil());
   module.def("gather", gather_over, WithoutGil());
   module.def("name_ranks", name_ranks);
+  // Python sees the options of some backends only.
+  module.def("timeout_of", [](const Backend& backend) {
+    const auto options = backend->getBackendOptions();
+    if (!options) throw Error("this backend has no options.");
+    return std::chrono::duration<Seconds>(options->timeout).count();
+  });
 }
 
 void bind_connection(py::module_& module) {
@@ -223,7 +210,6 @@ void bind_connection(py::module_& module) {
       });
 
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel").def(py::init(&make_channel));
-  module.def("count_collectives", count_collectives, WithoutGil());
   module.def("make_backend", make_python_backend);
 }
 

@@ -1,6 +1,7 @@
 #include "bindings/python.h"
 #include "kernels/device.h"
 #include "reducer/autograd.h"
+#include "transport/streams.h"
 
 namespace instep {
 namespace {
@@ -42,6 +43,13 @@ PyObject* add_error(py::module_& module, const std::string& name, PyObject* base
   PyObject* type = PyErr_NewExceptionWithDoc(("instep." + name).c_str(), doc, base, nullptr);
   module.add_object(name.c_str(), type);
   return type;
+}
+
+bool ask_python_about_capture(c10::Device device) {
+  const py::gil_scoped_acquire gil;
+  const py::object module = py::module_::import("torch").attr("get_device_module")(device);
+  const py::object ask = py::getattr(module, "is_current_stream_capturing", py::none());
+  return !ask.is_none() && ask().cast<bool>();
 }
 
 }  // namespace
@@ -104,4 +112,7 @@ PYBIND11_MODULE(_C, module) {
   instep::bind_reducer(module);
   instep::bind_sharded(module);
   instep::bind_walks(module);
+  instep::bind_engine(module);
+  instep::bind_network(module);
+  instep::set_capture_query(instep::ask_python_about_capture);
 }

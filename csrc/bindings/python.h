@@ -72,6 +72,11 @@ void bind_connection(py::module_& module);
 void bind_reducer(py::module_& module);
 void bind_sharded(py::module_& module);
 void bind_walks(py::module_& module);
+void bind_engine(py::module_& module);
+void bind_network(py::module_& module);
+
+// Throws if the user has asked to stop. On the main thread that runs Python's signal handlers.
+void check_signals();
 
 // The tensors that require grad in `object`, to a bounded depth, whatever holds them.
 std::vector<at::Tensor> find_outputs(py::handle object);

@@ -15,6 +15,7 @@ class PythonWrapper final : public Wrapper {
     const py::gil_scoped_acquire gil;
     return object_.require().attr("connect")().cast<std::shared_ptr<Channel>>();
   }
+  void on_accelerator() override { call("on_accelerator"); }
   void before_step() override { call("before_step"); }
   void after_step() override { call("after_step"); }
 
@@ -110,6 +111,7 @@ Fields stats(const Reducer& reducer) {
           {"waiting_seconds", totals.waiting},
           {"bytes", static_cast<int64_t>(totals.bytes)},
           {"buckets_started_early", static_cast<int64_t>(totals.buckets_started_early)},
+          {"no_overlap_reason", name_of(totals.hold)},
           {"unused_parameters", reducer.unused_names()}};
 }
 

@@ -16,10 +16,15 @@ struct Extent {
   size_t count;
 };
 inline constexpr size_t kLongestExtent = size_t{1} << 30;
-inline constexpr uint64_t kNoSuspect = ~uint64_t{0};
 
-// Copies the extents, end to end, into `flat`, or back. `flat` may be the only extent itself. Only
-// floating-point numbers are scaled, cast or checked; kUInt8 on both sides copies bytes.
+// How many numbers an extent takes up in a device's buffer. The padding lets the next extent start
+// at the boundary of a vector.
+constexpr size_t padded(size_t count) {
+  return (count + 15) / 16 * 16;
+}
+
+// Copies the extents, one after another, into `flat`, or back. `flat` may be the only extent itself.
+// Only floating-point numbers are scaled, cast or checked; kUInt8 on both sides copies bytes.
 struct PackJob {
   bool packs = true;
   Number own = Number::kFloat32;
@@ -27,16 +32,15 @@ struct PackJob {
   std::span<const Extent> extents;
   std::byte* flat = nullptr;
   double scale = 1;  // 0 gives zeros, whatever the values
-  // Unless null, lowered to `first_key` + i if extent i holds a NaN or infinity.
-  uint64_t* suspect = nullptr;
-  uint64_t first_key = 0;
+  // Unless null, flag i is set if extent i holds a NaN or infinity. In the device's memory.
+  bool* non_finite = nullptr;
 };
 
-// Queues the job on a stream of that device, in one launch for each 1,280 extents. Returns false,
-// having queued nothing, if there is no kernel for these numbers or this device.
-bool launch(const PackJob& job, int device, void* stream);
+// Whether the build has kernels for that device. Makes it this thread's device for `launch`.
+bool has_kernels_for(int device);
 
-// Host memory that kernels can write, set to kNoSuspect and never freed; null if there is none.
-uint64_t* new_suspect_cell();
+// Queues the job on a stream, in one launch for each 1,280 extents. Returns false, having queued
+// nothing, if there is no kernel for these numbers.
+bool launch(const PackJob& job, void* stream);
 
 }  // namespace instep

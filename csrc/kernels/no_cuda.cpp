@@ -6,12 +6,12 @@ const char* cuda_kernels_status() {
   return INSTEP_NO_CUDA_BECAUSE;
 }
 
-bool launch(const PackJob&, int, void*) {
+bool has_kernels_for(int) {
   return false;
 }
 
-uint64_t* new_suspect_cell() {
-  return nullptr;
+bool launch(const PackJob&, void*) {
+  return false;
 }
 
 }  // namespace instep

@@ -12,11 +12,7 @@ template <typename Own, typename Wire, bool kPacks, typename Table>
 __global__ void __launch_bounds__(tiles::kThreads) move_tiles(const __grid_constant__ Table table) {
   const uint32_t index = tiles::entry_of(table, blockIdx.x);
   const bool is_finite = tiles::move<Own, Wire, kPacks>(table, index, blockIdx.x, threadIdx.x);
-  if (!kPacks || table.suspect == nullptr) return;
-  // The cell is in host memory, so it is touched only when there is news, and once per block.
-  if (__syncthreads_and(is_finite) == 0 && threadIdx.x == 0) {
-    atomicMin(reinterpret_cast<unsigned long long*>(table.suspect), table.first_key + index);
-  }
+  if (kPacks && !is_finite && table.non_finite != nullptr) table.non_finite[index] = true;
 }
 
 void check(cudaError_t result, const char* action) {
@@ -24,18 +20,13 @@ void check(cudaError_t result, const char* action) {
   throw Error(std::string("CUDA failed to ") + action + ": " + cudaGetErrorString(result));
 }
 
-// The build may have left out this device's architecture.
-bool runs_on_current_device(int device) {
-  thread_local int proven = -1;
-  if (proven == device) return true;
-  cudaFuncAttributes attributes{};
-  const auto kernel = move_tiles<float, float, true, tiles::Table<tiles::kSmallTable>>;
-  if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess) {
-    cudaGetLastError();
-    return false;
-  }
-  proven = device;
-  return true;
+// Arguments beyond 4 KiB need driver R530, the first for CUDA 12.1.
+bool takes_large_tables() {
+  static const bool answer = [] {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12010;
+  }();
+  return answer;
 }
 
 template <typename Own, typename Wire, typename Table>
@@ -54,22 +45,26 @@ const char* cuda_kernels_status() {
   return "built";
 }
 
-bool launch(const PackJob& job, int device, void* stream) {
-  if (cudaSetDevice(device) != cudaSuccess || !runs_on_current_device(device)) return false;
+bool has_kernels_for(int device) {
+  thread_local int proven = -1;
+  cudaFuncAttributes attributes{};
+  const auto kernel = move_tiles<float, float, true, tiles::Table<tiles::kSmallTable>>;
+  // The build may have left out this device's architecture.
+  if (cudaSetDevice(device) != cudaSuccess ||
+      (proven != device && cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess)) {
+    cudaGetLastError();
+    return false;
+  }
+  proven = device;
+  return true;
+}
+
+bool launch(const PackJob& job, void* stream) {
   return tiles::with_types(job, [&]<typename Own, typename Wire>(Own, Wire) {
-    tiles::for_tables(job, sizeof(Own), [&](const auto& table) {
+    tiles::for_tables(job, sizeof(Own), takes_large_tables(), [&](const auto& table) {
       launch_table<Own, Wire>(job.packs, table, stream);
     });
   });
-}
-
-uint64_t* new_suspect_cell() {
-  void* cell = nullptr;
-  if (cudaHostAlloc(&cell, sizeof kNoSuspect, cudaHostAllocPortable | cudaHostAllocMapped) !=
-      cudaSuccess) {
-    return nullptr;
-  }
-  return new (cell) uint64_t(kNoSuspect);
 }
 
 }  // namespace instep

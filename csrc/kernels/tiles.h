@@ -33,8 +33,7 @@ struct Entry {
 template <uint32_t kCapacity>
 struct Table {
   std::byte* flat;
-  uint64_t* suspect;
-  uint64_t first_key;
+  bool* non_finite;  // by entry
   double scale;
   uint32_t count;
   uint32_t tiles;
@@ -158,24 +157,26 @@ bool with_types(const PackJob& job, Run run) {
 template <uint32_t kCapacity, typename Launch>
 void for_tables_of(const PackJob& job, size_t width, Launch launch) {
   const size_t per_tile = kVectorBytes / width * kThreads * kVectorsPerThread;
-  Table<kCapacity> table{job.flat, job.suspect, job.first_key, job.scale};
+  Table<kCapacity> table{job.flat, job.non_finite, job.scale};
   uint64_t offset = 0;
   for (size_t i = 0; i < job.extents.size(); ++i) {
     const auto [data, count] = job.extents[i];
     table.entries[table.count++] = {data, offset, static_cast<uint32_t>(count), table.tiles};
     table.tiles += (lead_of(data, width) + count + per_tile - 1) / per_tile;
-    offset += count;
+    offset += padded(count);
     if (table.count < kCapacity && i + 1 < job.extents.size()) continue;
     launch(table);
-    table.first_key += table.count;
+    if (table.non_finite != nullptr) table.non_finite += table.count;
     table.count = table.tiles = 0;
   }
 }
 
 template <typename Launch>
-void for_tables(const PackJob& job, size_t width, Launch launch) {
-  if (job.extents.size() <= kSmallTable) return for_tables_of<kSmallTable>(job, width, launch);
-  for_tables_of<kLargeTable>(job, width, launch);
+void for_tables(const PackJob& job, size_t width, bool may_be_large, Launch launch) {
+  if (may_be_large && job.extents.size() > kSmallTable) {
+    return for_tables_of<kLargeTable>(job, width, launch);
+  }
+  for_tables_of<kSmallTable>(job, width, launch);
 }
 
 }  // namespace instep::tiles

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "log/errors.h"
+#include "reducer/backward_call.h"
 
 namespace instep {
 namespace {
@@ -99,12 +100,22 @@ struct LeafMark {
 };
 
 // The listeners that wait for one task to end. If the task fails, the engine drops its callbacks
-// unrun, before the exception reaches the user; the destructor reports that.
+// unrun, and the destructor reports that. On the CPU it runs before the exception reaches the user.
+// On a device thread it may not, so there it leaves the listeners to the task's BackwardCall, as a
+// nested task always does.
 class Ending {
  public:
-  explicit Ending(int task) : task_(task) {}
+  explicit Ending(int task) : task_(task), call_(BackwardCall::current()) {
+    if (call_) call_->expect_listeners();
+  }
+  Ending(const Ending&) = delete;
+  Ending& operator=(const Ending&) = delete;
   ~Ending() {
-    for (const auto& listener : take()) listener->on_backward_failure(false);
+    if (call_) {
+      call_->take_over(take());
+    } else {
+      for (const auto& listener : take()) listener->on_backward_failure(false);
+    }
   }
 
   static void add(std::shared_ptr<BackwardListener> listener) {
@@ -155,6 +166,10 @@ class Ending {
 
   void run() {
     const Listeners listeners = take();
+    if (const auto call = std::exchange(call_, nullptr)) {
+      call->take_over(call->is_nested() ? listeners : Listeners());
+      if (call->is_nested()) return;
+    }
     if (const NodePtr outer = ag::get_current_node()) {
       outer->add_post_hook(std::make_unique<Relay>(listeners));
       return;
@@ -179,6 +194,7 @@ class Ending {
   }
 
   const int task_;
+  std::shared_ptr<BackwardCall> call_;
   Listeners listeners_;
 };
 
@@ -251,6 +267,10 @@ NodeRange NodeRange::ending_now() const {
 
 int task::id() {
   return ag::get_current_graph_task_id();
+}
+
+bool task::is_in_node() {
+  return ag::get_current_node() != nullptr;
 }
 
 bool task::accumulates_everywhere() {

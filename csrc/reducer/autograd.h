@@ -69,6 +69,8 @@ namespace task {
 inline constexpr int kNone = -1;
 
 int id();
+// Whether the calling thread is running one of its nodes, so that a task started now is nested.
+bool is_in_node();
 // Whether it accumulates into every leaf it reaches: a backward() without `inputs=`.
 bool accumulates_everywhere();
 // Whether it is one of torch.distributed.autograd's.

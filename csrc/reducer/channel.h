@@ -2,9 +2,12 @@
 
 #include <unistd.h>
 
+#include "reducer/collective_counts.h"
 #include "reducer/header.h"
 #include "reducer/replica.h"
+#include "transport/group.h"
 #include "transport/mailbox.h"
+#include "transport/streams.h"
 #include "transport/transport.h"
 #include "watch/vigil.h"
 
@@ -14,12 +17,12 @@ namespace instep {
 // with another's. As a Mailbox, it counts its rounds for the watch. Not thread safe.
 class Channel final : public Mailbox {
  public:
+  // `users` is the user's own process group, and `address` that of the c10d object behind it.
   Channel(std::unique_ptr<Mailbox> mailbox, std::unique_ptr<Transport> transport,
-          std::shared_ptr<Vigil> vigil, Log log)
-      : mailbox_(std::move(mailbox)),
-        transport_(std::move(transport)),
-        vigil_(std::move(vigil)),
-        log_(std::move(log)) {}
+          std::shared_ptr<Group> users, const void* address, std::shared_ptr<Vigil> vigil);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel() override { vigil_->set_advice_on_saving({}); }
 
   int rank() const override { return mailbox_->rank(); }
   int size() const override { return mailbox_->size(); }
@@ -34,7 +37,19 @@ class Channel final : public Mailbox {
   Vigil& vigil() const { return *vigil_; }
   const Log& log() const { return log_; }
 
-  void post_header(const Header& header) { post(encode(header)); }
+  const Group& users_group() const { return *users_; }
+
+  // Says which devices the coming exchanges use, on the calling thread's streams. All ranks must do
+  // so at the same points.
+  void use_devices(std::span<const c10::Device> devices);
+  // Of those devices, the ones whose tensors travel on a backend that the user's code shares.
+  DeviceKinds shared_kinds() const { return shared_kinds_; }
+  uint64_t collectives_on_group() const { return counter_.all(); }
+  // Whether a communication hook has started collectives that the current streams do not wait for.
+  void set_hook_in_flight(bool in_flight) { has_hook_in_flight_ = in_flight; }
+
+  // Fills in the count of the user's collectives.
+  void post_header(Header header);
   Headers collect_headers(Waiter& waiter) { return records_in<Header>(collect(waiter)); }
   Headers collect_headers() { return collect_headers(*vigil_); }
   template <typename T>
@@ -49,14 +64,24 @@ class Channel final : public Mailbox {
   void settle(const Headers& headers, const Replica& replica);
   // Opens an exchange: posts, collects and settles.
   Headers meet(const Header& header, const Replica& replica);
+  // Before tensors move. Throws DesyncError on all ranks if these headers show that a collective of
+  // the user's is missing on some, since ours would then pair with it.
+  void require_equal_collectives(const Headers& headers);
 
  private:
+  std::string advise_on_saving();
+
   const std::unique_ptr<Mailbox> mailbox_;
   const std::unique_ptr<Transport> transport_;
+  const std::shared_ptr<Group> users_;
   const std::shared_ptr<Vigil> vigil_;
   const Log log_;
   const pid_t pid_ = getpid();
 
+  GroupCounter counter_;
+  DeviceKinds shared_kinds_;
+  StreamSet users_streams_;
+  bool has_hook_in_flight_ = false;
   // The ranks' model digests, when they last proved to differ only in names.
   std::optional<uint64_t> tolerated_;
 };

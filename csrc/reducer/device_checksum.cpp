@@ -1,14 +1,12 @@
 #include "reducer/device_checksum.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <map>
 
 #include "plan/tensors.h"
 #include "transport/packing.h"
-#include "transport/streams.h"
 
 namespace instep {
 namespace {
@@ -74,27 +72,18 @@ std::optional<uint64_t> DeviceChecksum::advance(const std::vector<at::Tensor>& t
     adders[kind_of(words.scalar_type(), words.device()).id].add(
         words.slice(0, from * each, to * each));
   }
-  for (auto& [kind, adder] : adders) send_home(adder.total());
+  for (auto& [kind, adder] : adders) sums_.emplace_back(adder.total());
   started_ = step;
   return result;
 }
 
-void DeviceChecksum::send_home(const at::Tensor& sum) {
-  if (sum.is_cpu()) {
-    sums_.push_back({sum});
-    return;
-  }
-  Sum& sent = sums_.emplace_back(at::empty({}, at::TensorOptions(sum.dtype()).pinned_memory(true)));
-  sent.on_host.copy_(sum, /*non_blocking=*/true);
-  sent.is_there.emplace(sum.device().type()).record(current_stream(sum.device()));
-}
-
 std::optional<uint64_t> DeviceChecksum::collect(uint64_t step) {
-  const std::vector<Sum> sums = std::exchange(sums_, {});
+  const std::deque<HostCopy> sums = std::exchange(sums_, {});
   if (!started_ || *started_ + kPeriod != step) return std::nullopt;
   uint64_t total = 0;
-  for (const auto& [on_host, is_there] : sums) {
-    if (is_there && !is_there->query()) return std::nullopt;
+  for (const HostCopy& sum : sums) {
+    const at::Tensor on_host = sum.get();
+    if (!on_host.defined()) return std::nullopt;
     total += on_host.item<int64_t>();
   }
   return total;

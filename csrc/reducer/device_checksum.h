@@ -1,10 +1,12 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Event.h>
 
+#include <deque>
 #include <optional>
 #include <vector>
+
+#include "transport/streams.h"
 
 namespace instep {
 
@@ -21,15 +23,9 @@ class DeviceChecksum {
   std::optional<uint64_t> advance(const std::vector<at::Tensor>& tensors, uint64_t step);
 
  private:
-  struct Sum {
-    at::Tensor on_host;
-    std::optional<c10::Event> is_there;
-  };
-
   std::optional<uint64_t> collect(uint64_t step);
-  void send_home(const at::Tensor& sum);
 
-  std::vector<Sum> sums_;
+  std::deque<HostCopy> sums_;
   std::optional<uint64_t> started_;  // the step
 };
 

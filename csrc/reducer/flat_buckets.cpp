@@ -7,6 +7,7 @@
 namespace instep {
 
 void FlatBuckets::replan(const Plan& plan) {
+  for (const at::Tensor& buffer : buffers_) record_stream("instep::free_bucket", buffer);
   buffers_.assign(plan.buckets.size(), {});
   views_.assign(plan.bucket_of.size(), {});
   offsets_.resize(views_.size());
@@ -44,7 +45,8 @@ void FlatBuckets::load(Replica& replica, const Plan& plan, size_t param) {
   at::Tensor& gradient = replica.params()[param].grad();
   if (gradient.is_same(views_[param])) return;
   fill_from(views_[param], gradient);
-  if (as_gradients_ && gradient.defined()) gradient = views_[param];
+  if (!as_gradients_ || !gradient.defined()) return;
+  record_stream("instep::free_copied", std::exchange(gradient, views_[param]));
 }
 
 void FlatBuckets::store(Replica& replica, size_t param) const {

@@ -36,10 +36,6 @@ std::string describe(const Header& header) {
 
 }  // namespace
 
-bool all_equal(const Headers& headers, uint64_t Header::* field) {
-  return std::ranges::count(headers, headers.front().*field, field) == std::ssize(headers);
-}
-
 Ranks ranks_with(const Headers& headers, Header::Flag flag) {
   Ranks ranks;
   for (int rank = 0; rank < std::ssize(headers); ++rank) {

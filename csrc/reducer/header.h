@@ -1,6 +1,7 @@
 // Every exchange opens with a round of headers, from which all ranks draw the same conclusions.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -23,6 +24,18 @@ enum class Purpose : uint8_t {
   kRest,         // under join(): that forward gets no backward
 };
 
+// Why buckets wait for the end of backward. Of several reasons, the last here is the one reported.
+enum class Hold : uint8_t {
+  kNone,
+  kFirstStep,    // nothing is known yet about the collectives that backward issues
+  kUnequal,      // ranks began the step having issued different numbers of collectives
+  kReentrant,    // a hook sees a bucket only once, and a gradient may arrive twice
+  kInForward,    // the forward issued a collective, so backward probably will
+  kInBackward,   // a backward has issued one
+  kSecondOrder,  // the mean is differentiated, or will be
+  kBackend,      // waiting for it may block the host
+};
+
 // A gradient that was not finite.
 struct Suspect {
   uint64_t step;
@@ -42,18 +55,18 @@ struct Header {
     kCandidate = 8,      // kShareState: this rank's state may be the one
     kJoined = 16,        // kFollow: out of data
     kUnchecked = 32,     // kEnd: `checksum` means nothing
-    kHolds = 64,         // kBegin: buckets for a shared group must wait for the end
-    kInterleaved = 128,  // kEnd: the user issued a collective during this backward
-    kWhole = 256,        // kBegin: this rank needs whole gradients, even of sharded parameters
-    kInContext = 512,    // kBegin: the backward is torch.distributed.autograd's
+    kInterleaved = 64,  // kEnd: the user issued a collective during this backward
+    kWhole = 128,        // kBegin: this rank needs whole gradients, even of sharded parameters
+    kInContext = 256,    // kBegin: the backward is torch.distributed.autograd's
   };
 
   Purpose purpose = Purpose::kFollow;
-  uint8_t unused = 0;
+  Hold hold = Hold::kNone;  // kBegin: of buckets on a shared backend
   uint16_t flags = 0;
   uint32_t started = 0;   // kEnd: buckets started
   uint64_t model = 0;     // digest of parameters and settings
-  uint64_t buffers = 0;   // digest of the buffers, where they are to be copied
+  uint32_t buffers = 0;   // digest of the buffers, where they are to be copied
+  uint32_t collectives = 0;  // the user's so far, on the backends that carry our tensors too
   uint64_t detail = 0;    // kEnd: digest of the gradients' states; otherwise up to the purpose
   uint64_t checksum = 0;  // kEnd: of a window of the parameters' values
   double weight = 1;      // kBegin, kFollow
@@ -65,7 +78,10 @@ static_assert(sizeof(Header) == 56, "with the mailbox's round number, one cache 
 
 using Headers = std::vector<Header>;  // by rank
 
-bool all_equal(const Headers& headers, uint64_t Header::* field);
+template <typename Field>
+bool all_equal(const Headers& headers, Field Header::* field) {
+  return std::ranges::count(headers, headers.front().*field, field) == std::ssize(headers);
+}
 
 Ranks ranks_with(const Headers& headers, Header::Flag flag);
 

@@ -1,3 +1,5 @@
+#include <ATen/record_function.h>
+
 #include "reducer/destination.h"
 #include "reducer/flat_buckets.h"
 #include "reducer/sparse.h"
@@ -38,6 +40,7 @@ class ThroughHook final : public Destination {
     } else if (scale != 1) {
       given.buffer.mul_(scale);
     }
+    means.channel().set_hook_in_flight(!given.buffer.is_cpu());
     hook_->start(given);
     ++started_;
   }
@@ -61,6 +64,7 @@ class ThroughHook final : public Destination {
 
  private:
   at::Tensor take(Waiter& waiter) {
+    RECORD_USER_SCOPE("instep::wait_for_hook");
     const Seconds since = now();
     while (true) {
       if (auto result = hook_->take(kTick)) return *result;

@@ -5,29 +5,39 @@
 
 namespace instep {
 
-bool Interleaving::begin_step() {
-  step_began_ = foreign();
+Hold Interleaving::begin_step() {
+  expected_ = count_();
   places_.clear();
-  return std::exchange(has_seen_in_call_, false) || experience_ != Experience::kAlone;
+  return std::max(experience_,
+                  std::exchange(has_seen_in_call_, false) ? Hold::kInForward : Hold::kNone);
 }
 
 void Interleaving::issue(const std::function<size_t()>& issue) {
-  const uint64_t before = foreign();
+  if (!expected_) return (void)issue();
+  const CollectiveCounts before = counts();
   const size_t buckets = issue();
-  places_.insert(places_.end(), buckets, before - step_began_);
-  own_ += foreign() - before;
+  places_.insert(places_.end(), buckets, before.on_group - expected_->on_group);
+  const CollectiveCounts after = counts();
+  expected_->in_backward += after.in_backward - before.in_backward;
+  expected_->on_group += after.on_group - before.on_group;
 }
 
-const std::vector<uint64_t>& Interleaving::close() {
-  std::erase(places_, foreign() - step_began_);
-  return places_;
+bool Interleaving::end_backward() {
+  if (!expected_) return false;
+  const CollectiveCounts actual = counts();
+  last_place_ = actual.on_group - expected_->on_group;
+  return last_place_ != 0 || actual.in_backward != expected_->in_backward;
+}
+
+std::vector<uint64_t> Interleaving::places() const {
+  return {places_.begin(), std::ranges::lower_bound(places_, last_place_)};
 }
 
 void Interleaving::end_step(const Headers& endings) {
-  if (std::ranges::any_of(endings, [](const Header& h) { return h.has(Header::kInterleaved); })) {
-    experience_ = Experience::kInterleaved;
-  } else if (experience_ == Experience::kNone) {
-    experience_ = Experience::kAlone;
+  if (!ranks_with(endings, Header::kInterleaved).empty()) {
+    experience_ = Hold::kInBackward;
+  } else if (experience_ == Hold::kFirstStep && expected_) {
+    experience_ = Hold::kNone;
   }
 }
 

@@ -8,12 +8,6 @@
 namespace instep {
 namespace {
 
-// For a tensor about to be freed, which may have been made on another stream than the one that
-// reads it.
-void keep_for_current_stream(const at::Tensor& tensor) {
-  if (!tensor.is_cpu()) tensor.record_stream(current_stream(tensor.device()));
-}
-
 // Each owner's stay in their order, which is the same on all ranks.
 std::vector<Parcel> by_owner(std::vector<Parcel> parcels, int ranks) {
   std::vector<std::vector<Parcel>> lists(ranks);
@@ -62,7 +56,7 @@ void Means::add(at::Tensor& gradient, const Param& param, size_t index) {
   const int64_t tag = step_ ? Suspect{*step_, index}.tag() : -1;
   if (!has_owners) return parcels_.push_back({std::move(travelling), tag});
 
-  keep_for_current_stream(gradient);
+  record_stream("instep::free_gradient", gradient);
   gradient.reset();
   const at::Tensor flat = flat_view(travelling, dtype);
   for (const auto& [owner, start, length] : param.sharding.shard->pieces()) {
@@ -80,13 +74,25 @@ void Means::start() {
   channel_.transport().start_mean(std::move(parcels), shares_, wire_);
 }
 
-void Means::finish(Waiter& waiter) {
-  channel_.transport().finish(waiter);
+void Means::finish() {
+  channel_.transport().finish(channel_.vigil());
+  deliver();
+}
+
+void Means::drain(Waiter& waiter) {
+  channel_.transport().drain(waiter);
+  deliver();
+}
+
+void Means::deliver() {
   for (const auto& [shard, flat] : std::exchange(deliveries_, {})) {
     shard->receive(flat);
-    keep_for_current_stream(flat);
+    record_stream("instep::free_delivered", flat);
   }
-  for (const Detour& detour : std::exchange(detours_, {})) detour.gradient.copy_(detour.temporary);
+  for (const auto& [gradient, temporary] : std::exchange(detours_, {})) {
+    gradient.copy_(temporary);
+    record_stream("instep::free_temporary", temporary);
+  }
 }
 
 }  // namespace instep

@@ -26,9 +26,9 @@ class Means {
   bool sends_to_owners() const { return sends_to_owners_; }
   // Starts an exchange of what was added.
   void start();
-  // Completes all of the transport's exchanges.
-  void finish(Waiter& waiter);
-  void finish() { finish(channel_.vigil()); }
+  // Each completes all of the transport's exchanges, as its namesake there does.
+  void finish();
+  void drain(Waiter& waiter);
 
  private:
   struct Detour {
@@ -39,6 +39,8 @@ class Means {
     std::shared_ptr<Shard> shard;
     at::Tensor flat;
   };
+
+  void deliver();
 
   Channel& channel_;
   const Shares shares_;

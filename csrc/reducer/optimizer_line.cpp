@@ -1,7 +1,5 @@
 #include "reducer/optimizer_line.h"
 
-#include <algorithm>
-
 #include "kernels/digest.h"
 #include "reducer/broadcast.h"
 #include "watch/breakdown.h"
@@ -12,20 +10,27 @@ OptimizerLine::OptimizerLine(std::shared_ptr<Channel> channel) : channel_(std::m
   channel_->vigil().serve_collectives([this] { return call_; });
 }
 
+void OptimizerLine::begin(std::string call, const std::vector<c10::Device>& devices) {
+  call_ = std::move(call);
+  channel_->use_devices(devices);
+}
+
 std::vector<std::string> OptimizerLine::compare(const std::string& message) {
   std::vector<std::string> all;
   communicate([&] {
-    const uint64_t digest = digest_of(message, message.size());
-    channel_->post(encode(digest));
-    const auto digests = records_in<uint64_t>(channel_->collect(channel_->vigil()));
-    if (std::ranges::count(digests, digest) == channel_->size()) return;
+    channel_->post_header({.detail = digest_of(message, message.size())});
+    compared_ = channel_->collect_headers();
+    if (all_equal(compared_, &Header::detail)) return;
     all = gather_bytes(*channel_, message, channel_->vigil());
   });
   return all;
 }
 
 void OptimizerLine::broadcast(const std::vector<Tensors>& by_owner) {
-  communicate([&] { broadcast_from_each(*channel_, by_owner); });
+  communicate([&] {
+    channel_->require_equal_collectives(compared_);
+    broadcast_from_each(*channel_, by_owner);
+  });
 }
 
 void OptimizerLine::communicate(const std::function<void()>& exchange) {

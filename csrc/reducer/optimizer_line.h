@@ -13,13 +13,13 @@ class OptimizerLine {
   OptimizerLine& operator=(const OptimizerLine&) = delete;
   ~OptimizerLine() { channel_->vigil().leave("dropped the optimizer"); }
 
-  // Around one of the optimizer's methods, which errors then name.
-  void begin(std::string call) { call_ = std::move(call); }
+  // Around one of the optimizer's methods, which errors then name. `devices` hold its parameters.
+  void begin(std::string call, const std::vector<c10::Device>& devices);
   void end() { channel_->vigil().station().steps.fetch_add(1); }
 
   // All ranks' messages or, in a single round, nothing if they are equal.
   std::vector<std::string> compare(const std::string& message);
-  // Gives every rank each owner's values of its tensors.
+  // After a `compare`, gives every rank each owner's values of its tensors.
   void broadcast(const std::vector<Tensors>& by_owner);
 
  private:
@@ -27,6 +27,7 @@ class OptimizerLine {
 
   const std::shared_ptr<Channel> channel_;
   std::string call_;
+  Headers compared_;
   std::optional<Verdict> breakdown_;
 };
 

@@ -8,6 +8,10 @@ namespace {
 
 std::atomic<uint64_t> next_serial = 0;
 
+bool has_accelerator(const Replica& replica) {
+  return !std::ranges::all_of(replica.devices(), &c10::Device::is_cpu);
+}
+
 }  // namespace
 
 Reducer::Reducer(bool gradients_as_views, std::shared_ptr<Wrapper> wrapper, Log log)
@@ -16,7 +20,8 @@ Reducer::Reducer(bool gradients_as_views, std::shared_ptr<Wrapper> wrapper, Log 
       wrapper_(std::move(wrapper)),
       log_(std::move(log)),
       planner_(log_),
-      destination_(make_mean_destination(gradients_as_views_)) {}
+      destination_(make_mean_destination(gradients_as_views_)),
+      interleaving_([this] { return count_collectives(); }) {}
 
 void Reducer::set_bucket_limits(const std::vector<size_t>& limits) {
   const Lock lock(mutex_);
@@ -82,11 +87,6 @@ void Reducer::turn_checks_off() {
   non_finite_.close_for_good();
 }
 
-void Reducer::set_collective_counter(std::function<uint64_t()> count) {
-  const Lock lock(mutex_);
-  interleaving_.set_counter(std::move(count));
-}
-
 void Reducer::set_step_callbacks(bool enabled) {
   const Lock lock(mutex_);
   step_callbacks_ = enabled;
@@ -126,6 +126,17 @@ void Reducer::refresh() {
   planner_.replan(replica_);
   destination_->replan(planner_.plan());
   drift_.replan(replica_);
+  if (has_accelerator(replica_)) wrapper_->on_accelerator();
+}
+
+std::optional<CollectiveCounts> Reducer::count_collectives() const {
+  DeviceKinds kinds{channel_ && channel_->shared_kinds().cpu, has_accelerator(replica_)};
+  // A hook may use any group.
+  if (destination_->takes_whole_buckets()) kinds = {true, true};
+  if (!kinds.any()) return std::nullopt;
+  start_counting_collectives();
+  return CollectiveCounts{collectives_of_thread(kinds), collectives_in_backward(kinds),
+                          channel_ ? channel_->collectives_on_group() : 0};
 }
 
 Workshop Reducer::workshop() {
@@ -154,6 +165,7 @@ void Reducer::communicate(const std::function<void(Channel&)>& exchange) {
   try {
     refuse_if_broken();
     if (!channel_) channel_ = wrapper_->connect();
+    channel_->use_devices(replica_.devices());
   } catch (...) {
     forget_step();
     throw;

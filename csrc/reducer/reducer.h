@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 
 #include "reducer/context.h"
 #include "reducer/step.h"
@@ -14,6 +15,8 @@ class Wrapper {
   virtual ~Wrapper() = default;
   // Collective. Called once, when the reducer first has to communicate.
   virtual std::shared_ptr<Channel> connect() = 0;
+  // A parameter has turned up on an accelerator.
+  virtual void on_accelerator() = 0;
   // Around each step that a backward makes, if `set_step_callbacks` asked for them. A step that
   // fails gets no `after_step`.
   virtual void before_step() = 0;
@@ -53,8 +56,6 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void set_drift_check(bool enabled);
   // For measuring what they cost. All ranks or none.
   void turn_checks_off();
-  // See Interleaving.
-  void set_collective_counter(std::function<uint64_t()> count);
   void set_step_callbacks(bool enabled);
   // This rank's weight in the next step's mean. Finite, and not negative.
   void set_weight(double weight);
@@ -102,6 +103,8 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   Header header_for(Purpose purpose) const;
   void set_place(Place place);
   void refresh();
+  std::optional<CollectiveCounts> count_collectives() const;
+  void report_hold(Hold hold);
   void refuse_if_broken() const;
   void begin_step(const std::optional<Context>& context);
   void open_step(bool creates_graph);
@@ -134,6 +137,7 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   Interleaving interleaving_;
   Backlog backlog_;
   Stats stats_;
+  std::set<Hold> reported_holds_{Hold::kNone, Hold::kFirstStep};
 
   // Of the step to come, or in progress.
   std::optional<double> weight_;

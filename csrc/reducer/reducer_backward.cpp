@@ -2,6 +2,7 @@
 #include <ATen/core/grad_mode.h>
 #include <pthread.h>
 
+#include "reducer/backward_call.h"
 #include "reducer/reducer.h"
 #include "reducer/second_order.h"
 
@@ -70,7 +71,9 @@ void Reducer::on_output() {
   } else if (task::is_distributed()) {
     if (!step_ && synced_context_) begin_step(synced_context_);
   } else if (at::GradMode::is_enabled()) {
-    // autograd.grad(create_graph=True) extends this call's graph, as in a gradient penalty.
+    // autograd.grad(create_graph=True) extends this call's graph, as in a gradient penalty. Node
+    // numbers tell that only if one thread runs the whole task, so the results are marked too.
+    if (const auto call = BackwardCall::current()) call->request_marks(weak_from_this());
     task::then([weak = weak_from_this(), started = NodeRange::starting_now()] {
       if (auto self = weak.lock()) {
         const Lock inner(self->mutex_);
@@ -138,10 +141,11 @@ void Reducer::open_step(bool creates_graph) {
   const bool holds = creates_graph_ || second_order_token_.use_count() > 1;
 
   Header opening = header_for(Purpose::kBegin);
-  // A hook may see a bucket only once, so it waits unless each gradient is known to be complete.
-  if (interleaving_.begin_step() || (destination_->takes_whole_buckets() && task::may_reenter())) {
-    opening.flags |= Header::kHolds;
+  opening.hold = interleaving_.begin_step();
+  if (destination_->takes_whole_buckets() && task::may_reenter()) {
+    opening.hold = std::max(opening.hold, Hold::kReentrant);
   }
+  if (holds) opening.hold = Hold::kSecondOrder;
   if (creates_graph_) opening.flags |= Header::kWhole;
   if (diversion_) opening.flags |= Header::kWhole | Header::kInContext;
   if (const auto weight = std::exchange(weight_, std::nullopt)) {
@@ -150,6 +154,7 @@ void Reducer::open_step(bool creates_graph) {
   }
   calls_.forget_expectations();
   set_place(Place::kBackward);
+  if (channel_) channel_->use_devices(replica_.devices());
   step_.emplace(workshop(), opening, holds ? nullptr : channel_.get());
 }
 
@@ -192,6 +197,15 @@ void Reducer::finish_step() {
   stats_.add(record);
   channel_->vigil().station().steps = stats_.steps;
   if (log_.wants_steps()) log_.record(describe_step(stats_.steps, record));
+  report_hold(record.hold);
+}
+
+void Reducer::report_hold(Hold hold) {
+  if (!reported_holds_.insert(hold).second) return;
+  const auto& devices = replica_.devices();
+  const auto device = std::ranges::find_if_not(devices, &c10::Device::is_cpu);
+  log_.record(describe_hold(
+      hold, device == devices.end() ? "" : channel_->users_group().backend_name(*device)));
 }
 
 void Reducer::forget_step() {

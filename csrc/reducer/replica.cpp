@@ -96,6 +96,11 @@ bool Replica::refresh(const std::weak_ptr<BackwardListener>& listener) {
     Manifest model = manifest();
     model.buffers.clear();
     model_digest_ = digest(model);
+    devices_.clear();
+    for (const Param& param : params_) {
+      const c10::Device device = param.tensor.device();
+      if (!device.is_meta() && std::ranges::count(devices_, device) == 0) devices_.push_back(device);
+    }
   }
   return changed;
 }
@@ -129,10 +134,10 @@ Manifest Replica::manifest() const {
   return manifest;
 }
 
-uint64_t Replica::buffer_digest() const {
+uint32_t Replica::buffer_digest() const {
   uint64_t state = 0;
   for (const NamedTensor& buffer : buffers_) state = mix_shape(state, buffer.tensor);
-  return state;
+  return static_cast<uint32_t>(state ^ (state >> 32));
 }
 
 }  // namespace instep

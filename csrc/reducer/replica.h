@@ -54,17 +54,20 @@ class Replica {
   const std::vector<Param>& params() const { return params_; }
   const std::vector<NamedTensor>& buffers() const { return buffers_; }
   std::vector<Item> trainable_items() const;
+  // That hold parameters, the CPU among them, as of the last refresh.
+  const std::vector<c10::Device>& devices() const { return devices_; }
 
   Manifest manifest() const;
   // Of the parameters and settings, as of the last refresh.
   uint64_t model_digest() const { return model_digest_; }
   // Of the buffers' shapes now. Cheap enough for every step.
-  uint64_t buffer_digest() const;
+  uint32_t buffer_digest() const;
 
  private:
   std::vector<Param> params_;
   std::vector<NamedTensor> buffers_;
   std::vector<Setting> settings_;
+  std::vector<c10::Device> devices_;
   uint64_t model_digest_ = 0;
   bool is_stale_ = true;
   bool may_thaw_ = false;

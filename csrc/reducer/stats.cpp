@@ -5,6 +5,33 @@
 #include "log/text.h"
 
 namespace instep {
+namespace {
+
+struct HoldWords {
+  const char* name;
+  const char* reason;
+};
+
+// In the order of Hold.
+constexpr HoldWords kHoldWords[] = {
+    {"", ""},
+    {"first_step", "nothing is known yet about the collectives that backward issues"},
+    {"unequal_collectives", "ranks began it having issued different numbers of collectives"},
+    {"reentrant_checkpoint",
+     "a communication hook may see a bucket only once, and a reentrant checkpoint may reach a "
+     "parameter twice. Pass use_reentrant=False"},
+    {"collective_in_forward",
+     "the forward issued a collective, as SyncBatchNorm's does, and buckets must keep out of the "
+     "way of its backward"},
+    {"collective_in_backward",
+     "a backward issued a collective (one of yours, or another wrapper's bucket), and buckets must "
+     "keep out of its way from now on"},
+    {"create_graph", "the averaged gradients are differentiated (create_graph=True)"},
+    {"backend", "makes the host wait for each collective"},
+};
+static_assert(std::size(kHoldWords) == static_cast<size_t>(Hold::kBackend) + 1);
+
+}  // namespace
 
 void Stats::add(const StepRecord& record) {
   ++steps;
@@ -15,6 +42,7 @@ void Stats::add(const StepRecord& record) {
   buckets_started_early += std::ranges::count_if(
       record.bucket_starts, [&](Seconds start) { return start < record.backward_end; });
   unused = record.unused;
+  hold = record.hold;
 }
 
 Event describe_step(uint64_t number, const StepRecord& record) {
@@ -32,6 +60,22 @@ Event describe_step(uint64_t number, const StepRecord& record) {
            {"waiting_seconds", record.waiting},
            {"bytes", static_cast<int64_t>(record.bytes)},
            {"unused", static_cast<int64_t>(record.unused.size())}}};
+}
+
+std::string name_of(Hold hold) {
+  return kHoldWords[static_cast<size_t>(hold)].name;
+}
+
+Event describe_hold(Hold hold, const std::string& backend) {
+  const std::string opening = "communication does not overlap backward, because ";
+  const char* reason = kHoldWords[static_cast<size_t>(hold)].reason;
+  const Fields fields{{"cause", "overlap"}, {"reason", name_of(hold)}};
+  if (hold != Hold::kBackend) return {"overlap", cat(opening, reason, "."), fields};
+  if (backend == "gloo") return {"overlap", cat(opening, "Gloo ", reason, "."), fields};
+  return {"warning",
+          cat(opening, "instep does not know whether the backend \"", backend, "\" ", reason,
+              ". The gradients are right all the same."),
+          fields};
 }
 
 }  // namespace instep

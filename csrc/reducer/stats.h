@@ -4,6 +4,7 @@
 
 #include "log/clock.h"
 #include "log/logger.h"
+#include "reducer/header.h"
 
 namespace instep {
 
@@ -20,6 +21,7 @@ struct StepRecord {
   Seconds waiting = 0;        // for other ranks to arrive
   Seconds buffer_time = 0;    // the part of `communication` spent before forwards
   uint64_t bytes = 0;         // of dense gradients averaged
+  Hold hold = Hold::kNone;
   std::vector<double> bucket_starts;
   std::vector<size_t> unused;  // trainable parameters that got no gradient on this rank
 };
@@ -32,10 +34,16 @@ struct Stats {
   uint64_t bytes = 0;
   uint64_t buckets_started_early = 0;  // before backward ended
   std::vector<size_t> unused;          // in the last step
+  Hold hold = Hold::kNone;             // in the last step
 
   void add(const StepRecord& record);
 };
 
 Event describe_step(uint64_t number, const StepRecord& record);
+
+// As `stats()` and events call it. Empty for kNone.
+std::string name_of(Hold hold);
+// `backend` is the name of the one that carries the gradients.
+Event describe_hold(Hold hold, const std::string& backend);
 
 }  // namespace instep

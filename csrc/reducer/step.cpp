@@ -10,7 +10,7 @@ Step::Step(Workshop workshop, Header opening, Channel* channel)
     : shop_(workshop),
       opening_(opening),
       channel_(channel),
-      holds_shared_(opening.has(Header::kHolds)) {
+      hold_(opening.hold) {
   shop_.planner.arrivals().begin_step(plan());
   shop_.backlog.begin_step();
   shop_.destination.open(shop_.replica);
@@ -39,7 +39,7 @@ void Step::after_gradient(size_t param, bool may_leave) {
   const Param& owner = shop_.replica.params()[param];
   const at::Tensor& gradient = owner.grad();
   if (!gradient.defined() || gradient.layout() != at::kStrided) return;
-  if (!gradient.is_cpu()) producers_.note_current(gradient.device());
+  if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
   if (bucket >= started_ && !gradient.requires_grad()) {
     shop_.destination.receive(shop_.replica, plan(), param);
   }
@@ -56,8 +56,21 @@ void Step::run() {
   if (shop_.destination.frees_gradients() && ranks_with(openings_, Header::kWhole).empty()) {
     means_->send_to_owners();
   }
-  holds_shared_ = !ranks_with(openings_, Header::kHolds).empty();
+  shop_.record.hold = hold_ = agreed_hold();
   phase_ = Phase::kRunning;
+}
+
+Hold Step::agreed_hold() const {
+  Hold hold = std::ranges::max(openings_, {}, &Header::hold).hold;
+  if (hold == Hold::kSecondOrder) return hold;
+  const bool is_hooked = shop_.destination.takes_whole_buckets();
+  if (!is_hooked && !channel_->shared_kinds().any()) return Hold::kNone;
+  if (!all_equal(openings_, &Header::collectives)) hold = std::max(hold, Hold::kUnequal);
+  const auto may_block = [this](c10::Device device) {
+    return !device.is_cpu() && !channel_->users_group().is_stream_ordered(device);
+  };
+  return !is_hooked && std::ranges::any_of(shop_.replica.devices(), may_block) ? Hold::kBackend
+                                                                               : hold;
 }
 
 bool Step::is_shared(size_t bucket) const {
@@ -66,14 +79,20 @@ bool Step::is_shared(size_t bucket) const {
          !channel_->transport().is_private(shop_.replica.params()[first].tensor.device());
 }
 
+bool Step::is_on_accelerator(size_t bucket) const {
+  return !shop_.replica.params()[plan().buckets[bucket].members.front()].tensor.is_cpu();
+}
+
 bool Step::next_is_full() {
-  const size_t end = shop_.destination.frees_gradients() ? plan().timely : plan().buckets.size();
-  return started_ < end && shop_.planner.arrivals().is_full(started_);
+  return started_ < plan().buckets.size() && shop_.planner.arrivals().is_full(started_);
 }
 
 bool Step::next_may_start() {
   // A rank that does not count must not make a parameter look used.
-  return opening_.weight != 0 && next_is_full() && !(holds_shared_ && is_shared(started_));
+  if (opening_.weight == 0 || !next_is_full()) return false;
+  if (hold_ != Hold::kNone && is_shared(started_)) return false;
+  return started_ < plan().timely || shop_.destination.takes_whole_buckets() ||
+         !(shop_.destination.frees_gradients() || is_shared(started_));
 }
 
 void Step::hear_openings(Waiter& waiter) {
@@ -82,13 +101,30 @@ void Step::hear_openings(Waiter& waiter) {
   if (channel_->is_agreed(openings_)) run();
 }
 
+void Step::wait_for_producers() const {
+  for (const c10::Stream stream : producers_.streams()) {
+    wait_stream("instep::wait_for_producers", current_stream(stream.device()), stream);
+  }
+}
+
+void Step::drain(Waiter& waiter) {
+  // Results are written on this thread's streams, which for another device are not the engine's.
+  wait_for_producers();
+  for (const c10::Device device : shop_.replica.devices()) {
+    if (!device.is_cpu()) producers_.add(current_stream(device));
+  }
+  means_->drain(waiter);
+}
+
 void Step::make_room() {
   const Seconds start = now();
   const at::NoGradGuard no_grad;
-  shop_.backlog.drain(channel_->vigil(), !is_shared(started_), [this](Waiter& waiter) {
+  // A shared CPU backend is given its loads as buffers come free, and so needs the whole wait.
+  const bool may_give_up = !is_shared(started_) || is_on_accelerator(started_);
+  shop_.backlog.drain(channel_->vigil(), may_give_up, [this](Waiter& waiter) {
     if (phase_ == Phase::kOpening) return hear_openings(waiter);
     shop_.interleaving.issue([&] {
-      means_->finish(waiter);
+      drain(waiter);
       return 0;
     });
   });
@@ -106,7 +142,7 @@ void Step::pump() {
   const Seconds start = now();
   const at::NoGradGuard no_grad;
   const auto start_what_may = [this] {
-    producers_.order_current();
+    wait_for_producers();
     size_t shared = 0;
     while (next_may_start()) {
       shared += is_shared(started_) ? 1 : 0;

@@ -8,9 +8,11 @@
 //           average whatever else is fresh on any of them.
 //   Read    Says whose gradients were not finite, unless End could.
 //
-// When gradients go to their owners, backward waits now and then until they are freed (see
-// Backlog). So that no rank waits in vain, the plan's timely buckets then go in every step, used or
-// not.
+// A rank must never wait for End while a peer may be waiting for one of its buckets. That peer waits
+// when gradients go to their owners, until they are freed (see Backlog). On a shared backend it may
+// wait at any time: a kernel's first launch is enough to make a host wait for its whole device. In
+// both cases only the plan's timely buckets start during backward, and every rank sends all of them,
+// used or not, before it waits for End.
 #pragma once
 
 #include <map>
@@ -82,9 +84,13 @@ class Step {
 
   const Plan& plan() const { return shop_.planner.plan(); }
   bool is_shared(size_t bucket) const;
+  bool is_on_accelerator(size_t bucket) const;
+  Hold agreed_hold() const;
   bool next_is_full();
   bool next_may_start();
   void hear_openings(Waiter& waiter);
+  void wait_for_producers() const;
+  void drain(Waiter& waiter);
   void make_room();
   void pump();
   void check_order(const Headers& endings);
@@ -96,7 +102,10 @@ class Step {
   void drop_own_contribution();
   void note_states();
   Headers close(bool failed);
-  void send_timely_buckets();
+  size_t buckets_owed() const;
+  void send_owed_buckets(size_t end, bool failed);
+  void run_remaining_hooks();
+  void restore_unused();
   void start_the_rest();
   void check_values(Headers endings, bool has_started_more);
   void complete();
@@ -108,14 +117,16 @@ class Step {
   Phase phase_ = Phase::kHeld;
   Channel* channel_ = nullptr;
   Headers openings_;
-  bool holds_shared_;  // this rank's wish, and from kRunning on any rank's
-  Producers producers_;
+  Hold hold_;  // this rank's wish, and from kRunning on all ranks' together
+  StreamSet producers_;  // of gradients
   std::optional<Means> means_;  // from kRunning on
   size_t started_ = 0;          // buckets
   // A gradient that arrives after its bucket has left must not be added to memory in flight. During
   // backward this holds the gradients in flight, so that autograd starts afresh; after it, the late
   // parts, which are averaged on their own.
   std::map<size_t, at::Tensor> aside_;
+  // What `.grad` was, for the parameters that were sent in case another rank had used them.
+  std::map<size_t, at::Tensor> maybe_unused_;
   bool has_taken_back_ = false;
   bool is_interleaved_ = false;
   States states_;

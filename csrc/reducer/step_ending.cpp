@@ -29,6 +29,11 @@ void Step::open(Channel& channel) {
     channel.settle(openings_, shop_.replica);
     run();
   }
+  // These ranks have now issued all that their backwards will, and no bucket has started.
+  if (!all_equal(openings_, &Header::collectives)) {
+    channel.post_header({.purpose = Purpose::kEnd});
+    channel.require_equal_collectives(channel.collect_headers());
+  }
 }
 
 void Step::take_back_gradients() {
@@ -38,8 +43,8 @@ void Step::take_back_gradients() {
 
 void Step::end_backward() {
   take_back_gradients();
-  producers_.order_current();
-  is_interleaved_ = shop_.interleaving.has_seen_in_step();
+  wait_for_producers();
+  is_interleaved_ = shop_.interleaving.end_backward();
 }
 
 void Step::drop_own_contribution() {
@@ -53,11 +58,10 @@ void Step::drop_own_contribution() {
 void Step::check_order(const Headers& endings) {
   shop_.interleaving.end_step(endings);
   // A hook may issue collectives at any time, from its callbacks.
-  if (holds_shared_ || shop_.destination.takes_whole_buckets() ||
-      ranks_with(endings, Header::kInterleaved).empty()) {
-    return;
-  }
-  const auto places = channel_->gather(shop_.interleaving.close());
+  if (shop_.destination.takes_whole_buckets()) return;
+  channel_->require_equal_collectives(endings);
+  if (hold_ != Hold::kNone || ranks_with(endings, Header::kInterleaved).empty()) return;
+  const auto places = channel_->gather(shop_.interleaving.places());
   if (std::ranges::count(places, places.front()) == std::ssize(places)) return;
   channel_->log().raise<DesyncError>(
       "order",
@@ -87,23 +91,70 @@ void Step::note_states() {
   for (const auto& [index, part] : aside_) states_[index] |= kAgain;
 }
 
-void Step::send_timely_buckets() {
-  means_->finish();
-  while (started_ < plan().timely) {
-    start_bucket(plan().buckets[started_].members);
-    means_->finish();
+// How many buckets a peer may start and then wait for before its backward ends, in any step.
+size_t Step::buckets_owed() const {
+  if (means_->shares().nobody_counts()) return 0;
+  if (shop_.destination.takes_whole_buckets()) return plan().buckets.size();
+  const bool overlaps_on_shared = hold_ == Hold::kNone && channel_->shared_kinds().any();
+  return overlaps_on_shared || means_->sends_to_owners() ? plan().timely : 0;
+}
+
+void Step::send_owed_buckets(size_t end, bool failed) {
+  std::vector<Param>& params = shop_.replica.params();
+  const bool to_owners = means_->sends_to_owners();
+  const auto is_missing = [&](size_t index) { return !params[index].grad().defined(); };
+  while (started_ < end) {
+    const std::vector<size_t>& members = plan().buckets[started_].members;
+    std::vector<size_t> missing;
+    std::ranges::copy_if(members, std::back_inserter(missing), is_missing);
+    if (to_owners) {
+      // So that the zeros for missing gradients take up one bucket at a time.
+      if (!missing.empty() || !is_on_accelerator(started_)) drain(channel_->vigil());
+    } else if (!failed) {
+      for (const size_t index : members) {
+        if (has(states_[index], kFresh | kDense)) continue;
+        const at::Tensor& gradient = params[index].grad();
+        maybe_unused_[index] = gradient.defined() ? gradient.clone() : gradient;
+      }
+    }
+    start_bucket(members);
+    channel_->transport().poll();
+    if (!failed || missing.empty()) continue;
+    // Backward may have run out of memory, so its zeros go as soon as they have been sent.
+    drain(channel_->vigil());
+    for (const size_t index : missing) params[index].grad().reset();
+  }
+  const auto is_cpu = [](c10::Device device) { return device.is_cpu(); };
+  if (to_owners && std::ranges::any_of(shop_.replica.devices(), is_cpu)) {
+    drain(channel_->vigil());  // an engine may move only while its rank waits for it
+  } else {
+    channel_->transport().read_all(channel_->vigil());
+  }
+}
+
+// A parameter that no rank used keeps the gradient that it had, as if its bucket had not gone.
+void Step::restore_unused() {
+  for (const auto& [index, before] : std::exchange(maybe_unused_, {})) {
+    if (has(states_[index], kFresh | kDense)) continue;
+    at::Tensor& gradient = shop_.replica.params()[index].grad();
+    if (before.defined() && before.layout() == at::kStrided) {
+      gradient.copy_(before);
+    } else {
+      gradient = before;
+    }
   }
 }
 
 // Runs the End round, catches up with the furthest rank, and leaves all ranks' states combined.
 Headers Step::close(bool failed) {
   note_states();
-  const bool sends_timely = means_->sends_to_owners() && !means_->shares().nobody_counts();
-  const bool has_more = sends_timely && started_ < plan().timely;
+  const bool is_hooked = shop_.destination.takes_whole_buckets();
+  const size_t owed = is_hooked ? 0 : buckets_owed();
+  const bool has_more = started_ < owed;
   Transport& transport = channel_->transport();
   Header ending{.purpose = Purpose::kEnd,
                 .flags = static_cast<uint16_t>(failed ? Header::kFailed : 0),
-                .started = static_cast<uint32_t>(has_more ? plan().timely : started_),
+                .started = static_cast<uint32_t>(std::max(owed, started_)),
                 .buffers = shop_.replica.buffer_digest(),
                 .detail = digest_of(states_)};
   if (transport.has_read_all() && !has_more) {
@@ -116,16 +167,19 @@ Headers Step::close(bool failed) {
   if (is_interleaved_) ending.flags |= Header::kInterleaved;
 
   channel_->post_header(ending);
-  if (sends_timely) send_timely_buckets();
+  // Nobody waits for buckets that are held, so those can go once the order is known to be right.
+  const bool is_held = owed > 0 && hold_ != Hold::kNone && is_shared(0);
+  if (owed > 0 && !is_held) send_owed_buckets(owed, failed);
   const Headers endings = channel_->collect_headers();
   shop_.record.agreed = now();
   check_order(endings);
+  if (is_held) send_owed_buckets(owed, failed);
   if (!all_equal(endings, &Header::detail)) {
     for (const States& theirs : channel_->gather(states_)) {
       std::ranges::transform(states_, theirs, states_.begin(), std::bit_or());
     }
   }
-  for (size_t i = 0; sends_timely && i < states_.size(); ++i) {
+  for (size_t i = 0; owed > 0 && means_->sends_to_owners() && i < states_.size(); ++i) {
     if (plan().bucket_of[i] >= started_) continue;
     // It went as zeros, or was made dense.
     if (!has_any(states_[i])) shop_.replica.params()[i].grad().reset();
@@ -174,10 +228,13 @@ void Step::complete() {
   if (!shop_.non_finite.is_open(channel_->vigil().station().steps))
     channel_->transport().take_suspect();
   shop_.destination.finish(shop_.replica, plan(), states_, channel_->vigil());
+  channel_->set_hook_in_flight(false);
+  restore_unused();
   // The mean is linear: the mean of the early parts plus the mean of the late ones.
   for (const auto& [index, part] : std::exchange(aside_, {})) {
     at::Tensor& gradient = shop_.replica.params()[index].grad();
     if (part.defined()) gradient = gradient.defined() ? gradient.add_(part) : part;
+    record_stream("instep::free_late_part", part);
   }
 }
 
@@ -192,6 +249,11 @@ void Step::copy_buffers(const Headers& endings) {
             root == openings_.end() ? 0 : static_cast<int>(root - openings_.begin()));
 }
 
+// Before End, because another rank's hook may be blocked until ours has run.
+void Step::run_remaining_hooks() {
+  while (started_ < buckets_owed()) start_bucket(plan().buckets[started_].members);
+}
+
 void Step::finish(Channel& channel) {
   RECORD_USER_SCOPE("instep::finish");
   const at::NoGradGuard no_grad;
@@ -203,10 +265,7 @@ void Step::finish(Channel& channel) {
   if (share() == 0) drop_own_contribution();
   if (!plan().buckets.empty() && is_shared(0)) channel.vigil().patrol();
   const bool is_hooked = shop_.destination.takes_whole_buckets();
-  if (is_hooked && !means_->shares().nobody_counts()) {
-    // Before End, because another rank's hook may be blocked until ours has run.
-    while (started_ < plan().buckets.size()) start_bucket(plan().buckets[started_].members);
-  }
+  if (is_hooked) run_remaining_hooks();
   const Seconds overlapped = record.communication;
   pump();
   record.communication = overlapped;  // the time since backward's end is counted as a whole
@@ -245,6 +304,10 @@ void Step::fail(Channel& channel) {
   const at::NoGradGuard no_grad;
   end_backward();
   open(channel);
+  // A hook may step an optimizer, so on the CPU it runs only if another rank's has.
+  if (shop_.destination.takes_whole_buckets() && channel.shared_kinds().accelerator) {
+    run_remaining_hooks();
+  }
   close(/*failed=*/true);
   complete();
 }
@@ -254,12 +317,13 @@ void Step::abandon() {
   if (channel_ == nullptr) return;
   const bool is_settled = channel_->transport().abandon();
   if (is_settled && !shop_.destination.takes_whole_buckets()) return;
-  // The backend keeps the memory that it may still write, and the user gets a copy.
+  // The backend keeps the memory that it may still write. On the CPU the user gets a copy, but on an
+  // accelerator even that might wait for the stalled stream.
   const at::NoGradGuard no_grad;
   for (size_t bucket = 0; bucket < started_; ++bucket) {
     for (const size_t index : plan().buckets[bucket].members) {
       at::Tensor& gradient = shop_.replica.params()[index].grad();
-      if (gradient.defined()) gradient = gradient.clone();
+      if (gradient.defined()) gradient = gradient.is_cpu() ? gradient.clone() : at::Tensor();
     }
   }
 }

@@ -1,20 +1,17 @@
 #include "transport/accelerator.h"
 
+#include <ATen/ops/zeros.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
-#include <atomic>
 
 #include "kernels/device.h"
+#include "transport/finite_check.h"
 #include "transport/packing.h"
-#include "transport/streams.h"
 
 namespace instep {
 namespace {
-
-// The host is never this many extents ahead of the device.
-constexpr size_t kRememberedTags = size_t{1} << 16;
 
 class TorchAccelerator final : public Accelerator {
  public:
@@ -26,7 +23,7 @@ class TorchAccelerator final : public Accelerator {
       side =
           sides_.insert(side, {streams.getStreamFromGlobalPool(device, /*isHighPriority=*/true)});
     }
-    order_after(side->stream, current_stream(device));
+    wait_stream("instep::wait_for_inputs", side->stream, current_stream(device));
     side->is_ahead = true;
     const c10::StreamGuard guard(side->stream);
     queue_work();
@@ -34,26 +31,44 @@ class TorchAccelerator final : public Accelerator {
 
   void rejoin() override {
     for (auto& [stream, is_ahead] : sides_) {
-      if (std::exchange(is_ahead, false)) order_after(current_stream(stream.device()), stream);
+      if (!std::exchange(is_ahead, false)) continue;
+      wait_stream("instep::wait_for_results", current_stream(stream.device()), stream);
+      send_flags(stream);
     }
+  }
+
+  void drain(Waiter& waiter) override {
+    for (auto& [stream, is_ahead] : sides_) {
+      if (!is_ahead || is_capturing(stream.device())) continue;
+      poll_stream("instep::wait_on_host", stream, waiter);
+      is_ahead = false;
+      send_flags(stream);
+    }
+  }
+
+  bool becomes_idle(Seconds limit) const override {
+    StreamSet streams;
+    for (const Side& side : sides_) streams.add(side.stream);
+    return streams.become_idle(limit);
   }
 
   void pack(std::span<const Parcel> parcels, std::optional<double> scale,
             const at::Tensor& flat) override {
-    if (!try_kernel(/*packs=*/true, parcels, scale, flat)) kAtenPacker.pack(parcels, scale, flat);
+    // A replayed graph would report the tags of the step that was captured.
+    const bool checks =
+        scale.value_or(0) != 0 && parcels.front().tag >= 0 && !is_capturing(flat.device());
+    if (try_kernel(/*packs=*/true, checks, parcels, scale, flat)) return;
+    if (checks) finite_.inspect(parcels);
+    kAtenPacker.pack(parcels, scale, flat);
   }
 
   void unpack(const at::Tensor& flat, std::span<const Parcel> parcels) override {
-    if (!try_kernel(/*packs=*/false, parcels, {}, flat)) kAtenPacker.unpack(flat, parcels);
+    if (!try_kernel(/*packs=*/false, /*checks=*/false, parcels, {}, flat)) {
+      kAtenPacker.unpack(flat, parcels);
+    }
   }
 
-  std::optional<int64_t> take_suspect() override {
-    if (suspect_ == nullptr) return std::nullopt;
-    const uint64_t key = std::atomic_ref(*suspect_).load();
-    if (key == kNoSuspect) return std::nullopt;
-    std::atomic_ref(*suspect_).store(kNoSuspect);
-    return tags_[key % kRememberedTags];
-  }
+  std::optional<int64_t> take_suspect() override { return finite_.take_suspect(); }
 
  private:
   struct Side {
@@ -61,43 +76,42 @@ class TorchAccelerator final : public Accelerator {
     bool is_ahead = false;
   };
 
-  bool try_kernel(bool packs, std::span<const Parcel> parcels, std::optional<double> scale,
-                  const at::Tensor& flat) {
-    if (!flat.is_cuda()) return false;
+  void send_flags(c10::Stream side) {
+    const c10::StreamGuard guard(side);
+    finite_.send(side.device());
+  }
+
+  bool try_kernel(bool packs, bool checks, std::span<const Parcel> parcels,
+                  std::optional<double> scale, const at::Tensor& flat) {
+    if (!flat.is_cuda() || !has_kernels_for(flat.device().index())) return false;
     const at::ScalarType own = dtype_behind(flat, parcels.front().tensor);
     const size_t width = c10::elementSize(own);
-    // A replayed graph would report the tags of the step that was captured.
-    const bool checks = scale && parcels.front().tag >= 0 && !is_capturing(flat.device());
-    if (checks && tags_.empty()) {
-      tags_.resize(kRememberedTags);
-      suspect_ = new_suspect_cell();
-    }
-    extents_.clear();
+    std::vector<Extent> extents;
+    std::vector<int64_t> tags;
     for (const auto& [tensor, tag, owner] : parcels) {
       auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
       const size_t count = tensor.nbytes() / width;
       for (size_t done = 0; done < count; done += kLongestExtent) {
-        if (checks) tags_[(next_key_ + extents_.size()) % kRememberedTags] = tag;
-        extents_.push_back({data + (done * width), std::min(kLongestExtent, count - done)});
+        extents.push_back({data + (done * width), std::min(kLongestExtent, count - done)});
+        tags.push_back(tag);
       }
     }
+    const at::Tensor flags =
+        checks ? at::zeros({std::ssize(tags)}, flat.options().dtype(at::kBool)) : at::Tensor();
     const PackJob job{packs,
                       number_of(own).value(),
                       number_of(flat.scalar_type()).value(),
-                      extents_,
+                      extents,
                       static_cast<std::byte*>(flat.mutable_data_ptr()),
                       scale.value_or(1),
-                      checks ? suspect_ : nullptr,
-                      next_key_};
-    if (checks) next_key_ += extents_.size();
-    return launch(job, flat.device().index(), current_stream(flat.device()).native_handle());
+                      checks ? flags.mutable_data_ptr<bool>() : nullptr};
+    if (!launch(job, current_stream(flat.device()).native_handle())) return false;
+    if (checks) finite_.add(flags, std::move(tags));
+    return true;
   }
 
   std::vector<Side> sides_;
-  std::vector<Extent> extents_;
-  uint64_t* suspect_ = nullptr;
-  std::vector<int64_t> tags_;  // by key
-  uint64_t next_key_ = 0;
+  FiniteCheck finite_;
 };
 
 }  // namespace

@@ -8,8 +8,8 @@
 
 namespace instep {
 
-// What the device transport needs of the devices. Nothing here makes the host wait. Not thread
-// safe.
+// What the device transport needs of the devices. Only `drain` and `becomes_idle` make the host
+// wait. Not thread safe.
 class Accelerator {
  public:
   virtual ~Accelerator() = default;
@@ -18,6 +18,10 @@ class Accelerator {
   virtual void aside(c10::Device device, const std::function<void()>& queue_work) = 0;
   // Orders the current streams after all that was put aside.
   virtual void rejoin() = 0;
+  // Waits for it on the host instead, so that `rejoin` has nothing to do, except during a capture.
+  virtual void drain(Waiter& waiter) = 0;
+  // Whether all that was put aside ends within `limit`.
+  virtual bool becomes_idle(Seconds limit) const = 0;
 
   // As a Packer's, on the current stream; `flat` may have another floating dtype than the parcels.
   virtual void pack(std::span<const Parcel> parcels, std::optional<double> scale,

@@ -1,5 +1,7 @@
 #include "transport/c10d_group.h"
 
+#include <ATen/record_function.h>
+
 #include <atomic>
 
 #include "transport/exchange.h"
@@ -35,6 +37,7 @@ class C10dPending final : public Pending {
     // current stream, so the host does not wait for the device here.
     if (future_) await(*future_, waiter);
     try {
+      RECORD_USER_SCOPE("instep::wait_for_collective");
       if (work_) work_->wait();
     } catch (const std::exception& error) {
       waiter.failed(error.what());
@@ -61,18 +64,18 @@ class C10dGroup : public Group {
   int rank() const override { return c10d_->getRank(); }
   int size() const override { return c10d_->getSize(); }
   bool is_private() const override { return std::is_same_v<C10d, c10d::Backend>; }
-  bool is_stream_ordered(c10::Device device) const override {
+  std::string backend_name(c10::Device device) const override {
     if constexpr (std::is_same_v<C10d, c10d::ProcessGroup>) {
-      if (std::ranges::count(c10d_->getDeviceTypes(), device.type(), &c10::Device::type) == 0)
-        return false;
-      const std::string name = c10d_->getBackend(device.type())->getBackendName();
-      return name == "nccl" || name == "xccl";
+      if (std::ranges::count(c10d_->getDeviceTypes(), device.type(), &c10::Device::type) > 0) {
+        return c10d_->getBackend(device.type())->getBackendName();
+      }
     }
-    return false;
+    return {};
   }
 
   std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     std::vector<at::Tensor> tensors{tensor};
+    const OwnCollective own;
     return pending(c10d_->allreduce(tensors));
   }
 
@@ -82,6 +85,7 @@ class C10dGroup : public Group {
     std::vector<at::Tensor> tensors{tensor};
     c10d::ReduceOptions options;
     options.rootRank = root;
+    const OwnCollective own;
     return pending(c10d_->reduce(tensors, options));
   }
 
@@ -89,12 +93,14 @@ class C10dGroup : public Group {
     std::vector<at::Tensor> tensors{tensor};
     c10d::BroadcastOptions options;
     options.rootRank = root;
+    const OwnCollective own;
     return pending(c10d_->broadcast(tensors, options));
   }
 
   std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor& mine) override {
     std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
     std::vector<at::Tensor> inputs{mine};
+    const OwnCollective own;
     return pending(c10d_->allgather(outputs, inputs));
   }
 

@@ -5,11 +5,13 @@
 // stream order. The gradients are held until the caller's streams have been ordered after the side
 // stream.
 //
-// It relies on these facts about ProcessGroupNCCL, from torch 2.11 on:
+// It relies on these facts, which hold for ProcessGroupNCCL from torch 2.11 on, and for its
+// successors nccl2 and nccl-lazy:
 //  - a collective runs on NCCL's own stream, after what the current stream held when it was issued;
 //  - its future is completed as soon as it is queued, and Work::wait only orders the current stream
 //    after it (unless TORCH_NCCL_BLOCKING_WAIT is set);
-//  - the Work keeps its tensors alive until that wait, and calls no recordStream;
+//  - issuing it may block the host until the other ranks have issued it too;
+//  - the Work keeps its tensors alive at least until that wait, and calls no recordStream;
 //  - collectives pair up by the order they were issued in, and by nothing else;
 //  - a collective that a peer never issues ends only when the watchdog takes the process down.
 // It uses only sums and broadcasts of dense real tensors: no AVG, no coalescing, no sparse or
@@ -17,6 +19,7 @@
 #include <ATen/ops/empty.h>
 
 #include <deque>
+#include <mutex>
 
 #include "transport/c10d.h"
 #include "transport/packing.h"
@@ -24,11 +27,29 @@
 namespace instep {
 namespace {
 
+// For memory that a stream may yet write.
+void keep_for_good(std::vector<Load> loads) {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::vector<Load>>;
+  const std::scoped_lock lock(mutex);
+  kept->push_back(std::move(loads));
+}
+
+at::Tensor buffer_for(const Load& load) {
+  if (load.is_in_place()) return flat_view(load.parcels.front().tensor, load.dtype);
+  const auto length = static_cast<int64_t>(load.bytes / c10::elementSize(load.dtype));
+  at::Tensor flat = at::empty({length}, at::TensorOptions(load.device()).dtype(load.dtype));
+  // Padding is summed too, and TORCH_NCCL_NAN_CHECK would stop at a NaN in it.
+  return load.has_padding && load.scale ? flat.zero_() : flat;
+}
+
 class DeviceTransport final : public Transport {
  public:
   DeviceTransport(std::shared_ptr<Group> group, std::unique_ptr<Accelerator> accelerator,
                   LoadShape shape)
-      : group_(std::move(group)), accelerator_(std::move(accelerator)), shape_(shape) {}
+      : group_(std::move(group)), accelerator_(std::move(accelerator)), shape_(shape) {
+    shape_.pads = true;
+  }
 
   bool is_private(c10::Device) const override { return false; }
 
@@ -60,12 +81,19 @@ class DeviceTransport final : public Transport {
     issued_.clear();
   }
 
-  // The side stream may never move again, so the user's streams are not made to wait for it, and
-  // what it may still write is never freed.
+  void drain(Waiter& waiter) override {
+    read_all(waiter);
+    accelerator_->drain(waiter);
+    finish(waiter);
+  }
+
+  bool becomes_idle(Seconds limit) const override { return accelerator_->becomes_idle(limit); }
+
+  // The side stream may never move again, so the user's streams are not made to wait for it.
   bool abandon() override {
     queued_.clear();
     if (issued_.empty()) return true;
-    new std::vector<Load>(std::exchange(issued_, {}));
+    keep_for_good(std::exchange(issued_, {}));
     return false;
   }
 
@@ -78,11 +106,7 @@ class DeviceTransport final : public Transport {
     const Load& load = issued_.emplace_back(std::move(queued_.front()));
     queued_.pop_front();
     accelerator_->aside(load.device(), [&] {
-      const auto length = static_cast<int64_t>(load.bytes / c10::elementSize(load.dtype));
-      const at::Tensor flat =
-          load.is_in_place()
-              ? flat_view(load.parcels.front().tensor, load.dtype)
-              : at::empty({length}, at::TensorOptions(load.device()).dtype(load.dtype));
+      const at::Tensor flat = buffer_for(load);
       const int rank = group_->rank();
       if (load.is_read_by(rank) && (load.scale || !load.is_in_place())) {
         accelerator_->pack(load.parcels, load.scale, flat);
@@ -94,7 +118,7 @@ class DeviceTransport final : public Transport {
 
   const std::shared_ptr<Group> group_;
   const std::unique_ptr<Accelerator> accelerator_;
-  const LoadShape shape_;
+  LoadShape shape_;
 
   std::deque<Load> queued_;
   std::vector<Load> issued_;

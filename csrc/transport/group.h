@@ -9,6 +9,20 @@
 
 namespace instep {
 
+// While one lives, the collectives that its thread issues are instep's own, and not the user's.
+class OwnCollective {
+ public:
+  OwnCollective() { ++depth; }
+  OwnCollective(const OwnCollective&) = delete;
+  OwnCollective& operator=(const OwnCollective&) = delete;
+  ~OwnCollective() { --depth; }
+
+  static bool is_being_issued() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
 // The little that instep asks of a c10d process group. Tensors are contiguous. It keeps torch's
 // slow-to-compile headers in one file, and lets tests stand in for a backend.
 class Group {
@@ -20,8 +34,14 @@ class Group {
   // Whether nothing but instep uses it.
   virtual bool is_private() const = 0;
 
-  // Whether waiting for a collective on that device orders a stream, and does not block the host.
-  virtual bool is_stream_ordered(c10::Device device) const = 0;
+  // What the backend for that device calls itself. Empty if there is none, or it is not known.
+  virtual std::string backend_name(c10::Device /*device*/) const { return {}; }
+  // Whether waiting for a collective on that device is known to order a stream, and not to block the
+  // host. From torch 2.15 on, "nccl" makes a backend called nccl2 or nccl-lazy, and "xccl" xccl2.
+  bool is_stream_ordered(c10::Device device) const {
+    const std::string name = backend_name(device);
+    return name.starts_with("nccl") || name.starts_with("rccl") || name.starts_with("xccl");
+  }
 
   // The user's own group is asked only for sums.
   virtual std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op op) = 0;

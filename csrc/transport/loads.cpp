@@ -1,5 +1,6 @@
 #include "transport/loads.h"
 
+#include "kernels/device.h"
 #include "transport/packing.h"
 
 namespace instep {
@@ -11,11 +12,15 @@ std::vector<Load> cut(std::vector<Parcel> parcels, Load blank, LoadShape shape) 
   const auto send = [&](Load& load) {
     if (load.bytes > 0) loads.push_back(std::exchange(load, blank));
   };
-  const auto add = [](Load& load, Parcel parcel, size_t bytes) {
-    load.parcels.push_back(std::move(parcel));
-    load.bytes += bytes;
-  };
   const size_t width = c10::elementSize(blank.dtype);
+  const auto room_for = [&](size_t bytes) {
+    return shape.pads ? padded(bytes / width) * width : bytes;
+  };
+  const auto add = [&](Load& load, Parcel parcel, size_t bytes) {
+    load.parcels.push_back(std::move(parcel));
+    load.bytes += room_for(bytes);
+    load.has_padding |= room_for(bytes) != bytes;
+  };
   for (Parcel& parcel : parcels) {
     if (blank.scale && parcel.owner != blank.root) {
       send(small);
@@ -27,7 +32,7 @@ std::vector<Load> cut(std::vector<Parcel> parcels, Load blank, LoadShape shape) 
     Load large = blank;
     if (bytes == 0) continue;
     if (bytes < shape.in_place_bytes) {
-      if (small.bytes + bytes > shape.buffer_bytes) send(small);
+      if (small.bytes + room_for(bytes) > shape.buffer_bytes) send(small);
       add(small, std::move(parcel), bytes);
     } else if (!casts) {
       add(large, std::move(parcel), bytes);

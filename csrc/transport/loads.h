@@ -9,6 +9,7 @@ namespace instep {
 struct LoadShape {
   size_t in_place_bytes;
   size_t buffer_bytes;  // at least in_place_bytes
+  bool pads = false;    // whether each packed tensor takes up its `padded` length
 };
 
 // What one collective carries.
@@ -18,6 +19,7 @@ struct Load {
   size_t bytes = 0;                  // on the wire
   std::optional<double> scale;       // a mean with this share, or else a broadcast from `root`
   int root = kEverybody;             // of a mean: the owner of its parcels
+  bool has_padding = false;
 
   c10::Device device() const { return parcels.front().tensor.device(); }
   bool is_in_place() const;

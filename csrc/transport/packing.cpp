@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/device.h"
+
 namespace instep {
 namespace {
 
@@ -60,12 +62,14 @@ void unpack_on_host(const at::Tensor& flat, std::span<const Parcel> parcels) {
 // Each parcel as a flat view, and its part of `flat`.
 auto parts_of(std::span<const Parcel> parcels, const at::Tensor& flat) {
   std::vector<at::Tensor> views;
-  std::vector<int64_t> lengths;
+  std::vector<at::Tensor> parts;
+  int64_t start = 0;
   for (const Parcel& parcel : parcels) {
     views.push_back(flat_view(parcel.tensor, dtype_behind(flat, parcel.tensor)));
-    lengths.push_back(views.back().numel());
+    parts.push_back(flat.narrow(0, start, views.back().numel()));
+    start += static_cast<int64_t>(padded(views.back().numel()));
   }
-  return std::pair(std::move(views), flat.split_with_sizes(lengths));
+  return std::pair(std::move(views), std::move(parts));
 }
 
 std::optional<int64_t> pack_with_aten(std::span<const Parcel> parcels, std::optional<double> scale,

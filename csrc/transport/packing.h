@@ -26,8 +26,9 @@ struct Packer {
 
 // On instep's vector kernels, for the CPU.
 extern const Packer kHostPacker;
-// On ATen's operations, for any device. It casts if `flat` has another floating dtype. It does not
-// look for non-finite values, since the answer would make the host wait for the device.
+// On ATen's operations, for any device. Like the CUDA kernels, it gives each parcel its `padded`
+// length, and casts if `flat` has another floating dtype. It does not look for non-finite values,
+// since the answer would make the host wait for the device.
 extern const Packer kAtenPacker;
 
 }  // namespace instep

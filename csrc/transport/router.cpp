@@ -39,6 +39,14 @@ class Router final : public Transport {
     cpu_->finish(waiter);
   }
 
+  void drain(Waiter& waiter) override {
+    accelerator_->read_all(waiter);
+    cpu_->drain(waiter);
+    accelerator_->drain(waiter);
+  }
+
+  bool becomes_idle(Seconds limit) const override { return accelerator_->becomes_idle(limit); }
+
   bool abandon() override {
     const bool settled = accelerator_->abandon();
     return cpu_->abandon() && settled;

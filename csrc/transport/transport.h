@@ -45,6 +45,11 @@ class Transport {
   virtual void read_all(Waiter& waiter) = 0;
   // Completes every exchange. On an accelerator that means ordering the current stream after it.
   virtual void finish(Waiter& waiter) = 0;
+  // The same, but the host waits in the current stream's place. For exchanges that another rank may
+  // yet fail to start, which would block that stream for good.
+  virtual void drain(Waiter& waiter) { finish(waiter); }
+  // Whether all that it has queued on accelerators ends within `limit`.
+  virtual bool becomes_idle(Seconds /*limit*/) const { return true; }
   // Gives up for good. Returns whether the tensors are certain not to be written again.
   virtual bool abandon() = 0;
 

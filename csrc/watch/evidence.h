@@ -32,6 +32,8 @@ struct Standing {
   uint64_t rounds = 0;   // mailbox rounds posted
   uint64_t awaited = 0;  // the latest round in which it has had to wait
   uint64_t thread = 0;   // that last called the wrapper
+  // The user's, on the backends that carry the wrapper's tensors too.
+  uint64_t collectives = 0;
 };
 
 // How many of torch's own collectives a rank has issued on one process group.

@@ -127,8 +127,7 @@ Verdict lost(const Evidence& evidence, const Ranks& ranks) {
   return {true, "lost",
           cat("lost ", name_ranks(ranks), " in ", name_my_step(evidence), ".\n", who,
               "The cause is in that rank's own output or, if there is none, in its host's kernel\n"
-              "log (the out-of-memory killer leaves no other trace). This process can still save\n"
-              "a checkpoint; then restart the job."),
+              "log (the out-of-memory killer leaves no other trace)."),
           ranks};
 }
 
@@ -172,12 +171,23 @@ std::optional<uint64_t> issued_on(const Report& report, const std::string& group
   return found->count;
 }
 
-// Twice seen in the same call, on a group of ours, and one that we have not issued.
+// Twice seen at the same line, without having come to this exchange.
+bool stands_still(const Evidence& evidence, const Witness& witness) {
+  return !witness.is_silent && witness.previous && is_behind(evidence, *witness.latest) &&
+         witness.latest->whereabouts.stack == witness.previous->whereabouts.stack;
+}
+
+// NCCL returns at once, so such a rank is blocked wherever it next waits for its device.
+bool has_issued_more(const Evidence& evidence, const Witness& witness) {
+  return stands_still(evidence, witness) &&
+         witness.previous->with(evidence.wrapper).collectives > my_standing(evidence).collectives;
+}
+
+// In a call on a group of ours, and one that we have not issued.
 bool is_blocked_on_us(const Evidence& evidence, const Witness& witness) {
-  if (witness.is_silent || !witness.previous) return false;
-  if (!is_behind(evidence, *witness.latest)) return false;
+  if (!stands_still(evidence, witness)) return false;
   const Whereabouts& seen = witness.latest->whereabouts;
-  if (seen.collective.empty() || seen.stack != witness.previous->whereabouts.stack) return false;
+  if (seen.collective.empty()) return false;
   const auto theirs = issued_on(*witness.latest, seen.collective_group);
   const auto ours = issued_on(evidence.mine, seen.collective_group);
   return theirs && ours && *theirs > *ours &&
@@ -222,13 +232,16 @@ std::optional<Verdict> judge_crossed_wrappers(const Evidence& evidence) {
 }
 
 std::optional<Verdict> judge_foreign_collective(const Evidence& evidence) {
-  const Ranks ranks =
-      ranks_where(evidence, [&](const Witness& w) { return is_blocked_on_us(evidence, w); });
+  const Ranks ranks = ranks_where(evidence, [&](const Witness& witness) {
+    return is_blocked_on_us(evidence, witness) || has_issued_more(evidence, witness);
+  });
   if (ranks.empty()) return std::nullopt;
   const std::string ours = "waiting in " + name_my_step(evidence);
   const std::string sides = two_sides(evidence, ranks, ours, [&](const Witness& witness) {
-    return cat("blocked in torch.distributed.", witness.latest->whereabouts.collective, " ",
-               last_seen(evidence, witness));
+    const std::string& call = witness.latest->whereabouts.collective;
+    return cat(call.empty() ? "blocked behind a collective that the others have not issued,"
+                            : "blocked in torch.distributed." + call,
+               " ", last_seen(evidence, witness));
   });
   return Verdict{false, "deadlock",
                  cat("ranks are waiting for each other in different calls.\n", sides,

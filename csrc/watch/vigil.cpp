@@ -132,6 +132,10 @@ void Vigil::raise(const Verdict& verdict) {
   watcher_->announce(wrapper(), verdict);
   const Fields fields{{"ranks", verdict.ranks},
                       {"step", static_cast<int64_t>(station().steps + 1)}};
+  if (verdict.cause == "lost") {
+    const std::string advice = advise_ ? advise_() : kCanStillSave;
+    log_.raise<PeerLostError>(verdict.cause, cat(verdict.message, "\n", advice), fields);
+  }
   if (verdict.is_loss) log_.raise<PeerLostError>(verdict.cause, verdict.message, fields);
   log_.raise<DesyncError>(verdict.cause, verdict.message, fields);
 }

@@ -8,6 +8,9 @@
 
 namespace instep {
 
+inline constexpr const char* kCanStillSave =
+    "This process can still save a checkpoint; then restart the job.";
+
 struct Deadlines {
   Seconds patience;  // then one warning
   Seconds timeout;   // then an error
@@ -36,6 +39,9 @@ class Vigil final : public Waiter {
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
   // Makes messages speak of collectives and not of steps. `describe` names the one in progress.
   void serve_collectives(std::function<std::string()> describe) { describe_ = std::move(describe); }
+  // After a lost rank, `advise` ends the message with what this process can still do. Without it,
+  // that is to save a checkpoint.
+  void set_advice_on_saving(std::function<std::string()> advise) { advise_ = std::move(advise); }
   void check_interrupt() const { watcher_->interpreter().check_interrupt(); }
   // See Watcher::patrol.
   void patrol() {
@@ -65,6 +71,7 @@ class Vigil final : public Waiter {
 
   std::atomic<Seconds> timeout_;
   std::function<std::string()> describe_;
+  std::function<std::string()> advise_;
   Wait wait_;
   bool hurried_ = false;
 };

@@ -217,7 +217,7 @@ class Watcher::Office {
       if (report.standings.size() == kMostWrappers) break;
       const Station& station = *it->second;
       report.standings.push_back({it->first, station.place, station.steps, station.rounds,
-                                  station.awaited, station.thread});
+                                  station.awaited, station.thread, station.collectives});
     }
     return report;
   }

@@ -32,6 +32,7 @@ struct Station {
   std::atomic<uint64_t> rounds = 0;
   std::atomic<uint64_t> awaited = 0;
   std::atomic<uint64_t> thread = 0;
+  std::atomic<uint64_t> collectives = 0;
   std::atomic<bool> is_patrolled = false;
 };
 

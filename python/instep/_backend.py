@@ -40,7 +40,7 @@ def _create(options: Any, _: object) -> Any:
     group._register_backend(torch.device("cpu"), c10d.ProcessGroup.BackendType.GLOO, gloo)
     log = Logger()
     log._rank = (options.global_ranks_in_group or range(size))[rank]
-    wiring, vigil = Connector(log).connect(group, None)
+    wiring, vigil = Connector(log).connect(group)
     backend, stopper = _C.make_backend(wiring, vigil, gloo, (group, log))
     _watch.before_closing(group, stopper)
     return backend

@@ -41,7 +41,8 @@ def name_of(hook: Hook) -> str:
 def compression_of(hook: Hook, state: object, group: dist.ProcessGroup) -> torch.dtype | None:
     """The dtype, if this is one of torch's two hooks that only cast.
 
-    The reducer does that itself, with no flat buffers, and accumulates in float32.
+    The reducer does that itself, with no flat buffers. On the CPU it accumulates in float32, while
+    an accelerator's backend sums in the 16-bit dtype, as it does under torch's hook.
     """
     if (
         getattr(hook, "__module__", "") != _DEFAULT_HOOKS

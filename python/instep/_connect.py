@@ -8,11 +8,11 @@ import itertools
 import weakref
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups, _wiring
+from instep._gloo import GlooFactory
 from instep._logger import Logger
 from instep._meeting import Meeting
 from instep._settings import Settings
@@ -33,18 +33,16 @@ class Connector:
         self._serial = next(_serials)
         _unconnected.add(self)
 
-    def connect(
-        self, group: dist.ProcessGroup, device: torch.device | None
-    ) -> tuple[_C.Wiring, _C.Vigil]:
+    def connect(self, group: dist.ProcessGroup) -> tuple[_C.Wiring, _C.Vigil]:
         """Collective."""
-        watch = watch_for(group, device, self.settings.host, self._log)
+        watch = watch_for(group, self.settings.host, self._log)
         timeout = _groups.timeout_of(group)
         patience = self.settings.patience_within(timeout)
         vigil = _C.Vigil(watch.watcher, patience, timeout, self._log._handle)
         self.wrapper = vigil.wrapper()
         meeting = Meeting(group, c10d.PrefixStore(str(self.wrapper), watch.store), vigil)
         try:
-            wiring = self._open(meeting)
+            wiring = self._open(meeting, watch.gloo)
         except BaseException:
             vigil.leave("failed to set up the wrapper")
             raise
@@ -53,7 +51,7 @@ class Connector:
         self._log._receive("transport", message, {"transport": self.transport})
         return wiring, vigil
 
-    def _open(self, meeting: Meeting) -> _C.Wiring:
+    def _open(self, meeting: Meeting, gloo: GlooFactory) -> _C.Wiring:
         offers = meeting.gather(
             {
                 "problem": self.settings.problem,
@@ -66,7 +64,7 @@ class Connector:
         self._check(offers)
         hosts = [offer["host"] for offer in offers]
         wishes = {offer["transport"] for offer in offers}
-        self.transport, wiring = _wiring.wire(meeting, hosts, wishes, self._log)
+        self.transport, wiring = _wiring.wire(meeting, gloo, hosts, wishes, self._log)
         return wiring
 
     def _check(self, offers: list[Any]) -> None:
@@ -92,6 +90,6 @@ def refuse_on_all_ranks(error: Exception, group: dist.ProcessGroup | None, log: 
         connector = Connector(log)
         connector.settings = dataclasses.replace(connector.settings, problem=str(error))
         with contextlib.suppress(_C.Error):  # which logs it, and is what the other ranks raise
-            connector.connect(group, None)
+            connector.connect(group)
         raise error
     log._raise(error)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from instep import _C, _groups, _trace
+from instep import _C, _engine, _trace
 from instep._arguments import CPU_LIMITS, DEFAULT_LIMITS
 from instep._buffer_hook import BufferHook
 from instep._comm_hooks import (
@@ -60,7 +60,6 @@ class Core:
         self._hook_runner: HookRunner | None = None
         self._optimizers = InBackwardOptimizers()
         self._has_due_buffer_hook = False
-        self._groups_counted: list[int] = []
         if ddp.mixed_precision is not None:
             self.reducer.set_wire_dtype(ddp.mixed_precision.reduce_dtype)
 
@@ -78,11 +77,6 @@ class Core:
             self.reducer.set_step_callbacks(True)
         if self.sharder is not None:
             self.sharder.update(self, changed)
-        groups = _groups.all_groups()
-        if (identities := list(map(id, groups))) != self._groups_counted:
-            self._groups_counted = identities
-            backends = [backend for group in groups for backend in _groups.counting_backends(group)]
-            _C.count_collectives(self.reducer, backends)
 
     def share_state(self, ddp: DistributedDataParallel, is_candidate: bool, buffers: bool) -> int:
         self.tracker.update(ddp.module, buffers)
@@ -192,16 +186,21 @@ class Core:
         return self.announcer
 
     def stats(self) -> dict[str, Any]:
-        return {"transport": self.connector.transport, **self.reducer.stats()}
+        stats = self.reducer.stats()
+        stats["no_overlap_reason"] = stats["no_overlap_reason"] or None
+        return {"transport": self.connector.transport, **stats}
 
     # What the reducer calls.
 
     def connect(self) -> _C.Channel:
         ddp = self.wrapper()
-        wiring, vigil = self.connector.connect(ddp.process_group, ddp.device)
+        wiring, vigil = self.connector.connect(ddp.process_group)
         if folder := self.connector.settings.trace:
             _trace.follow(self.log, folder, ddp.process_group, self.connector.wrapper)
         return _C.Channel(wiring, vigil, ddp.process_group)
+
+    def on_accelerator(self) -> None:
+        _engine.watch_backward_calls()
 
     def before_step(self) -> None:
         ddp = self._ddp()

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
-import os
 from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._logger import Logger
@@ -61,11 +58,16 @@ def counting_backends(group: dist.ProcessGroup) -> list[Any]:
     return list(found.values())
 
 
+def carries_cpu(group: dist.ProcessGroup) -> bool:
+    types = [device.type for device in group._device_types]
+    return not types or "cpu" in types
+
+
 def device_for_messages(group: dist.ProcessGroup, hint: torch.device | None) -> torch.device:
     """Where a tensor must be to travel through the group: the CPU if possible."""
-    types = [device.type for device in group._device_types]
-    if not types or "cpu" in types:
+    if carries_cpu(group):
         return _CPU
+    types = [device.type for device in group._device_types]
     if hint is not None and hint.type in types:
         return hint
     return group.bound_device_id or torch.device(types[0], torch.accelerator.current_device_index())
@@ -73,8 +75,9 @@ def device_for_messages(group: dist.ProcessGroup, hint: torch.device | None) -> 
 
 def timeout_of(group: dist.ProcessGroup) -> float:
     for device in group._device_types:
-        with contextlib.suppress(AttributeError, RuntimeError):
-            return float(backend_for(group, device).options._timeout.total_seconds())
+        with contextlib.suppress(RuntimeError):
+            if (backend := backend_for(group, device)) is not None:
+                return _C.timeout_of(backend)
     return dist.constants.default_pg_timeout.total_seconds()
 
 
@@ -83,34 +86,11 @@ def carries_cpu_without_gloo(group: dist.ProcessGroup) -> bool:
     backend = backend_for(group, _CPU)
     if backend is None:
         return not group._device_types  # a group written in Python
-    return _gloo_devices(backend) is None
+    return gloo_devices(group) is None
 
 
-def _gloo_devices(backend: Any) -> list[Any] | None:
+def gloo_devices(group: dist.ProcessGroup) -> list[Any] | None:
     """The network interfaces that the user chose, for Gloo or for instep's backend."""
     with contextlib.suppress(AttributeError, RuntimeError):
-        return list(backend.options._devices)
+        return list(backend_for(group, _CPU).options._devices)
     return None
-
-
-def private_gloo(
-    group: dist.ProcessGroup, store: c10d.Store, name: str, threads: int, rank: int, size: int
-) -> dist.ProcessGroupGloo:
-    """A new Gloo backend among ``size`` of the group's ranks, which they alone set up."""
-    # instep keeps the deadlines itself, so that it can explain them. Gloo's must come later.
-    timeout = datetime.timedelta(seconds=2 * timeout_of(group) + 60)
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = _gloo_devices(backend_for(group, _CPU)) or _default_devices()
-    if threads == 1:  # a promise of order, which a thread for each interface would break
-        options._devices = options._devices[:1]
-    options._threads = threads * len(options._devices)
-    options._timeout = timeout
-    backend: dist.ProcessGroupGloo = gloo(c10d.PrefixStore(name, store), rank, size, options)
-    return backend
-
-
-def _default_devices() -> list[Any]:
-    gloo: Any = dist.ProcessGroupGloo
-    names = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-    return [gloo.create_device(interface=name) for name in names] or [gloo.create_default_device()]

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import functools
 import json
 import multiprocessing.util
 import os
+import socket
 import sys
 import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups
+from instep._addresses import Offer, make_offer
+from instep._gloo import GlooFactory, connect_on_new_addresses
 from instep._logger import Logger
+from instep._rendezvous import gather_through_store
 from instep._roll_call import RollCall
 from instep._version import __version__
 from instep._whereabouts import Locator
@@ -29,21 +34,25 @@ _MOST_ERROR_CHARACTERS = 300
 class Watch:
     """What the wrappers of one group share. Making it is collective."""
 
-    def __init__(
-        self, group: dist.ProcessGroup, device: torch.device | None, host: str, log: Logger
-    ) -> None:
-        mine = {
+    def __init__(self, group: dist.ProcessGroup, host: str, log: Logger) -> None:
+        def gather(mine: object) -> list[Any]:
+            with RollCall(group, "the set-up of the wrapper", log) as roll_call:
+                if not _groups.carries_cpu(group):
+                    return gather_through_store(group, mine, roll_call)
+                return list(map(json.loads, _C.gather(group, json.dumps(mine), roll_call)))
+
+        mine: dict[str, Any] = {
             "version": __version__,
             "host": host,
             "pid": os.getpid(),
             "started": _C.process_start(os.getpid()),
-            "pid_space": _pid_space(),
+            "pid_space": _namespace("pid"),
             "nonce": uuid.uuid4().hex,
         }
-        with RollCall(group, "the set-up of the wrapper", log) as roll_call:
-            device = _groups.device_for_messages(group, device)
-            texts = _C.gather(group, device, json.dumps(mine), roll_call)
-        members = [json.loads(text) for text in texts]
+        if not (devices := _groups.gloo_devices(group)):
+            network = f"{socket.gethostname()} {_namespace('net')}"
+            mine["offer"] = dataclasses.asdict(make_offer(host, network, group.get_group_store()))
+        members = gather(mine)
         if len(versions := {member["version"] for member in members}) > 1:
             error = _C.MismatchError(
                 f"ranks run different versions of instep: {', '.join(sorted(versions))}. "
@@ -56,9 +65,16 @@ class Watch:
         self.pid = os.getpid()
         self.stoppers: list[Callable[[bool], None]] = []
         self._locator = Locator(group)
+        store = c10d.PrefixStore("watch", self.store)
+        if devices:
+            self.gloo = GlooFactory(devices, _groups.timeout_of(group))
+            backend = self.gloo.make(store, 1, group.rank(), group.size())
+        else:
+            offers = [Offer(**member["offer"]) for member in members]
+            self.gloo, backend = connect_on_new_addresses(group, store, offers, gather, log)
         here = (mine["host"], mine["pid_space"])
         self.watcher = _C.Watcher(
-            _groups.private_gloo(group, self.store, "watch", 1, group.rank(), group.size()),
+            backend,
             [
                 (m["host"], m["pid"], m["started"], (m["host"], m["pid_space"]) == here)
                 for m in members
@@ -71,12 +87,10 @@ class Watch:
 _watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
 
 
-def watch_for(
-    group: dist.ProcessGroup, device: torch.device | None, host: str, log: Logger
-) -> Watch:
+def watch_for(group: dist.ProcessGroup, host: str, log: Logger) -> Watch:
     """Collective the first time for each group."""
     if group not in _watches:
-        _watches[group] = Watch(group, device, host, log)
+        _watches[group] = Watch(group, host, log)
     return _watches[group]
 
 
@@ -85,11 +99,11 @@ def before_closing(group: dist.ProcessGroup, stop: Callable[[bool], None]) -> No
     _watches[group].stoppers.append(stop)
 
 
-def _pid_space() -> str:
-    """Equal for processes that see each other under the same pids."""
+def _namespace(kind: str) -> str:
+    """Equal for processes that share a kernel, and its namespace of that kind."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+        return f"{boot} {os.readlink(f'/proc/self/ns/{kind}')}"
     except OSError:
         return uuid.uuid4().hex
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 import weakref
 from types import FrameType
@@ -34,12 +35,26 @@ class Locator:
                 issued[str(group.group_name)] = sum(
                     b._get_sequence_number_for_group() for b in backends
                 )
-        frame = sys._current_frames().get(thread)
-        if frame is None:
+        frames = _frames_working_for(thread)
+        if not frames:
             return is_destroyed, b"", "", "", issued
-        stack = "".join(traceback.format_stack(frame, limit=_MOST_FRAMES))
+        lines = [line for frame in frames for line in traceback.format_stack(frame, _MOST_FRAMES)]
+        stack = "".join(lines[-_MOST_FRAMES:])
         cut = stack.encode(errors="replace")[-_MOST_STACK_BYTES:]
-        return is_destroyed, cut, *_collective_at(frame), issued
+        return is_destroyed, cut, *_collective_at(frames[-1]), issued
+
+
+def _frames_working_for(thread: int) -> list[FrameType]:
+    """The thread's innermost frame and, if it waits for backward, those of the device threads."""
+    frames = sys._current_frames()
+    if (own := frames.get(thread)) is None:
+        return []
+    if own.f_code.co_name != "_engine_run_backward":
+        return [own]
+    # A thread that Python did not start is unknown to it, or known as a dummy.
+    known = {t.ident for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
+    known |= {thread, threading.get_ident()}
+    return [own, *(frame for ident, frame in frames.items() if ident not in known)]
 
 
 def _collective_at(frame: FrameType) -> tuple[str, str]:

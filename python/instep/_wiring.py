@@ -7,8 +7,10 @@ import os
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 from instep import _C, _groups
+from instep._gloo import GlooFactory
 from instep._logger import Logger
 from instep._meeting import Meeting
 
@@ -22,7 +24,7 @@ def has_spare_cores(ranks: int) -> bool:
 
 
 def wire(
-    meeting: Meeting, hosts: Sequence[str], wishes: set[str], log: Logger
+    meeting: Meeting, gloo: GlooFactory, hosts: Sequence[str], wishes: set[str], log: Logger
 ) -> tuple[str, _C.Wiring]:
     """Returns the transport's name too. ``hosts`` is by rank, ``wishes`` all INSTEP_TRANSPORTs."""
     group = meeting.group
@@ -50,7 +52,7 @@ def wire(
         group.rank(), host_of, segment, has_spare_cores(host_of.count(host_of[group.rank()]))
     )
     if name != "shm":
-        _link_hosts(meeting, host_of, wiring, may_borrow=segment is None)
+        _link_hosts(meeting, gloo, host_of, wiring, may_borrow=segment is None)
     return name, wiring
 
 
@@ -77,14 +79,14 @@ def _share_memory(meeting: Meeting, host_of: list[int]) -> tuple[_C.Segment | No
     return segment, ""
 
 
-def _link_hosts(meeting: Meeting, host_of: list[int], wiring: _C.Wiring, may_borrow: bool) -> None:
+def _link_hosts(meeting: Meeting, factory: GlooFactory, host_of: list[int], wiring: _C.Wiring, may_borrow: bool) -> None:
     """Joins the n-th ranks of all hosts, for as many n as the smallest host has."""
     group = meeting.group
     host, hosts = host_of[group.rank()], max(host_of) + 1
     place = host_of[: group.rank()].count(host)
 
-    def gloo(name: str, threads: int) -> torch.distributed.ProcessGroupGloo:
-        return _groups.private_gloo(group, meeting.store, f"{name}{place}", threads, host, hosts)
+    def gloo(name: str, threads: int) -> dist.ProcessGroupGloo:
+        return factory.make(dist.PrefixStore(f"{name}{place}", meeting.store), threads, host, hosts)
 
     if place == 0:
         wiring.link_headers(gloo("headers", 1))

@@ -9,7 +9,9 @@ for name in [name for name in os.environ if name.startswith("INSTEP_")]:
 import pytest  # noqa: E402
 import torch._dynamo  # noqa: E402, F401  # or every rank's first optimizer would import it
 
-pytest.register_assert_rewrite("oracle", "ranks", "sharded")
+pytest.register_assert_rewrite("devices", "oracle", "ranks", "sharded")
+
+import devices  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -18,4 +20,9 @@ def pytest_addoption(parser):
 
 @pytest.fixture(params=["shm", "c10d", "hosts"])
 def transport(request):
+    return request.param
+
+
+@pytest.fixture(params=[devices.case(k, kind=k) for k in ("shm", "c10d", "hosts", *devices.ACCELERATORS)])
+def transport_or_accelerator(request):
     return request.param

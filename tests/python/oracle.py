@@ -8,25 +8,32 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
+from devices import here
 from ranks import gathered
 
 WIDTH = 6
 
 
 def wrap(module, **options):
-    """With a bucket for each parameter, so that even tiny models start buckets during backward."""
+    """With a bucket for each parameter, so that even tiny models start buckets during backward.
+
+    A module that is wholly on the CPU is first moved to the rank's device.
+    """
+    if here().type != "cpu" and all(param.is_cpu for param in module.parameters()):
+        module.to(here())
     return instep.DistributedDataParallel(module, **{"bucket_cap_mb": 1e-6, **options})
 
 
 def batch(rank, step=0, rows=4):
-    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(1000 * step + rank))
+    values = torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(1000 * step + rank))
+    return values.to(here(), non_blocking=True)  # a wait for the device would hide races
 
 
 def mlp(layers=3, norm=False):
     model = nn.Sequential()
     for _ in range(layers):
         model.extend([nn.Linear(WIDTH, WIDTH), *[nn.BatchNorm1d(WIDTH)] * norm, nn.Tanh()])
-    return model
+    return model.to(here())
 
 
 class Layers(nn.Module):
@@ -34,7 +41,7 @@ class Layers(nn.Module):
 
     def __init__(self, count=4):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(count))
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(count)).to(here())
 
     def forward(self, function):
         return function(self.layers)
@@ -95,11 +102,12 @@ def assert_gradients(module, expected, tolerance=None):
     for name, actual in gradients(module).items():
         assert (actual is None) == (expected[name] is None), name
         if actual is not None:
+            actual, wanted = actual.cpu(), expected[name].cpu()
             limit = tolerance or max(8 * torch.finfo(actual.dtype).eps, 1e-12)
-            limit *= max(1, expected[name].abs().max().item()) if actual.numel() else 1
+            limit *= max(1, wanted.abs().max().item()) if actual.numel() else 1
             torch.testing.assert_close(
                 actual,
-                expected[name].to(actual.dtype),
+                wanted.to(actual.dtype),
                 atol=limit,
                 rtol=0,
                 msg=f"{name}: {{}}".format,

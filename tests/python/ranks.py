@@ -1,7 +1,8 @@
-"""Runs a function on real ranks: forked processes that share a Gloo group."""
+"""Runs a function on real ranks: forked processes that share a process group."""
 
 import contextlib
 import datetime
+import functools
 import inspect
 import multiprocessing
 import multiprocessing.connection
@@ -18,6 +19,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import devices
+
 # "hosts" deals the ranks out to two pretended hosts, which mixes the other two from 3 ranks up.
 TRANSPORTS = ("shm", "c10d")
 ALL_SIZES = (1, 2, 3, 4, 7)
@@ -30,7 +33,8 @@ def launch(
     size=2,
     transport="auto",
     *,
-    backend="gloo",
+    backend=None,
+    set_device=True,
     timeout=60,
     deadline=120,
     dying=(),
@@ -40,8 +44,11 @@ def launch(
     """Returns each rank's ``body(rank)``, and fails the test if any raises, dies or hangs.
 
     Ranks in ``dying`` may die, and then give None. ``before(rank)`` runs before the group is made,
-    and may return the store for it. ``timeout`` is the group's.
+    and may return the store for it. ``timeout`` is the group's. An accelerator in the place of
+    ``transport`` becomes the ranks' device, on a group that is NCCL alone unless ``backend`` says
+    otherwise. A finding of the simulator fails the test.
     """
+    is_on_accelerator = transport in devices.ACCELERATORS
     with tempfile.TemporaryDirectory() as folder:
 
         def run(rank):
@@ -50,13 +57,20 @@ def launch(
             if transport == "hosts":
                 os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")
             try:
+                name = backend or "gloo"
+                if is_on_accelerator:
+                    os.environ.update(INSTEP_TRANSPORT="auto")
+                    name = devices.enter(
+                        transport, rank, size, backend or "nccl", set_device=set_device
+                    )
                 store = (before and before(rank)) or dist.FileStore(f"{folder}/store", -1)
                 limit = datetime.timedelta(seconds=timeout)
                 dist.init_process_group(
-                    backend, rank=rank, world_size=size, store=store, timeout=limit
+                    name, rank=rank, world_size=size, store=store, timeout=limit
                 )
                 torch.manual_seed(0)
                 outcome = None, body(rank)
+                devices.assert_no_findings()
             except BaseException:
                 outcome = traceback.format_exc(), None
             with open(f"{folder}/{rank}", "wb") as file:
@@ -99,8 +113,18 @@ def _outcome(path, code, may_die):
     return problem, value
 
 
-def on_ranks(*sizes, transports=None, **options):
-    """Makes a test run on every rank. It may ask for ``rank``, ``size`` and ``transport``."""
+def on_ranks(*sizes, transports=None, accelerators=(), **options):
+    """Makes a test run on every rank. It may ask for ``rank``, ``size``, ``transport`` and ``device``.
+
+    On each of ``accelerators`` it runs once more, with the largest of the sizes up to 3.
+    """
+    on_cpu = [
+        (size, transport)
+        for size in sizes
+        for transport in (TRANSPORTS + ("hosts",) * (size > 2) if transports is None else transports)
+    ]
+    most = max((size for size in sizes if size <= 3), default=sizes[0])
+    cases = [*on_cpu, *(devices.case(most, kind, kind=kind) for kind in accelerators)]
 
     def decorate(body):
         wanted = list(inspect.signature(body).parameters)
@@ -108,18 +132,24 @@ def on_ranks(*sizes, transports=None, **options):
         def test(size, transport, **fixtures):
             def run(rank):
                 known = {"rank": rank, "size": size, "transport": transport, **fixtures}
+                known["device"] = devices.here()
                 body(**{name: known[name] for name in wanted})
 
             launch(run, size, transport, **options)
 
-        names = dict.fromkeys(name for name in ["size", "transport", *wanted] if name != "rank")
+        names = dict.fromkeys(["size", "transport", *wanted])
+        names = [name for name in names if name not in ("rank", "device")]
         kind = inspect.Parameter.KEYWORD_ONLY
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         test.pytestmark = getattr(body, "pytestmark", [])
-        cases = [(n, t) for n in sizes for t in transports or TRANSPORTS + ("hosts",) * (n > 2)]
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 
     return decorate
+
+
+on_every_device = functools.partial(on_ranks, accelerators=devices.ACCELERATORS)
+on_accelerators = functools.partial(on_every_device, transports=())
+on_simulator = functools.partial(on_ranks, transports=(), accelerators=["sim"])
 
 
 def gathered(value, group=None):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
+from devices import here
 from oracle import assert_same_everywhere, mean_gradients, mlp, ordinary
 
 
@@ -36,7 +37,7 @@ class Pair:
         group=None,
         **defaults,
     ):
-        self.module = mlp() if module is None else module
+        self.module = mlp() if module is None else module.to(here())
         self.twin = copy.deepcopy(self.module)
         self.group = group
         self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
@@ -73,12 +74,13 @@ class Pair:
 
     def compare(self, tolerance=2e-5):
         ours, theirs = dict(self.module.named_parameters()), dict(self.twin.named_parameters())
+        ours, theirs = ({k: v.detach().cpu() for k, v in d.items()} for d in (ours, theirs))
         torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
     def compare_state(self, saved):
         expected = self.plain.state_dict()
         assert saved["param_groups"] == expected["param_groups"]
-        torch.testing.assert_close(saved["state"], expected["state"], atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(saved["state"], expected["state"], atol=1e-5, rtol=1e-4, check_device=False)
 
 
 def state_elements(optimizer):
@@ -89,4 +91,4 @@ def state_elements(optimizer):
 def scaler(**options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return torch.amp.GradScaler("cpu", **options)
+        return torch.amp.GradScaler(here().type, **options)

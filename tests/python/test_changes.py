@@ -8,15 +8,16 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import instep
+from devices import here
 from oracle import assert_same_everywhere, batch, check, check_steps, mlp, ordinary, wrap
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 
 CHANGES = {
     "freeze": lambda m: m[0].requires_grad_(False),
     "cast": lambda m: m.double(),
-    "add a layer": lambda m: m.append(nn.Linear(6, 2)),
+    "add a layer": lambda m: m.append(nn.Linear(6, 2).to(here())),
     "remove a layer": lambda m: m.pop(2),
-    "resize": lambda m: m.__setitem__(4, nn.Linear(6, 3)),
+    "resize": lambda m: m.__setitem__(4, nn.Linear(6, 3).to(here())),
     "restride": lambda m: setattr(m[0].weight, "data", m[0].weight.data.t()),
     "parametrize": lambda m: nn.utils.parametrizations.weight_norm(m[0]),
 }
@@ -26,7 +27,7 @@ def turn(model, rank, step=0):
     model(batch(rank, step).to(next(model.parameters()).dtype)).square().mean().backward()
 
 
-@on_ranks(2)
+@on_every_device(2)
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_is_a_mismatch_until_every_rank_has_made_it(rank, change):
     for views in (False, True):
@@ -42,11 +43,11 @@ def test_a_change_is_a_mismatch_until_every_rank_has_made_it(rank, change):
         check_steps(ddp, turn)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_replaced_parameters_are_followed():
     ddp = wrap(mlp())
     check(ddp)
-    ddp.module[0].weight = nn.Parameter(torch.randn(6, 6))
+    ddp.module[0].weight = nn.Parameter(torch.randn(6, 6).to(here()))
     check(ddp)
     ddp.load_state_dict(mlp().state_dict(), assign=True)
     check(ddp)
@@ -54,7 +55,7 @@ def test_replaced_parameters_are_followed():
     check(ddp)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_module_that_is_frozen_at_first_thaws_layer_by_layer():
     ddp = wrap(mlp().requires_grad_(False))
     for index in (4, 2, 0):
@@ -62,7 +63,7 @@ def test_a_module_that_is_frozen_at_first_thaws_layer_by_layer():
         check_steps(ddp, steps=2)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_wrapping_again_works_with_the_old_wrapper_alive_or_gone():
     first = wrap(mlp())
     check(first)
@@ -80,7 +81,7 @@ def test_wrapping_again_works_with_the_old_wrapper_alive_or_gone():
     torch.testing.assert_close(second.module[0].weight.grad, expected[0].weight.grad)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_functional_call_averages_into_the_real_parameters():
     def scaled(model, rank, step):
         params = {name: 2 * param for name, param in model.named_parameters()}
@@ -89,7 +90,7 @@ def test_functional_call_averages_into_the_real_parameters():
     check_steps(wrap(mlp()), scaled)
 
 
-@on_ranks(2, 3)
+@on_every_device(2, 3)
 def test_all_ranks_evaluate_with_the_same_buffers(rank):
     ddp = wrap(mlp(norm=True))
     check_steps(ddp)
@@ -97,7 +98,7 @@ def test_all_ranks_evaluate_with_the_same_buffers(rank):
         assert_same_everywhere({"output": ddp.eval()(batch(0))})
 
 
-@on_ranks(2)
+@on_every_device(2)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_one_rank_may_evaluate_and_copy_alone(rank, mode):
     ddp = wrap(mlp(norm=True))
@@ -110,14 +111,14 @@ def test_one_rank_may_evaluate_and_copy_alone(rank, mode):
         check(ddp.train())
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_two_forwards_with_batch_norm_keep_their_graphs_valid():
     check_steps(
         wrap(mlp(norm=True)), lambda m, r, s: (m(batch(r)) * m(batch(r, 1))).sum().backward()
     )
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_buffer_that_forward_replaces_is_followed(rank):
     class Queue(nn.Linear):
         def forward(self, x):
@@ -130,7 +131,7 @@ def test_a_buffer_that_forward_replaces_is_followed(rank):
     assert model.seen.tolist() == [batch(0, step)[0, 0].item() for step in range(3)]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_bucket_views_survive_an_assignment_to_their_data():
     ddp = wrap(mlp(), gradient_as_bucket_view=True)
     ddp.register_comm_hook(None, allreduce_hook)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
+from devices import here
 from oracle import (
     Layers,
     assert_gradients,
@@ -20,7 +21,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import ALL_SIZES, gathered, on_ranks
+from ranks import ALL_SIZES, gathered, on_every_device, on_ranks
 
 
 class Zoo(nn.Module):
@@ -34,36 +35,38 @@ class Zoo(nn.Module):
                 torch.randn(()),
                 torch.randn(0, 3),
                 torch.randn(5, 3).t(),
-                torch.randn(4, 6)[:, ::2],
+                torch.randn(4, 6).to(here())[:, ::2],
                 torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
                 torch.randn(600_001),  # wraps around the ring, and travels in place over c10d
             ]
         )
+        self.to(here())
 
     def forward(self, seed):
         noise = torch.Generator().manual_seed(seed)
-        terms = (p * torch.randn(p.shape, generator=noise).to(p.dtype) for p in self.parameters())
+        terms = (p * torch.randn(p.shape, generator=noise).to(p) for p in self.parameters())
         return sum(term.conj().abs().square().sum().double() for term in terms)
 
 
-@on_ranks(*ALL_SIZES)
+@on_every_device(*ALL_SIZES)
 @pytest.mark.parametrize("options", [{"bucket_cap_mb": None}, {"gradient_as_bucket_view": True}])
-def test_every_dtype_and_layout_gets_the_mean_with_the_same_bits(transport, options):
+def test_every_dtype_and_layout_gets_the_mean_with_the_same_bits(transport, device, options):
     ddp = wrap(Zoo(), **options)
     check_steps(ddp, lambda model, rank, step: model(10 * step + rank).backward(), steps=2)
-    assert ddp.stats()["transport"] == transport.replace("hosts", "shm+c10d")
+    if device.type == "cpu":
+        assert ddp.stats()["transport"] == transport.replace("hosts", "shm+c10d")
     assert ddp.module.odd[4].grad.is_contiguous(memory_format=torch.channels_last)
 
 
-@on_ranks(*ALL_SIZES)
-def test_parameters_and_buffers_start_from_rank_zero(rank):
+@on_every_device(*ALL_SIZES)
+def test_parameters_and_buffers_start_from_rank_zero(rank, device):
     def make(seed):
         torch.manual_seed(seed)
         model = Zoo()
         model.plain[0].requires_grad_(False)
         model.register_buffer("count", torch.randint(1000, (3,)))
         model.register_buffer("mask", torch.rand(5) > 0.5)
-        model.register_buffer("expanded", torch.randn(1).expand(4))
+        model.to(device).register_buffer("expanded", torch.randn(1).to(device).expand(4))
         return model
 
     torch.testing.assert_close(
@@ -71,7 +74,7 @@ def test_parameters_and_buffers_start_from_rank_zero(rank):
     )
 
 
-@on_ranks(*ALL_SIZES)
+@on_every_device(*ALL_SIZES)
 def test_each_rank_may_use_different_parameters(size):
     def turn(model, rank, step):
         model(lambda layers: layers[(rank + step) % 3](batch(rank))).sum().backward()
@@ -81,7 +84,7 @@ def test_each_rank_may_use_different_parameters(size):
     assert ddp.module.layers[3].weight.grad is None
 
 
-@on_ranks(2, 3)
+@on_every_device(2, 3)
 def test_no_sync_stays_local_and_the_next_step_averages_it_all(rank):
     ddp = wrap(Layers())
 
@@ -99,7 +102,7 @@ def test_no_sync_stays_local_and_the_next_step_averages_it_all(rank):
     assert_gradients(ddp.module, mean_gradients(ddp.module, accumulate, [rank]))
 
 
-@on_ranks(3)
+@on_every_device(3)
 @pytest.mark.parametrize("views", [False, True])
 def test_gradients_that_are_kept_or_zeroed_in_place_accumulate(views):
     def turn(model, rank, step):
@@ -111,7 +114,7 @@ def test_gradients_that_are_kept_or_zeroed_in_place_accumulate(views):
     check_steps(ddp, turn, clear=False)
 
 
-@on_ranks(4)
+@on_every_device(4)
 def test_subgroups_train_apart(rank):
     groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
     torch.manual_seed(rank)
@@ -120,7 +123,7 @@ def test_subgroups_train_apart(rank):
         wrap(mlp(), process_group=groups[1 - rank % 2])
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_training_matches_torchs_ddp_with_batch_norm(rank):
     results = []
     for wrapper in (wrap, nn.parallel.DistributedDataParallel):
@@ -136,7 +139,7 @@ def test_training_matches_torchs_ddp_with_batch_norm(rank):
     torch.testing.assert_close(*results)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_the_plan_follows_arrivals_with_unused_parameters_last(rank):
     ddp = wrap(Layers())
     for _ in range(2):
@@ -155,7 +158,7 @@ def test_buckets_start_while_backward_runs(rank):
     assert ddp.stats()["buckets_started_early"] == 6
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_gradient_that_shares_its_storage_is_not_averaged_under_others():
     class Positions(nn.Module):
         def __init__(self):
@@ -174,10 +177,10 @@ def test_a_gradient_that_shares_its_storage_is_not_averaged_under_others():
     check_steps(ddp, turn)
 
 
-@on_ranks(2, 3)
-def test_the_users_collectives_inside_backward_never_pair_with_ours(rank, size):
+@on_every_device(2, 3)
+def test_the_users_collectives_inside_backward_never_pair_with_ours(rank, size, device):
     def tally(_):
-        total = torch.ones(6)
+        total = torch.ones(6, device=device)
         dist.all_reduce(total)
         assert total.tolist() == [size] * 6
 
@@ -194,10 +197,10 @@ def test_the_users_collectives_inside_backward_never_pair_with_ours(rank, size):
     check_steps(ddp, turn)
 
 
-@on_ranks(3)
-def test_half_precision_does_not_overflow_in_the_sum():
+@on_every_device(3)
+def test_half_precision_does_not_overflow_in_the_sum(device):
     ddp = wrap(nn.Linear(1, 1, bias=False).half())
-    ddp(torch.full((1, 1), 49152.0).half()).sum().backward()
+    ddp(torch.full((1, 1), 49152.0, device=device).half()).sum().backward()
     assert ddp.module.weight.grad.item() == pytest.approx(49152, rel=1e-3)
 
 
@@ -215,7 +218,7 @@ def test_a_worker_thread_gives_the_same_bits(rank, monkeypatch):
     assert_same_everywhere(results[-1])
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_gradients_are_averaged_where_they_lie(rank):
     ddp = wrap(mlp())
     addresses = {}

@@ -22,7 +22,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 
 
 class NoGradient(torch.autograd.Function):
@@ -149,7 +149,7 @@ TURNS = [
 ]
 
 
-@on_ranks(3)
+@on_every_device(3)
 @pytest.mark.parametrize("turn", TURNS)
 def test_the_gradients_are_one_processes(turn):
     for options in (
@@ -161,7 +161,7 @@ def test_the_gradients_are_one_processes(turn):
         )
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_checkpoints_nested_deeper_than_the_engine_stays_on_one_thread():
     def nest(layers, depth, x):
         inner = functools.partial(nest, layers, depth - 1)
@@ -180,7 +180,7 @@ class Result:
     value: torch.Tensor
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_outputs_come_back_as_they_are_in_any_container():
     containers = [
         (lambda t: {"a": [(t,)]}, lambda c: c["a"][0][0]),
@@ -201,7 +201,7 @@ def test_outputs_come_back_as_they_are_in_any_container():
         check(ddp, turn)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_autograd_grad_and_the_bare_module_stay_local(rank):
     ddp = wrap(mlp())
     check(ddp)
@@ -215,7 +215,7 @@ def test_autograd_grad_and_the_bare_module_stay_local(rank):
     check(ddp)
 
 
-@on_ranks(2, 3)
+@on_every_device(2, 3)
 def test_the_mean_is_differentiable_under_create_graph(rank, size):
     def penalise(model, loss):
         loss.backward(create_graph=True)
@@ -234,7 +234,7 @@ def test_the_mean_is_differentiable_under_create_graph(rank, size):
         assert_gradients(ddp.module, gradients(alone))
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_gans_turns_match_one_process(rank, size):
     def train(generator, critic, ranks):
         optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (generator, critic)]
@@ -257,7 +257,7 @@ def test_a_gans_turns_match_one_process(rank, size):
     torch.testing.assert_close(train(*map(wrap, pair), [rank]), expected)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_tied_weights_and_a_layer_shared_by_two_wrappers(rank, size):
     model = mlp()
     model[4].weight = model[0].weight
@@ -273,7 +273,7 @@ def test_tied_weights_and_a_layer_shared_by_two_wrappers(rank, size):
         assert_gradients(whole, expected)
 
 
-@on_ranks(2, 3)
+@on_every_device(2, 3)
 @pytest.mark.parametrize("reentrant", [None, True])
 def test_after_a_backward_that_raises_everywhere_the_next_step_is_right(rank, reentrant):
     def fail(_):

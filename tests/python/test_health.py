@@ -7,21 +7,23 @@ import torch
 from torch import nn
 
 import instep
+from devices import here, synchronize
 from oracle import batch, check_steps, descend, events, mlp, ordinary, wrap
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 
 
-@on_ranks(3)
+@on_every_device(3)
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 @pytest.mark.parametrize("cap", [0, 1])
 def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value, cap):
     ddp = wrap(mlp(), bucket_cap_mb=cap)
     ordinary(ddp, rank)
     if rank == size - 1:
-        ddp.module[2].bias.register_hook(lambda grad: grad.index_fill(0, torch.tensor(3), value))
+        ddp.module[2].bias.register_hook(lambda grad: grad.index_fill(0, grad.new_tensor(3).long(), value))
     for _ in range(20):
         ddp.zero_grad()
         ordinary(ddp, rank)
+        synchronize()
     (warning,) = events(ddp, "warning")
     assert warning.data == {
         "cause": "non_finite",
@@ -32,11 +34,11 @@ def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value,
     assert ddp.module[2].bias.grad.isfinite().tolist() == [True, True, True, False, True, True]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_loss_scaling_skips_a_step_on_all_ranks_together(rank):
     ddp = wrap(mlp())
     optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
-    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    scaler = torch.amp.GradScaler(here().type, init_scale=8)
     for step in range(3):
         optimizer.zero_grad()
         spike = math.inf if (rank, step) == (1, 1) else 1
@@ -47,7 +49,7 @@ def test_loss_scaling_skips_a_step_on_all_ranks_together(rank):
     ddp.verify()
 
 
-@on_ranks(3)
+@on_every_device(3)
 @pytest.mark.parametrize("name", ["0.weight", "4.bias"])
 def test_one_flipped_bit_is_noticed_within_a_hundred_steps(rank, name):
     ddp = wrap(mlp())
@@ -56,14 +58,15 @@ def test_one_flipped_bit_is_noticed_within_a_hundred_steps(rank, name):
         ddp.module.get_parameter(name).data.view(torch.int32).view(-1)[-1] ^= 1
     for _ in range(100):
         ordinary(ddp, rank)
+        synchronize()
     (warning,) = events(ddp, "warning")
     assert warning.data == {"cause": "drift", "names": [name], "ranks": [0]}
     assert f"{name} differs on rank 0" in warning.message
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_verify_checks_everything_now(rank):
-    ddp = wrap(nn.Sequential(mlp(), nn.Linear(6, 6).requires_grad_(False)))
+    ddp = wrap(nn.Sequential(mlp(), nn.Linear(6, 6).to(here()).requires_grad_(False)))
     ddp.verify()
     ordinary(ddp.module, rank)
     descend(ddp)

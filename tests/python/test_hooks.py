@@ -27,7 +27,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import gathered, on_ranks
+from ranks import gathered, on_every_device, on_ranks
 
 TorchDDP = torch.nn.parallel.DistributedDataParallel
 
@@ -38,7 +38,7 @@ def ready(value):
     return future
 
 
-@on_ranks(2)
+@on_every_device(2)
 @pytest.mark.parametrize("views", [False, True])
 @pytest.mark.parametrize(
     ("hook", "tolerance"),
@@ -64,7 +64,7 @@ def test_bfloat16_on_the_wire_is_accumulated_in_float32(rank):
     assert ddp.stats()["bytes"] == 200
 
 
-@on_ranks(2)
+@on_every_device(2)
 @pytest.mark.parametrize(
     ("make_state", "hook"),
     [
@@ -94,7 +94,7 @@ def test_stateful_hooks_train_as_under_torch(rank, make_state, hook):
     torch.testing.assert_close(*results)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_hook_sees_each_real_bucket_once_a_step_even_under_checkpoints():
     seen = []
 
@@ -117,7 +117,7 @@ def test_a_hook_sees_each_real_bucket_once_a_step_even_under_checkpoints():
     assert seen == [(index, index == 5) for index in range(6)] * 3
 
 
-@on_ranks(2)
+@on_every_device(2)
 @pytest.mark.parametrize(("kind", "width"), [("ALLREDUCE", 4), ("FP16_COMPRESS", 2)])
 def test_built_in_hooks(kind, width):
     ddp = wrap(mlp(1))
@@ -146,7 +146,7 @@ def test_a_bad_hook_is_explained(rank, hook, words):
         ordinary(ddp, rank)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_hook_on_one_rank_only_is_a_mismatch(rank):
     ddp = wrap(mlp())
     if rank == 1:
@@ -155,7 +155,7 @@ def test_a_hook_on_one_rank_only_is_a_mismatch(rank):
         ordinary(ddp, rank)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_drift_is_not_reported_under_local_sgd(rank):
     ddp = wrap(mlp())
     state = post_localSGD_hook.PostLocalSGDState(None, None, 0, False)
@@ -167,14 +167,14 @@ def test_drift_is_not_reported_under_local_sgd(rank):
     assert events(ddp, "warning") == []
 
 
-@on_ranks(2)
+@on_every_device(2)
 @pytest.mark.parametrize("location", list(_BufferCommHookLocation))
-def test_a_buffer_hook_replaces_the_broadcast(rank, location):
+def test_a_buffer_hook_replaces_the_broadcast(rank, device, location):
     def add_up(state, buffers):
         return [dist.all_reduce(b, async_op=True).get_future() for b in buffers.values()]
 
     model = mlp()
-    model.register_buffer("count", torch.zeros(1))
+    model.register_buffer("count", torch.zeros(1, device=device))
     ddp = wrap(model)
     ddp._register_buffer_comm_hook(None, add_up, location)
     model.count += 1 + rank
@@ -182,7 +182,7 @@ def test_a_buffer_hook_replaces_the_broadcast(rank, location):
     assert model.count.item() == 3
 
 
-@on_ranks(2)
+@on_every_device(2)
 @pytest.mark.parametrize("fused", [False, True])
 def test_optimizers_in_backward_step_with_the_mean(rank, size, fused):
     model = mlp()

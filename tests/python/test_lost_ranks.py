@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import instep
+from devices import synchronize
 from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
-from ranks import die, flag, gathered, launch, meet, on_ranks, python, torchrun
+from ranks import die, flag, gathered, launch, meet, on_every_device, on_ranks, python, torchrun
 
 FAR = {"timeout": 600, "deadline": 60}
 
@@ -25,13 +26,14 @@ def die_in_backward(ddp):
     ordinary(ddp, 1)
 
 
-@on_ranks(2, 3, dying=[1], **FAR)
+@on_every_device(2, 3, dying=[1], **FAR)
 @pytest.mark.parametrize("death", [lambda ddp: die(), die_in_forward, die_in_backward])
 def test_a_killed_rank_is_named_and_the_others_can_still_save(rank, death, tmp_path):
     ddp = wrap(mlp())
     pid = gathered(os.getpid())[1]
     for step in range(2):
         ordinary(ddp, rank, step)
+    synchronize()
     meet()
     if rank == 1:
         death(ddp)
@@ -42,7 +44,8 @@ def test_a_killed_rank_is_named_and_the_others_can_still_save(rank, death, tmp_p
     assert events(ddp, "error")[0].data == {"cause": "lost", "ranks": [1], "step": 3}
     with pytest.raises(instep.PeerLostError, match="earlier error: lost rank 1"):
         ddp(batch(rank))
-    torch.save(ddp.state_dict(), tmp_path / f"{rank}.pt")
+    assert "would hang" not in str(caught.value)
+    torch.save({name: value.cpu() for name, value in ddp.state_dict().items()}, tmp_path / f"{rank}.pt")
 
 
 @on_ranks(3, transports=["auto"], dying=[2], **FAR)
@@ -84,13 +87,14 @@ def test_losing_the_rank_that_hosts_the_store(transport, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["exited", "dropped the wrapper", "destroyed its process group"])
-def test_a_rank_that_stops_early_is_named_with_step_counts(transport, how):
+def test_a_rank_that_stops_early_is_named_with_step_counts(transport_or_accelerator, how):
     has_raised = flag()
 
     def run(rank):
         ddp = wrap(mlp())
         for step in range(2):
             ordinary(ddp, rank, step)
+        synchronize()
         if rank == 1:
             if how == "exited":
                 globals()["kept_until_exit"] = ddp
@@ -107,7 +111,7 @@ def test_a_rank_that_stops_early_is_named_with_step_counts(transport, how):
         assert "ranks 0, 2: finished 2 steps, and went on to step 3" in str(caught.value)
         assert f"rank 1:     finished 2 steps, then {how}" in str(caught.value)
 
-    launch(run, 3, transport, **FAR)
+    launch(run, 3, transport_or_accelerator, **FAR)
 
 
 @on_ranks(2)

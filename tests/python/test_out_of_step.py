@@ -1,6 +1,5 @@
 """Ranks are alive, but late or doing different things."""
 
-import contextlib
 import os
 import signal
 import threading
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 import instep
 from oracle import assert_gradients, batch, check, events, mean_gradients, mlp, ordinary, wrap
-from ranks import flag, gathered, launch, meet, on_ranks, wait_until
+from ranks import flag, gathered, launch, meet, on_every_device, on_ranks, wait_until
 
 IMPATIENT = {"INSTEP_PATIENCE": 0.5, "timeout": 600, "deadline": 60}
 
@@ -21,7 +20,7 @@ def on_warning(ddp, action):
     ddp.logger.add_callback(lambda event: event.kind == "warning" and action())
 
 
-def test_a_slow_rank_gets_one_warning_with_its_stack_and_training_goes_on(transport):
+def test_a_slow_rank_gets_one_warning_with_its_stack_and_training_goes_on(transport_or_accelerator):
     has_warned = flag()
 
     def save_a_long_checkpoint():
@@ -37,14 +36,14 @@ def test_a_slow_rank_gets_one_warning_with_its_stack_and_training_goes_on(transp
         check(ddp)
         return events(ddp, "warning")
 
-    (), *others = launch(run, 3, transport, **IMPATIENT)
+    (), *others = launch(run, 3, transport_or_accelerator, **IMPATIENT)
     for (warning,) in others:
         assert (warning.data["cause"], warning.data["ranks"]) == ("slow", [0])
         assert "is running, after step 1" in warning.message
         assert "in save_a_long_checkpoint" in warning.message
 
 
-@on_ranks(2, **IMPATIENT)
+@on_every_device(2, **IMPATIENT)
 def test_a_stopped_rank_is_described_and_may_come_back(rank):
     ddp = wrap(mlp())
     pid = gathered(os.getpid())[1]
@@ -59,7 +58,7 @@ def test_a_stopped_rank_is_described_and_may_come_back(rank):
         assert "is stopped (by a signal or a debugger)" in events(ddp, "warning")[0].message
 
 
-def test_the_groups_timeout_ends_the_wait_with_the_same_facts(transport):
+def test_the_groups_timeout_ends_the_wait_with_the_same_facts(transport_or_accelerator):
     has_raised = flag()
 
     def run(rank):
@@ -73,7 +72,7 @@ def test_the_groups_timeout_ends_the_wait_with_the_same_facts(transport):
         has_raised.set()
         assert len(events(ddp, "warning")) == 1  # at half the timeout
 
-    launch(run, 2, transport, timeout=4)
+    launch(run, 2, transport_or_accelerator, timeout=4)
 
 
 @on_ranks(3, **IMPATIENT)
@@ -112,7 +111,7 @@ def test_a_collective_that_others_will_complete_is_no_deadlock(rank):
     check(ddp)
 
 
-@on_ranks(2, **IMPATIENT)
+@on_every_device(2, **IMPATIENT)
 def test_two_wrappers_in_opposite_order(rank):
     wrappers = [wrap(mlp()), wrap(mlp())]
     with pytest.raises(instep.DesyncError, match="in different wrappers"):
@@ -128,7 +127,7 @@ def test_the_rank_that_first_sees_crossed_wrappers_tells_the_other_before_leavin
         ordinary(wrappers[rank], rank)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_two_wrappers_that_one_backward_reaches_in_opposite_order(rank, size):
     wrappers = [wrap(mlp()), wrap(mlp())]
     expected = [mean_gradients(ddp.module, ordinary, range(size)) for ddp in wrappers]
@@ -137,7 +136,7 @@ def test_two_wrappers_that_one_backward_reaches_in_opposite_order(rank, size):
         assert_gradients(ddp.module, gradients)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_buffer_sync_against_a_gradient(rank):
     ddp = wrap(mlp(norm=True))
     output = ddp(batch(rank))
@@ -145,7 +144,7 @@ def test_a_buffer_sync_against_a_gradient(rank):
         ddp(batch(rank)) if rank == 1 else output.sum().backward()
 
 
-@on_ranks(3, timeout=600, deadline=60)
+@on_every_device(3, timeout=600, deadline=60)
 def test_a_backward_that_raises_on_one_rank_is_reported_to_the_others(rank):
     ddp = wrap(mlp())
     check(ddp)
@@ -157,8 +156,8 @@ def test_a_backward_that_raises_on_one_rank_is_reported_to_the_others(rank):
     check(ddp)
 
 
-def test_ctrl_c_ends_a_wait_and_tells_the_others(transport):
-    is_interrupted = flag()
+def test_ctrl_c_ends_a_wait_and_tells_the_others(transport_or_accelerator):
+    is_interrupted, has_heard = flag(), flag()
 
     def run(rank):
         ddp = wrap(mlp())
@@ -166,12 +165,11 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others(transport):
             is_interrupted.wait()
             with pytest.raises(instep.DesyncError, match="was interrupted"):
                 ordinary(ddp, rank)
-            return
+            return has_heard.set()
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             ordinary(ddp, rank)
         is_interrupted.set()
-        with contextlib.suppress(RuntimeError):
-            dist.barrier()  # stays until the other has left
+        has_heard.wait()
 
-    launch(run, 2, transport, timeout=600, deadline=60)
+    launch(run, 2, transport_or_accelerator, timeout=600, deadline=60)

@@ -10,8 +10,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 import instep
+from devices import here
 from oracle import WIDTH, batch, check, descend, events, wrap
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 
 
 class Network(nn.Module):
@@ -29,7 +30,7 @@ class Network(nn.Module):
     def forward(self, x, seed, may_reenter):
         rng = random.Random(seed)
         if rng.random() < 0.4:
-            x = x + self.table(torch.tensor(rng.choices(range(9), k=len(x))))
+            x = x + self.table(torch.tensor(rng.choices(range(9), k=len(x))).to(x.device))
         heads = [self.path(rng.random(), may_reenter, 0, x) for _ in range(rng.randint(1, 2))]
         return {"heads": heads}
 
@@ -90,7 +91,7 @@ def random_change(ddp, rng):
         case 0 | 1:
             layers[index].requires_grad_(rng.random() < 0.5)
         case 2:
-            layers[index] = random_layer(rng).double()
+            layers[index] = random_layer(rng).to(here(), torch.float64)
         case 3:
             ddp.float().double()
 
@@ -102,7 +103,7 @@ def fail_in_backward(ddp, rng):
         ddp(x, rng.random(), True)["heads"][0].sum().backward()
 
 
-@on_ranks(2, 3)
+@on_every_device(2, 3)
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_loops(rank, size, monkeypatch, request):
     count = 100 if request.config.getoption("--full-soak") else 12
@@ -112,6 +113,8 @@ def test_random_loops(rank, size, monkeypatch, request):
         monkeypatch.setattr(
             instep._wiring, "has_spare_cores", lambda _, s=seed: (s + rank) % 3 == 0
         )
+        if here().type == "sim":
+            torch.sim.set_blocking_launches(seed % 2 == 1)
         torch.manual_seed(seed)
         ddp = wrap(
             Network(rng).double(),

@@ -14,11 +14,13 @@ import torch.distributed.checkpoint as dcp
 from torch import nn, optim
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils._pytree import tree_map_only
 
 import instep
+from devices import ACCELERATORS, case
 from instep._sharded.scattered import boxes
 from oracle import WIDTH, mlp, ordinary
-from ranks import gathered, launch, on_ranks
+from ranks import gathered, launch, on_every_device, on_ranks
 from scripts import output_of_example
 from sharded import Pair, plain
 
@@ -32,7 +34,7 @@ def transposed():
 
 
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.Adafactor])
-@on_ranks(3)
+@on_every_device(3)
 def test_state_moves_between_plain_and_sharded(kind):
     pair = Pair(transposed(), kind)
     pair.train()
@@ -49,7 +51,7 @@ def test_state_moves_between_plain_and_sharded(kind):
     assert theirs["param_groups"] == before["param_groups"]
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_state_comes_in_from_torchs_zero_redundancy_optimizer(rank):
     pair = Pair()
     zero = ZeroRedundancyOptimizer(pair.module.parameters(), optim.AdamW, lr=0.02)
@@ -75,7 +77,7 @@ def test_state_comes_in_from_fairscale():
     pair.train()
 
 
-@on_ranks(3, **SHM)
+@on_every_device(3, **SHM)
 def test_after_consolidation_only_the_recipient_is_involved_until_the_state_changes(rank):
     pair = Pair()
     pair.train()
@@ -157,7 +159,8 @@ def by_name(pair):
 
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.Adafactor])
 @pytest.mark.parametrize("style", ["stateful", "by name", "async"])
-def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind, style):
+@pytest.mark.parametrize("where", [case(kind, kind=kind) for kind in ("auto", *ACCELERATORS)])
+def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind, style, where):
     def save(rank):
         pair = Pair(transposed(), kind)
         pair.train()
@@ -167,7 +170,8 @@ def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind
             dcp.async_save(state, checkpoint_id=tmp_path).result()
         else:
             dcp.save(state, checkpoint_id=tmp_path)
-        return pair.module.state_dict(), pair.plain.state_dict()
+        saved = pair.module.state_dict(), pair.plain.state_dict()
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, saved)
 
     def resume(rank):
         pair = Pair(transposed(), kind, lr=5.0)
@@ -181,19 +185,20 @@ def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind
         pair.compare_state(pair.oss.state_dict())
         pair.train()
 
-    weights, expected = launch(save, 2)[0]
-    launch(resume, 3)
-    launch(resume, 1)
+    options = {"transport": where, "backend": None if where == "auto" else "cpu:gloo,nccl"}
+    weights, expected = launch(save, 2, **options)[0]
+    launch(resume, 3, **options)
+    launch(resume, 1, **options)
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_torchs_distributed_checkpoint_gets_whole_tensors_when_it_asks_for_them():
     pair = Pair()
     pair.train()
     whole = dsd.StateDictOptions(full_state_dict=True)
     saved = dsd.get_optimizer_state_dict(pair.model, pair.oss, options=whole)
     expected = dsd.get_optimizer_state_dict(pair.twin, pair.plain)
-    torch.testing.assert_close(saved["state"], expected["state"])
+    torch.testing.assert_close(saved["state"], expected["state"], check_device=False)
     dsd.set_optimizer_state_dict(pair.model, pair.oss, saved, options=whole)
     pair.train()
 

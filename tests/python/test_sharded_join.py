@@ -8,7 +8,7 @@ from torch import nn, optim
 from torch.distributed.algorithms.join import Join
 
 from oracle import batch, ordinary
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, torchs
 
 BATCHES = [1, 5, 0]
@@ -31,7 +31,7 @@ def twin_backward(pair, step, seed):
 @pytest.mark.parametrize(
     ("wrap", "join"), [*[(wrap, together) for wrap in WRAPPERS], (sharded, alone), (plain, alone)]
 )
-@on_ranks(3, transports=["shm", "c10d"])
+@on_every_device(3, transports=["shm", "c10d"])
 def test_with_a_schedule_clipping_and_loss_scaling(rank, wrap, join):
     pair = Pair(optim=optim.SGD, wrap=wrap, lr=0.5, momentum=0.9)
     for _ in range(2):
@@ -60,7 +60,7 @@ def test_with_a_schedule_clipping_and_loss_scaling(rank, wrap, join):
 
 @pytest.mark.parametrize("wrap", [sharded, plain])
 @pytest.mark.parametrize("set_to_none", [True, False])
-@on_ranks(3, transports=["shm"])
+@on_every_device(3, transports=["shm"])
 def test_with_accumulation_and_gradients_changed_by_hand(rank, wrap, set_to_none):
     def finish(module, optimizer):
         for param in module.parameters():
@@ -87,7 +87,7 @@ def test_with_accumulation_and_gradients_changed_by_hand(rank, wrap, set_to_none
     pair.compare(2e-6)
 
 
-@on_ranks(2, transports=["shm"])
+@on_every_device(2, transports=["shm"])
 def test_with_no_wrapper_at_all(rank):
     pair = Pair(optim=optim.SGD, wrap=lambda module, *_, **__: module, lr=1.0)
     before = pair.module[0].weight.clone()

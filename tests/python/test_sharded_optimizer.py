@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import instep
+from devices import here
 from instep._sharded.kinds import _ELEMENTWISE
 from instep._sharded.partition import Ledger, Size
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, mlp, ordinary
-from ranks import die, gathered, meet, on_ranks
+from ranks import die, gathered, meet, on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, state_elements, torchs
 
 SHM = {"transports": ["shm"]}
@@ -62,7 +63,7 @@ def test_twenty_steps_equal_plain_ddp_with_the_plain_optimizer(rank):
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
-@on_ranks(1, 3, **SHM)
+@on_every_device(1, 3, **SHM)
 def test_every_kind_of_optimizer_under_every_wrapper(wrap):
     fused = functools.partial(optim.Adam, fused=True)
     for kind in [*_ELEMENTWISE * (wrap is sharded), fused, optim.Adafactor, Normalised]:
@@ -90,12 +91,12 @@ def test_pieces_cover_each_tensor_and_no_rank_holds_over_five_percent_too_much(s
             assert max(loads) <= 1.05 * sum(loads) / ranks
 
 
-@on_ranks(4, **SHM)
+@on_every_device(4, **SHM)
 def test_one_huge_tensor_is_shared_evenly_and_frozen_ones_do_not_count(rank, size):
     module = nn.Sequential(nn.Embedding(5000, WIDTH), mlp(), nn.Linear(WIDTH, 9000))
     module[2].requires_grad_(False)
     pair = Pair(module)
-    pair.train(2, lambda model, r, step: model(torch.tensor([r, step])).square().mean().backward())
+    pair.train(2, lambda model, r, step: model(torch.tensor([r, step]).to(here())).square().mean().backward())
     held = gathered(state_elements(pair.oss.optim))
     assert sum(held) == state_elements(pair.plain)
     assert max(held) <= 1.05 * sum(held) / size
@@ -103,14 +104,14 @@ def test_one_huge_tensor_is_shared_evenly_and_frozen_ones_do_not_count(rank, siz
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, optim.Adafactor])
-@on_ranks(4, **SHM)
+@on_every_device(4, **SHM)
 def test_more_ranks_than_parameters_or_elements(kind):
     pair = Pair(nn.Linear(1, 2, bias=False), kind)
     pair.train(3, lambda model, r, step: model(batch(r, step)[:, :1]).square().mean().backward())
     pair.compare_state(pair.oss.state_dict())
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_parameter_with_no_gradient_is_left_alone():
     def turn(model, rank, step):
         used = [0, 1 + rank] if step % 2 else [0]
@@ -123,7 +124,7 @@ def test_a_parameter_with_no_gradient_is_left_alone():
     pair.compare_state(pair.oss.state_dict())
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_groups_schedulers_and_groups_added_later():
     def choose(module):
         return [{"params": module[0].parameters(), "lr": 0.1}, {"params": module[2].parameters()}]
@@ -142,7 +143,7 @@ def test_groups_schedulers_and_groups_added_later():
     pair.compare_state(pair.oss.state_dict())
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_step_takes_a_closure_and_passes_on_keywords_and_what_the_optimizer_notes(rank):
     pair = Pair(optim=Normalised)
     pair.steps += 1
@@ -156,7 +157,7 @@ def test_step_takes_a_closure_and_passes_on_keywords_and_what_the_optimizer_note
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
-@on_ranks(3, **SHM)
+@on_every_device(3, **SHM)
 def test_clipping(wrap):
     pair = Pair(optim=optim.SGD, wrap=wrap, lr=1.0)
     for limit, order in [(0.01, 2), (0.01, 1), (0.01, math.inf), (0.01, 3), (1e6, 2)]:
@@ -176,7 +177,7 @@ def test_clipping(wrap):
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
 @pytest.mark.parametrize("clips", [False, True])
-@on_ranks(3, **SHM)
+@on_every_device(3, **SHM)
 def test_under_loss_scaling_all_ranks_skip_together(rank, wrap, clips):
     pair, scaling = Pair(optim=optim.SGD, wrap=wrap), scaler(init_scale=1024)
     for pair.steps in range(4):
@@ -198,7 +199,7 @@ def test_under_loss_scaling_all_ranks_skip_together(rank, wrap, clips):
     assert scaling.get_scale() == 512
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_mixed_dtypes_memory_formats_and_odd_shapes():
     class Mixed(nn.Module):
         def __init__(self):
@@ -217,7 +218,7 @@ def test_mixed_dtypes_memory_formats_and_odd_shapes():
 
         def forward(self, seed):
             noise = torch.Generator().manual_seed(seed)
-            return sum((p * torch.randn(p.shape, generator=noise)).abs().sum() for p in self.each)
+            return sum((p * torch.randn(p.shape, generator=noise).to(here())).abs().sum() for p in self.each)
 
     pair = Pair(Mixed())
     pair.train(3, lambda model, rank, step: model(10 * step + rank).backward())
@@ -227,7 +228,7 @@ def test_mixed_dtypes_memory_formats_and_odd_shapes():
     pair.train(3, lambda m, r, s: m(batch(r, s).bfloat16()).sum().backward(), tolerance=0.02)
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_parameters_may_be_cast_frozen_or_given_new_memory_later():
     def turn(model, rank, step):
         model(batch(rank, step).double()).square().mean().backward()
@@ -245,7 +246,7 @@ def test_parameters_may_be_cast_frozen_or_given_new_memory_later():
         pair.oss.step()
 
 
-@on_ranks(4, transports=["shm", "c10d"])
+@on_every_device(4, transports=["shm", "c10d"])
 def test_subgroups(rank):
     groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
     pair = Pair(group=groups[rank % 2])
@@ -260,16 +261,16 @@ def test_subgroups(rank):
     pair.train()
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_parameters_sent_as_float16_stay_equal_and_lose_no_small_updates():
-    param = nn.Parameter(torch.ones(100))
+    param = nn.Parameter(torch.ones(100, device=here()))
     oss = instep.OSS([param], lr=1e-5, broadcast_fp16=True)
     for _ in range(200):
-        param.grad = torch.ones(100)
+        param.grad = torch.ones_like(param)
         oss.step()
         assert param.equal(param.half().float())
     assert_same_everywhere({"param": param})
-    torch.testing.assert_close(param.data, torch.full([100], 0.998), atol=3e-4, rtol=0)
+    torch.testing.assert_close(param.data.cpu(), torch.full([100], 0.998), atol=3e-4, rtol=0)
 
 
 @on_ranks(2, **SHM)
@@ -331,7 +332,7 @@ def test_ranks_with_different_learning_rates_are_warned_once(rank, caplog):
     assert caplog.text.count("ranks have different values of lr,") == 1
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_an_error_in_one_ranks_update_reaches_all_and_leaves_the_replicas_equal(rank):
     pair = Pair()
     pair.backward()
@@ -342,7 +343,7 @@ def test_an_error_in_one_ranks_update_reaches_all_and_leaves_the_replicas_equal(
     pair.model.verify()
 
 
-@on_ranks(2, dying=[1])
+@on_every_device(2, dying=[1])
 def test_a_rank_that_is_lost_before_the_step_is_named(rank):
     pair = Pair()
     pair.train(1)

@@ -13,8 +13,9 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import instep
+from devices import here, synchronize
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, check, mlp, ordinary
-from ranks import die, meet, on_ranks
+from ranks import die, meet, on_every_device, on_ranks
 from sharded import Pair, sharded
 
 SHM = {"transports": ["shm"]}
@@ -97,7 +98,7 @@ TURNS = [
 
 
 @pytest.mark.parametrize("buffer", [0, 50])
-@on_ranks(3)
+@on_every_device(3)
 def test_any_ordinary_loop_is_right_with_no_flags(buffer):
     def wrap(module, oss, **options):
         return sharded(module, oss, reduce_buffer_size=buffer, **options)
@@ -107,7 +108,7 @@ def test_any_ordinary_loop_is_right_with_no_flags(buffer):
         pair.train(3, turn, tolerance=2e-6)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_list_of_optimizers_one_closure_and_parameters_that_none_owns(rank):
     module = mlp(4)
     twin = copy.deepcopy(module)
@@ -132,9 +133,9 @@ def test_a_list_of_optimizers_one_closure_and_parameters_that_none_owns(rank):
 @pytest.mark.parametrize(
     ("kind", "sparse"), [(optim.Adam, False), (optim.SGD, True), (optim.SparseAdam, True)]
 )
-@on_ranks(2)
+@on_every_device(2)
 def test_embeddings(rank, kind, sparse):
-    module = nn.Embedding(50, WIDTH, sparse=sparse)
+    module = nn.Embedding(50, WIDTH, sparse=sparse).to(here())
     twin = copy.deepcopy(module)
     oss = instep.OSS(module.parameters(), kind, lr=0.1)
     sides = [
@@ -144,13 +145,13 @@ def test_embeddings(rank, kind, sparse):
     for step in range(4):
         for model, optimizer in sides:
             optimizer.zero_grad()
-            model(torch.tensor([step, 30 + rank, 49])).square().sum().backward()
+            model(torch.tensor([step, 30 + rank, 49]).to(here())).square().sum().backward()
             optimizer.step()
     torch.testing.assert_close(module.weight, twin.weight)
     oss.load_state_dict(sides[1][1].state_dict())
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_every_way_to_clear_a_gradient_clears_it():
     def by_hand(model):
         for param in model.parameters():
@@ -173,7 +174,7 @@ def test_every_way_to_clear_a_gradient_clears_it():
         pair.train(1, tolerance=1e-6)
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_gradients_can_be_changed_in_place():
     pair = linear()
     pair.backward()
@@ -189,7 +190,7 @@ def test_gradients_can_be_changed_in_place():
 
 
 @pytest.mark.parametrize("kind", [optim.SGD, optim.Adafactor])
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_gradients_follow_a_cast_of_the_model(kind):
     def in_float64(model, rank, step):
         model(batch(rank, step).double()).square().mean().backward()
@@ -212,7 +213,7 @@ def test_under_torch_compile():
     pair.train(3, lambda m, r, s: ordinary(compiled if m is pair.model else m, r, s))
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_a_part_is_never_read_as_the_whole(rank):
     pair = linear()
     pair.backward()
@@ -240,7 +241,7 @@ def test_a_part_is_never_read_as_the_whole(rank):
     pair.step(1e-6)
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_an_owner_can_read_a_gradient_that_it_holds_whole():
     pair = Pair(optim=optim.Adafactor)
     pair.backward()
@@ -279,14 +280,14 @@ def test_gradients_are_freed_as_backward_goes_even_if_another_rank_is_late(rank,
     assert 1 <= (max(used) - used[0]) / module[0].weight.nbytes < most
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_waiting_for_room_never_deadlocks_with_the_users_collectives(rank):
     module = Layers()
     module.layers = nn.ModuleList(nn.Linear(768, 768, bias=False) for _ in range(4))
     pair = linear(module)
 
     def turn(model, r, step):
-        x = torch.ones(1, 768, requires_grad=True) * step
+        x = torch.ones(1, 768, requires_grad=True, device=here()) * step
         if model is pair.model:
             x.register_hook(lambda _: dist.barrier())
         model(lambda layers: sum(f(x).square().mean() for f in layers[: 4 - r])).backward()
@@ -294,7 +295,7 @@ def test_waiting_for_room_never_deadlocks_with_the_users_collectives(rank):
     pair.train(2, turn)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_reduce_and_sync_buffers_on_request(rank):
     pair = linear()
     with pair.model.no_sync():
@@ -312,7 +313,7 @@ def test_reduce_and_sync_buffers_on_request(rank):
     assert module[1].running_mean.equal(own) == (rank == 0)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_gradients_sent_as_float16():
     pair = linear(wrap=lambda module, oss, **_: sharded(module, oss, reduce_fp16=True))
     pair.train(tolerance=2e-4)
@@ -320,7 +321,7 @@ def test_gradients_sent_as_float16():
         pair.compare(1e-7)
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_under_create_graph_gradients_are_whole_and_differentiable(rank):
     module = mlp()
     twin = copy.deepcopy(module)
@@ -338,7 +339,7 @@ def test_under_create_graph_gradients_are_whole_and_differentiable(rank):
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_two_wrappers_that_share_a_parameter():
     class Both(nn.Module):
         def __init__(self, first, second):
@@ -356,7 +357,7 @@ def test_two_wrappers_that_share_a_parameter():
     pair.train(tolerance=1e-6)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_after_a_failed_backward_training_goes_on(rank):
     pair = linear()
     pair.train(2)
@@ -368,15 +369,17 @@ def test_after_a_failed_backward_training_goes_on(rank):
     pair.train(2, tolerance=1e-6)
 
 
-@on_ranks(2, dying=[1])
+@on_every_device(2, dying=[1])
 def test_a_rank_that_is_lost_while_another_waits_for_room_is_named(rank):
-    module = nn.Sequential(*[nn.Linear(768, 768) for _ in range(3)])
+    module = nn.Sequential(*[nn.Linear(768, 768) for _ in range(3)]).to(here())
     model = sharded(module, instep.OSS(module.parameters()))
+    synchronize()
     meet()
     if rank == 1:
         die()
     with pytest.raises(instep.PeerLostError, match="rank 1"):
-        model(torch.ones(1, 768)).sum().backward()
+        model(torch.ones(1, 768, device=here())).sum().backward()
+    assert all(param.cpu().isfinite().all() for param in module.parameters())
 
 
 @on_ranks(2, **SHM)
@@ -401,7 +404,7 @@ def test_bad_arguments_are_refused_on_every_rank(rank):
         sharded(module, oss).register_comm_hook(None, print)
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_a_copy_has_no_optimizer_and_gets_whole_gradients():
     pair = linear()
     pair.backward()
@@ -416,7 +419,7 @@ def test_a_copy_has_no_optimizer_and_gets_whole_gradients():
     pair.step(1e-6)
 
 
-@on_ranks(2, **SHM)
+@on_every_device(2, **SHM)
 def test_dropping_the_wrapper_and_the_optimizer_frees_them():
     pair = linear()
     pair.backward()

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import instep
+from devices import ACCELERATORS, case
 from oracle import events, wrap
 from ranks import gathered, launch
 
@@ -41,12 +42,16 @@ def checked_step(ddp, rank, size, step):
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(500 if metafunc.config.getoption("--full-soak") else 15))
+        is_full = metafunc.config.getoption("--full-soak")
+        cases = [(seed, ("shm", "c10d", "hosts")[seed % 3]) for seed in range(500 if is_full else 15)]
+        for kind in ACCELERATORS:
+            cases += [case(seed, kind, kind=kind) for seed in range(100 if is_full else 5)]
+        metafunc.parametrize(("seed", "transport"), cases)
 
 
-def test_a_fault_never_hangs_or_spoils_a_gradient(seed):
+def test_a_fault_never_hangs_or_spoils_a_gradient(seed, transport):
     rng = random.Random(seed)
-    fault, transport = FAULTS[seed % 5], ("shm", "c10d", "hosts")[seed % 3]
+    fault = FAULTS[seed % 5]
     size = rng.choice([2, 3, 4])
     victim, moment, fault_step = rng.randrange(size), rng.uniform(0, 0.05), rng.randrange(1, 8)
     pause, has_worker = rng.uniform(0.01, 1.5), rng.random() < 0.5

@@ -3,8 +3,9 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from devices import here
 from oracle import assert_gradients, batch, check_steps, wrap
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 
 
 class Lookup(nn.Module):
@@ -15,12 +16,12 @@ class Lookup(nn.Module):
     def forward(self, rank, looks_up=True, tied=False):
         hidden = batch(rank, rows=1)
         if looks_up:
-            hidden = hidden * self.table(torch.tensor([[rank, 7, 7, 10 + rank][: rank + 2]])).sum()
+            hidden = hidden * self.table(torch.tensor([[rank, 7, 7, 10 + rank][: rank + 2]]).to(here())).sum()
         hidden = self.head(hidden)
         return (hidden @ self.table.weight.t() if tied else hidden).square().mean()
 
 
-@on_ranks(1, 3)
+@on_every_device(1, 3)
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 def test_sparse_gradients_stay_sparse(kind):
     ddp = wrap(Lookup(kind))
@@ -29,7 +30,7 @@ def test_sparse_gradients_stay_sparse(kind):
     assert ddp.module.table.weight.grad.is_sparse
 
 
-@on_ranks(3)
+@on_every_device(3)
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_sparse_gradient_may_be_unused_or_dense_on_any_ranks(hooked):
     def turn(model, rank, step):
@@ -41,10 +42,10 @@ def test_a_sparse_gradient_may_be_unused_or_dense_on_any_ranks(hooked):
     check_steps(ddp, turn, steps=8)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_sparse_gradient_that_nothing_announced():
     def turn(model, rank, step):
-        rows = nn.functional.embedding(torch.tensor([rank, step]), model.module.weight, sparse=True)
+        rows = nn.functional.embedding(torch.tensor([rank, step]).to(here()), model.module.weight, sparse=True)
         (rows.sum() * model(batch(rank)).sum()).backward()
 
     class Table(nn.Linear):

@@ -20,10 +20,10 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 
 
-@on_ranks(1, 3)
+@on_every_device(1, 3)
 @pytest.mark.parametrize("hooked", [False, True])
 def test_uneven_accumulated_batches_give_the_gradient_of_the_whole(rank, size, hooked):
     def pieces(rank):
@@ -44,7 +44,7 @@ def test_uneven_accumulated_batches_give_the_gradient_of_the_whole(rank, size, h
     check(ddp)  # the weight lasted for one step
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_bad_weight_is_refused_and_changes_nothing():
     ddp = wrap(mlp())
     for weight in (-1, math.nan, math.inf):
@@ -53,7 +53,7 @@ def test_a_bad_weight_is_refused_and_changes_nothing():
     check(ddp)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_rank_with_no_tokens_spreads_no_nan():
     def turn(model, rank, step):
         model.set_batch_weight(5 * rank)
@@ -64,7 +64,7 @@ def test_a_rank_with_no_tokens_spreads_no_nan():
     assert events(ddp, "warning") == []
 
 
-@on_ranks(3)
+@on_every_device(3)
 @pytest.mark.parametrize("runs_forward", [True, False])
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_rank_that_skips_gets_the_others_mean(runs_forward, hooked):
@@ -83,7 +83,7 @@ def test_a_rank_that_skips_gets_the_others_mean(runs_forward, hooked):
     assert all(buffer.isfinite().all() for buffer in ddp.buffers())
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_skipping_drops_what_was_accumulated():
     def turn(model, rank, step):
         with model.no_sync():
@@ -96,7 +96,7 @@ def test_skipping_drops_what_was_accumulated():
     check_steps(wrap(Layers()), turn)
 
 
-@on_ranks(1, 2)
+@on_every_device(1, 2)
 def test_if_all_skip_gradients_are_none():
     ddp = wrap(mlp())
     check(ddp)

@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 
 class Line:
-    """It connects when it is first used. Every method is collective."""
+    """It connects when it is first used. Its methods are collective."""
 
     def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
         self._group = group
@@ -37,21 +37,29 @@ class Line:
         self._connector = Connector(log)
         self._line: _C.OptimizerLine | None = None
         self._layout: list[tuple[str, str]] = []
+        self._devices: list[torch.device] = []
         self.digest = ""
 
     def describe(self, members: Sequence[Member], kind: str, is_halved: bool) -> None:
-        """Say what all ranks must have in common. This alone is not collective."""
+        """Say what all ranks must have in common. This is not collective."""
+        for member in members:
+            self.use_device(member.param.device)
         self._layout = [("optim", kind), ("broadcast_fp16", str(is_halved))]
         self._layout += [(member.name, member.describe()) for member in members]
         self.digest = hashlib.sha256(repr([v for _, v in self._layout]).encode()).hexdigest()[:16]
 
-    def begin(self, call: Call | None, device: torch.device) -> list[Call | None]:
+    def use_device(self, device: torch.device) -> None:
+        """Nor is this."""
+        if device not in self._devices:
+            self._devices.append(device)
+
+    def begin(self, call: Call | None) -> list[Call | None]:
         """Every rank's call, which is None on a rank that has joined and only follows."""
         if self._line is None and self._group.size() > 1:
-            wiring, vigil = self._connector.connect(self._group, device)
+            wiring, vigil = self._connector.connect(self._group)
             self._line = _C.OptimizerLine(_C.Channel(wiring, vigil, self._group))
         if self._line is not None:
-            self._line.begin(f"OSS.{call.name}" if call else "OSS, in join()")
+            self._line.begin(f"OSS.{call.name}" if call else "OSS, in join()", self._devices)
         digests, calls = zip(*self.gather((self.digest, call)), strict=True)
         if len(set(digests)) > 1:
             self._report_layouts()

@@ -39,8 +39,9 @@ class Member:
         self.pieces = pieces
         self.piece = next((piece for piece in pieces if piece.owner == rank), None)
         self.is_split = len(pieces) > 1
-        self.own = None if self.piece is None else torch.empty(0) if self.is_split else param
+        self.own = None if self.piece is None else param
         if self.is_split and self.own is not None:
+            self.own = torch.empty(0, device=param.device)
             self.own.grad_dtype = None  # any, as the parameter's may be
         self.stand_in: StandIn | None = None
         # What rounding to float16 took from this rank's piece.

@@ -93,6 +93,7 @@ class OSS(torch.optim.Optimizer, Joinable):
             if member.has_moved():
                 gradient = member.param.grad
                 member.follow(member.param in self.state or isinstance(gradient, StandIn))
+                self._line.use_device(member.param.device)
                 if isinstance(gradient, StandIn) and member.stand_in is None:
                     member.param.grad = member.stand_in = StandIn.of(member, number, self)
                     member.stand_in.take_over(gradient)
@@ -262,7 +263,7 @@ class OSS(torch.optim.Optimizer, Joinable):
 
     def _take_part(self, mine: Call | None, options: dict[str, Any]) -> Any:
         self.refresh_trainable()
-        calls = {r: c for r, c in enumerate(self._line.begin(mine, self.join_device)) if c}
+        calls = {r: c for r, c in enumerate(self._line.begin(mine)) if c}
         name, terms, _ = next(iter(calls.values()))
         if name == "step":
             self._consolidated = None

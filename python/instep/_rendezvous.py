@@ -1,0 +1,72 @@
+"""An all-gather through the group's store, for groups that carry only an accelerator's tensors.
+
+A first collective on NCCL blocks the host until every rank has made it, and cannot be interrupted or
+explained. The store may hold keys from before a restart, so each exchange is proved fresh by
+nonces: rank 0 posts one, the others answer it, and rank 0 publishes the answers.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from instep._roll_call import RollCall
+
+_TICK_SECONDS = 0.05
+
+
+def gather_through_store(group: dist.ProcessGroup, mine: object, roll_call: RollCall) -> list[Any]:
+    """Every rank's JSON value."""
+    store = c10d.PrefixStore("instep/rendezvous", group.get_group_store())
+    nonce, since = uuid.uuid4().hex, time.monotonic()
+
+    def pause() -> None:
+        time.sleep(min((time.monotonic() - since) / 4, _TICK_SECONDS))
+        roll_call.still_waiting(since)
+
+    try:
+        if group.rank() == 0:
+            entries = _collect(store, group.size(), [nonce, mine], pause)
+        else:
+            entries = _answer(store, group.rank(), [nonce, mine], pause)
+    except dist.DistError as error:
+        roll_call.failed(str(error))
+    return [value for _, value in entries]
+
+
+def _read(store: c10d.Store, key: str) -> Any:
+    return json.loads(store.get(key)) if store.check([key]) else None
+
+
+def _collect(store: c10d.Store, size: int, entry: list[Any], pause: Callable[[], None]) -> Any:
+    entries = [entry]
+    store.set("question", json.dumps(entry[0]))
+    for rank in range(1, size):
+        while not (answer := _read(store, f"answer/{rank}")) or answer[0] != entry[0]:
+            pause()
+        entries.append(answer[1])
+    store.set("entries", json.dumps(entries))
+    store.set("published", json.dumps(entry[0]))
+    return entries
+
+
+def _answer(store: c10d.Store, rank: int, entry: list[Any], pause: Callable[[], None]) -> Any:
+    answered, is_stale = None, False
+    while True:
+        # In this order, since rank 0 asks its next question only after publishing for the last.
+        question = _read(store, "question")
+        if answered and not is_stale and _read(store, "published") == answered:
+            entries = _read(store, "entries")
+            if rank < len(entries) and entries[rank][0] == entry[0]:
+                return entries
+            is_stale = True
+        if question != answered:
+            answered, is_stale = question, False
+            store.set(f"answer/{rank}", json.dumps([question, entry]))
+        pause()

@@ -1,0 +1,62 @@
+"""The device that a rank trains on: the CPU, the simulated accelerator, or a CUDA card."""
+
+import os
+
+import pytest
+import torch
+
+import simulator
+
+CARDS = torch.cuda.device_count()  # which leaves CUDA uninitialised, so ranks can still be forked
+ACCELERATORS = ("sim", "cuda") if CARDS else ("sim",)
+_BACKENDS = {
+    "sim": {"nccl": "simnccl", "gloo": "simgloo", "cpu:gloo,nccl": "cpu:gloo,sim:simnccl"},
+    "cuda": {"cpu:gloo,nccl": "cpu:gloo,cuda:nccl"},
+}
+_CYCLES_PER_SECOND = 1.5e9
+_device = torch.device("cpu")
+
+
+def here():
+    return _device
+
+
+def count():
+    return torch.get_device_module(_device).device_count()
+
+
+def case(*values, kind):
+    """A test's parameters, marked so that ``-m sim`` and ``-m cuda`` select it."""
+    return pytest.param(*values, marks=getattr(pytest.mark, kind) if kind in _BACKENDS else ())
+
+
+def enter(kind, rank, size, backend, *, set_device=True):
+    """Makes an accelerator this rank's device. Returns what it calls ``backend``."""
+    global _device
+    if kind == "sim":
+        simulator.register()
+    elif size > CARDS:
+        # NCCL refuses two ranks on one card, unless it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    _device = torch.device(kind, rank % torch.get_device_module(kind).device_count())
+    if set_device:
+        torch.accelerator.set_device_index(_device.index)
+    return _BACKENDS[kind].get(backend, backend)
+
+
+def assert_no_findings():
+    if _device.type == "sim":
+        assert torch.sim.take_findings() == []
+
+
+def delay_stream(seconds):
+    """Keeps the current stream busy, so that the host runs ahead of it."""
+    if _device.type == "sim":
+        torch.sim.delay_stream(seconds)
+    elif _device.type == "cuda":
+        torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+
+def synchronize():
+    if _device.type != "cpu":
+        torch.accelerator.synchronize(_device)

@@ -1,0 +1,241 @@
+#include "backend.h"
+
+#include <c10/core/StreamGuard.h>
+
+#include <thread>
+
+#include "device.h"
+#include "findings.h"
+#include "allocator.h"
+
+namespace sim {
+namespace {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// Every collective gives each rank all ranks' inputs, as rows, from which it computes its outputs.
+struct Collective {
+  std::string name;  // with all that ranks must agree on, apart from the input's dtype and length
+  bool is_async;
+  Tensor input;
+  Tensors outputs;
+  std::function<Tensor(const Tensor& rows)> compute;  // the outputs, end to end
+};
+
+Tensor in_memory_order(const Tensor& dense) {
+  return dense.as_strided({dense.numel()}, {1});
+}
+
+Tensor all_gather(c10d::Backend& gloo, Tensor bytes) {
+  Tensor all = at::empty({gloo.getSize(), bytes.numel()}, at::kByte);
+  std::vector<Tensors> outputs{all.unbind()};
+  Tensors inputs{std::move(bytes)};
+  gloo.allgather(outputs, inputs)->wait();
+  return all;
+}
+
+// Undefined if the ranks' `terms` differ. Small inputs travel with the terms, to save a round.
+Tensor gather_rows(c10d::Backend& gloo, const std::string& terms, const Tensor& input) {
+  constexpr int64_t kTermsBytes = 64;
+  constexpr int64_t kSmallBytes = 1024;
+  const Tensor bytes = in_memory_order(input).view(at::kByte);
+  const bool is_small = bytes.numel() <= kSmallBytes;
+  const Tensor first = at::zeros({kTermsBytes + kSmallBytes}, at::kByte);
+  terms.copy(static_cast<char*>(first.data_ptr()), kTermsBytes);
+  if (is_small) first.narrow(0, kTermsBytes, bytes.numel()).copy_(bytes);
+  const Tensor firsts = all_gather(gloo, first);
+  const Tensor all_terms = firsts.narrow(1, 0, kTermsBytes);
+  if (!all_terms.eq(all_terms[0]).all().item<bool>()) return {};
+  const Tensor rows = is_small ? firsts.narrow(1, kTermsBytes, bytes.numel()) : all_gather(gloo, bytes);
+  return rows.view(input.scalar_type());
+}
+
+// In the tensor's own dtype, rounding at each rank.
+Tensor reduce_rows(const Tensor& rows, const c10d::ReduceOp& op) {
+  if (op == c10d::ReduceOp::MAX) return rows.amax(0);
+  if (op == c10d::ReduceOp::MIN) return rows.amin(0);
+  TORCH_CHECK(op == c10d::ReduceOp::SUM || op == c10d::ReduceOp::AVG, "unknown reduction");
+  Tensor sum = rows[0].clone();
+  for (int64_t rank = 1; rank < rows.size(0); ++rank) sum.add_(rows[rank]);
+  return op == c10d::ReduceOp::AVG ? sum.div_(rows.size(0)) : sum;
+}
+
+struct SimWork final : c10d::Work {
+  bool isCompleted() override { return has_passed(end); }
+  bool wait(std::chrono::milliseconds) override {
+    if (blocks_host) future->waitAndThrow();
+    if (!is_ordering_ignored()) wait_event(current_stream(stream_of(end.stream).device()), end);
+    held->clear();
+    return true;
+  }
+  Tensors result() override { return outputs; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future; }
+
+  void complete() const {
+    const c10::StreamGuard guard(stream_of(end.stream));
+    const RecordAs as_the_end(end);
+    future->markCompleted(outputs);
+  }
+
+  bool blocks_host = false;
+  Event end;
+  Tensors outputs;
+  // NCCL holds the tensors until the wait, and calls no record_stream.
+  std::shared_ptr<Tensors> held = std::make_shared<Tensors>();
+  c10::intrusive_ptr<c10::ivalue::Future> future;
+};
+
+class SimBackend final : public c10d::Backend {
+ public:
+  SimBackend(const BackendPtr& gloo, const std::string& name, std::chrono::milliseconds timeout)
+      : Backend(gloo->getRank(), gloo->getSize()),
+        gloo_(gloo),
+        settings_(c10::make_intrusive<Options>(name, timeout)),
+        blocks_host_(name == "gloo") {}
+
+  // NOLINTNEXTLINE(readability-const-return-type): c10d fixes the signature
+  const std::string getBackendName() const override { return settings_->backend; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return settings_; }
+  uint64_t getSequenceNumberForGroup() override { return issued_; }
+  void abort() override { *is_aborted_ = true; }
+
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return issue({"all_reduce", options.asyncOp, tensors[0], tensors,
+                  [op = options.reduceOp](const Tensor& rows) { return reduce_rows(rows, op); }});
+  }
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    return issue({c10::str("reduce to ", options.rootRank), options.asyncOp, tensors[0],
+                  options.rootRank == rank_ ? tensors : Tensors(),
+                  [op = options.reduceOp](const Tensor& rows) { return reduce_rows(rows, op); }});
+  }
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    const int64_t root = options.rootRank;
+    return issue({c10::str("broadcast from ", root), options.asyncOp, tensors[0],
+                  root == rank_ ? Tensors() : tensors,
+                  [root](const Tensor& rows) { return rows[root]; }});
+  }
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override {
+    return issue({"all_gather", options.asyncOp, inputs[0], outputs[0], std::identity()});
+  }
+  WorkPtr _allgather_base(Tensor& output, Tensor& input,
+                          const c10d::AllgatherOptions& options) override {
+    return issue({"all_gather", options.asyncOp, input, {output}, std::identity()});
+  }
+  WorkPtr _reduce_scatter_base(Tensor& output, Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override {
+    const auto compute = [op = options.reduceOp, rank = rank_](const Tensor& rows) {
+      return reduce_rows(rows, op).view({rows.size(0), -1})[rank];
+    };
+    return issue({"reduce_scatter", options.asyncOp, input, {output}, compute});
+  }
+  WorkPtr barrier(const c10d::BarrierOptions&) override {
+    Tensors token{at::zeros({1}, current_device())};
+    WorkPtr work = allreduce(token, {});
+    work->wait();
+    synchronize(record(current_stream(current_device())));
+    return work;
+  }
+
+ private:
+  WorkPtr issue(const Collective& collective) {
+    const c10::Device device = collective.input.device();
+    const auto work = c10::make_intrusive<SimWork>();
+    std::vector<Use> uses{{collective.input, false}};
+    for (const Tensor& output : collective.outputs) uses.push_back({output, true});
+    for (const Use& use : uses) {
+      TORCH_CHECK(use.tensor.device() == device && use.tensor.is_non_overlapping_and_dense(),
+                  "Tensors must be on one device, non-overlapping and dense");
+      work->held->push_back(use.tensor);
+    }
+    const bool is_async = collective.is_async || blocks_host_;
+    const auto error = std::make_shared<std::exception_ptr>();
+    {
+      const std::scoped_lock lock(mutex_);
+      release_finished();
+      if (!streams_.contains(device.index())) {
+        streams_[device.index()] = next_from_pool(device.index(), Pool::kBackend);
+      }
+      const StreamId stream = is_async ? streams_[device.index()] : current_stream(device);
+      wait_event(stream, record(current_stream(device)));
+      work->end = last_ = enqueue_checked(stream, collective.name, uses, task_for(collective, error));
+      ++issued_;
+      count("collectives");
+      if (!is_async) return nullptr;
+      unfinished_.emplace_back(work->end, work->held);
+    }
+    work->blocks_host = blocks_host_;
+    work->outputs = collective.outputs.empty() ? Tensors{collective.input} : collective.outputs;
+    work->future =
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device});
+    if (!blocks_host_) {
+      work->complete();
+      return work;
+    }
+    std::thread([work, error] {
+      await(work->end);
+      *error ? work->future->setError(*error) : work->complete();
+    }).detach();
+    return work;
+  }
+
+  std::function<void()> task_for(Collective on_host,
+                                 const std::shared_ptr<std::exception_ptr>& error) const {
+    on_host.input = host_alias(on_host.input);
+    for (Tensor& output : on_host.outputs) output = host_alias(output);
+    return [on_host, error, gloo = gloo_, before = last_, is_aborted = is_aborted_,
+            stalls = !blocks_host_] {
+      await(before);
+      const auto& [name, is_async, input, outputs, compute] = on_host;
+      const std::string terms = c10::str(name, " of ", input.scalar_type(), " ", input.numel());
+      Tensor rows;
+      try {
+        rows = gather_rows(*gloo, terms, input);
+      } catch (const std::exception&) {
+        *error = std::current_exception();
+        while (stalls && !*is_aborted) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        return;
+      }
+      if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
+      const Tensor result = compute(rows).reshape({-1});
+      int64_t start = 0;
+      for (const Tensor& output : outputs) {
+        in_memory_order(output).copy_(result.narrow(0, start, output.numel()));
+        start += output.numel();
+      }
+    };
+  }
+
+  // NCCL's watchdog lets go of the tensors of work that has ended without being waited for.
+  void release_finished() {
+    std::erase_if(unfinished_, [](const auto& entry) {
+      const auto& [end, held] = entry;
+      if (!has_passed(end)) return false;
+      for (const Tensor& tensor : *held) record_stream(tensor.storage().data_ptr(), end.stream);
+      return true;
+    });
+  }
+
+  const BackendPtr gloo_;
+  const c10::intrusive_ptr<Options> settings_;
+  const bool blocks_host_;
+  const std::shared_ptr<std::atomic<bool>> is_aborted_ = std::make_shared<std::atomic<bool>>();
+  std::atomic<uint64_t> issued_ = 0;
+
+  std::mutex mutex_;  // guards all below
+  std::map<int, StreamId> streams_;
+  std::vector<std::pair<Event, std::shared_ptr<Tensors>>> unfinished_;
+  Event last_;
+};
+
+}  // namespace
+
+BackendPtr make_backend(const BackendPtr& gloo, const std::string& name, double timeout_seconds) {
+  const std::chrono::milliseconds timeout(static_cast<int64_t>(timeout_seconds * 1000));
+  return c10::make_intrusive<SimBackend>(gloo, name, timeout);
+}
+
+}  // namespace sim
