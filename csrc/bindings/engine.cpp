@@ -30,9 +30,11 @@ class InterruptCounter {
     sigaction(SIGINT, nullptr, &installed);
     if (installed.sa_sigaction == count) sigaction(SIGINT, &before, nullptr);
     interrupts = 0;
+    has_ended_wait = false;
   }
 
   static inline std::atomic<int> interrupts = 0;
+  static inline std::atomic<bool> has_ended_wait = false;
 
  private:
   static void count(int signal, siginfo_t* info, void* context) {
@@ -68,7 +70,7 @@ py::object run_backward(const py::object& engine, const py::args& args, const py
   try {
     call->run([&] { result = engine(*args, **kwargs); });
   } catch (const py::error_already_set&) {
-    end(counter && is_interrupted());
+    end(/*at_once=*/counter && InterruptCounter::has_ended_wait);
     // Or a Ctrl-C that has ended a wait would be raised a second time, somewhere in the caller.
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     throw;
@@ -87,6 +89,7 @@ void check_signals() {
   } else if (InterruptCounter::interrupts > 0 && task::id() != task::kNone) {
     const py::gil_scoped_acquire gil;
     if (!is_interrupted()) return;
+    InterruptCounter::has_ended_wait = true;
     PyErr_SetNone(PyExc_KeyboardInterrupt);
     throw py::error_already_set();
   }

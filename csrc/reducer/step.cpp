@@ -5,6 +5,24 @@
 #include <ATen/record_function.h>
 
 namespace instep {
+namespace {
+
+// Marks a wait in mid-backward. The watcher then leaves a verdict for that wait to raise, and does
+// not log it as well.
+class InExchange {
+ public:
+  explicit InExchange(Station& station)
+      : station_(station), before_(station.place.exchange(Place::kExchange)) {}
+  InExchange(const InExchange&) = delete;
+  InExchange& operator=(const InExchange&) = delete;
+  ~InExchange() { station_.place = before_; }
+
+ private:
+  Station& station_;
+  const Place before_;
+};
+
+}  // namespace
 
 Step::Step(Workshop workshop, Header opening, Channel* channel)
     : shop_(workshop),
@@ -96,6 +114,7 @@ bool Step::next_may_start() {
 }
 
 void Step::hear_openings(Waiter& waiter) {
+  const InExchange place(channel_->vigil().station());
   openings_ = channel_->collect_headers(waiter);
   phase_ = Phase::kDisputed;
   if (channel_->is_agreed(openings_)) run();
@@ -113,6 +132,7 @@ void Step::drain(Waiter& waiter) {
   for (const c10::Device device : shop_.replica.devices()) {
     if (!device.is_cpu()) producers_.add(current_stream(device));
   }
+  const InExchange place(channel_->vigil().station());
   means_->drain(waiter);
 }
 

@@ -99,8 +99,8 @@ TEST(Packing, AtenAndTheHostKernelsAgree) {
   for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16}) {
     for (const Packer* packer : {&kHostPacker, &kAtenPacker}) {
       const at::Tensor whole = at::arange(40, dtype);
-      const std::vector<Parcel> parcels{{whole.narrow(0, 0, 6).view({2, 3}).t()},
-                                        {whole.narrow(0, 6, 34)}};
+      const std::vector<Parcel> parcels{{whole.narrow(0, 0, 16).view({2, 8}).t()},
+                                        {whole.narrow(0, 16, 24)}};
       const at::Tensor flat = at::empty({40}, dtype);
       packer->pack(parcels, 0.5, flat);
       EXPECT_TRUE(flat.equal(at::arange(40, dtype).mul(0.5)));

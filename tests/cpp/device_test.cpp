@@ -6,6 +6,7 @@
 
 #include <deque>
 
+#include "kernels/device.h"
 #include "ranks.h"
 #include "reducer/device_checksum.h"
 #include "transport/c10d.h"
@@ -51,6 +52,8 @@ class PretendedAccelerator final : public Accelerator {
     gpu_.current = before;
   }
   void rejoin() override { gpu_.current->order_after(gpu_.side); }
+  void drain(Waiter&) override { gpu_.side.synchronize(); }
+  bool becomes_idle(Seconds) const override { return false; }
   void pack(std::span<const Parcel> parcels, std::optional<double> scale,
             const at::Tensor& flat) override {
     gpu_.current->queue([=, held = std::vector(parcels.begin(), parcels.end())] {
@@ -76,7 +79,7 @@ class PretendedNccl final : public Group {
   int rank() const override { return 0; }
   int size() const override { return 2; }
   bool is_private() const override { return false; }
-  bool is_stream_ordered(c10::Device) const override { return !blocks; }
+  std::string backend_name(c10::Device) const override { return blocks ? "gloo" : "nccl"; }
 
   std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     return issue(tensor, [tensor] { tensor.add_(1); });
@@ -154,7 +157,7 @@ TEST_F(DeviceTransport, LargeGradientsGoInPlaceAndSmallOnesTogether) {
   const auto parcels = start_mean({3, 100, 0, 5, 15, 15}, at::kFloat);
   ASSERT_EQ(group->calls.size(), 3) << "before backward ends";
   EXPECT_TRUE(group->calls[0].is_alias_of(parcels[1].tensor));
-  EXPECT_EQ(group->calls[1].numel(), 23);
+  EXPECT_EQ(group->calls[1].numel(), 2 * padded(1));
   expect_after_finishing(parcels, 5);
 }
 
@@ -191,6 +194,12 @@ TEST_F(DeviceTransport, ABackendThatBlocksIsNotCalledDuringBackward) {
   const auto parcels = start_mean({100}, at::kFloat);
   EXPECT_TRUE(group->calls.empty());
   expect_after_finishing(parcels, 5);
+}
+
+TEST_F(DeviceTransport, PaddingIsSummedAsZeros) {
+  const auto parcels = start_mean({3, 5}, at::kFloat);
+  expect_after_finishing(parcels, 5);
+  EXPECT_EQ(group->calls[0].eq(1).sum().item<int64_t>(), (2 * padded(1)) - 8);
 }
 
 TEST_F(DeviceTransport, AfterALossTheUsersStreamDoesNotWaitForTheCollective) {

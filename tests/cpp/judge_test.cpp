@@ -51,6 +51,17 @@ TEST(Judge, ADeadRankIsNamedWithHostPidAndStep) {
               HasSubstr("rank 1 (host node0, pid 101) was last seen after step 4"));
 }
 
+TEST(Judge, ARankThatStandsStillAfterAStrayCollectiveIsADeadlock) {
+  Evidence evidence = all_waiting(2);
+  Standing standing = kBehind;
+  answers(evidence.witnesses[1], {{standing}, {.stack = "loss.item()"}});
+  EXPECT_FALSE(judge_foreign_collective(evidence));
+  standing.collectives = 1;
+  answers(evidence.witnesses[1], {{standing}, {.stack = "loss.item()"}});
+  EXPECT_THAT(or_nothing(judge_foreign_collective(evidence)).message,
+              HasSubstr("rank 1: blocked behind a collective that the others have not issued"));
+}
+
 TEST(Judge, SilenceIsNotDeath) {
   Evidence evidence = all_waiting(2);
   evidence.witnesses[1].is_silent = true;

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <random>
 
@@ -10,18 +11,18 @@ namespace instep {
 namespace {
 
 // Returns the number of launches.
-int run_on_host(const PackJob& job) {
+int run_on_host(const PackJob& job, bool may_be_large = true) {
   int launches = 0;
   tiles::with_types(job, [&]<typename Own, typename Wire>(Own, Wire) {
-    tiles::for_tables(job, sizeof(Own), [&]<typename Table>(const Table& table) {
+    tiles::for_tables(job, sizeof(Own), may_be_large, [&]<typename Table>(const Table& table) {
       ++launches;
       const auto move =
           job.packs ? tiles::move<Own, Wire, true, Table> : tiles::move<Own, Wire, false, Table>;
       for (uint32_t tile = 0; tile < table.tiles; ++tile) {
         const uint32_t index = tiles::entry_of(table, tile);
         for (uint32_t thread = 0; thread < tiles::kThreads; ++thread) {
-          if (!move(table, index, tile, thread) && table.suspect != nullptr) {
-            *table.suspect = std::min(*table.suspect, table.first_key + index);
+          if (!move(table, index, tile, thread) && table.non_finite != nullptr) {
+            table.non_finite[index] = true;
           }
         }
       }
@@ -53,6 +54,7 @@ void check_round_trip(Number own, Number wire, size_t extent_count, size_t longe
       expected_memory[at] = static_cast<Own>(scaled);
       expected_flat.push_back(static_cast<Wire>(scaled));
     }
+    expected_flat.resize(expected_flat.size() + padded(count) - count, expected_flat[0]);
   }
   expected_flat.push_back(expected_flat[0]);
 
@@ -60,7 +62,8 @@ void check_round_trip(Number own, Number wire, size_t extent_count, size_t longe
   const int launches = run_on_host({true, own, wire, extents, bytes_at(flat, 1), scale});
   EXPECT_EQ(launches, (extent_count + tiles::kLargeTable - 1) / tiles::kLargeTable);
   EXPECT_TRUE(flat == expected_flat);
-  run_on_host({false, own, wire, extents, bytes_at(flat, 1)});
+  EXPECT_EQ(run_on_host({false, own, wire, extents, bytes_at(flat, 1)}, /*may_be_large=*/false),
+            (extent_count + tiles::kSmallTable - 1) / tiles::kSmallTable);
   EXPECT_TRUE(memory == expected_memory);
 }
 
@@ -86,25 +89,22 @@ TEST(Tiles, AnExtentThatJustSpillsIntoAnotherTileIsScaledInPlace) {
   }
 }
 
-TEST(Tiles, TheFirstExtentThatIsNotFiniteIsNotedUnlessItHasNoWeight) {
+TEST(Tiles, ExtentsThatAreNotFiniteAreFlaggedUnlessTheyHaveNoWeight) {
   std::vector<float> values(1500, 1);
   values[1400] = NAN;
   values[1300] = -INFINITY;
   std::vector<Extent> extents(values.size());
   for (size_t i = 0; i < values.size(); ++i) extents[i] = {bytes_at(values, i), 1};
-  std::vector<float> flat(values.size());
-  uint64_t suspect = kNoSuspect;
-  PackJob job{.extents = extents,
-              .flat = bytes_at(flat, 0),
-              .scale = 0,
-              .suspect = &suspect,
-              .first_key = 10};
+  std::vector<float> flat(values.size() * padded(1));
+  std::array<bool, 1500> flags{};
+  PackJob job{.extents = extents, .flat = bytes_at(flat, 0), .scale = 0, .non_finite = flags.data()};
   run_on_host(job);
-  EXPECT_EQ(suspect, kNoSuspect);
-  EXPECT_EQ(flat, std::vector<float>(1500, 0));
+  EXPECT_EQ(std::ranges::count(flags, true), 0);
+  EXPECT_EQ(flat, std::vector<float>(flat.size(), 0));
   job.scale = 1;
   run_on_host(job);
-  EXPECT_EQ(suspect, 1310);
+  EXPECT_EQ(std::ranges::count(flags, true), 2);
+  EXPECT_TRUE(flags[1300] && flags[1400]);
 }
 
 TEST(Tiles, OtherCastsAreLeftToAten) {

@@ -1,5 +1,6 @@
 """The device that a rank trains on: the CPU, the simulated accelerator, or a CUDA card."""
 
+import contextlib
 import os
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 import simulator
 
 CARDS = torch.cuda.device_count()  # which leaves CUDA uninitialised, so ranks can still be forked
-ACCELERATORS = ("sim", "cuda") if CARDS else ("sim",)
+KINDS = ("sim", "cuda")
+ACCELERATORS = KINDS if CARDS else ("sim",)
 _BACKENDS = {
     "sim": {"nccl": "simnccl", "gloo": "simgloo", "cpu:gloo,nccl": "cpu:gloo,sim:simnccl"},
     "cuda": {"cpu:gloo,nccl": "cpu:gloo,cuda:nccl"},
@@ -21,13 +23,12 @@ def here():
     return _device
 
 
-def count():
-    return torch.get_device_module(_device).device_count()
-
-
 def case(*values, kind):
     """A test's parameters, marked so that ``-m sim`` and ``-m cuda`` select it."""
-    return pytest.param(*values, marks=getattr(pytest.mark, kind) if kind in _BACKENDS else ())
+    marks = [getattr(pytest.mark, kind)] if kind in KINDS else []
+    if kind == "cuda" and not CARDS:
+        marks.append(pytest.mark.skip(reason="needs a CUDA device"))
+    return pytest.param(*values, marks=marks)
 
 
 def enter(kind, rank, size, backend, *, set_device=True):
@@ -60,3 +61,15 @@ def delay_stream(seconds):
 def synchronize():
     if _device.type != "cpu":
         torch.accelerator.synchronize(_device)
+
+
+@contextlib.contextmanager
+def no_host_waits():
+    if _device.type == "sim":
+        torch.sim.take_counts()
+        yield
+        assert "host waits" not in torch.sim.take_counts()
+    else:
+        torch.cuda.set_sync_debug_mode("error")
+        yield
+        torch.cuda.set_sync_debug_mode("default")

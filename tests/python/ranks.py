@@ -34,6 +34,7 @@ def launch(
     transport="auto",
     *,
     backend=None,
+    cpu_backend="gloo",
     set_device=True,
     timeout=60,
     deadline=120,
@@ -48,7 +49,7 @@ def launch(
     ``transport`` becomes the ranks' device, on a group that is NCCL alone unless ``backend`` says
     otherwise. A finding of the simulator fails the test.
     """
-    is_on_accelerator = transport in devices.ACCELERATORS
+    is_on_accelerator = transport in devices.KINDS
     with tempfile.TemporaryDirectory() as folder:
 
         def run(rank):
@@ -57,7 +58,7 @@ def launch(
             if transport == "hosts":
                 os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")
             try:
-                name = backend or "gloo"
+                name = backend or cpu_backend
                 if is_on_accelerator:
                     os.environ.update(INSTEP_TRANSPORT="auto")
                     name = devices.enter(
@@ -113,18 +114,17 @@ def _outcome(path, code, may_die):
     return problem, value
 
 
-def on_ranks(*sizes, transports=None, accelerators=(), **options):
-    """Makes a test run on every rank. It may ask for ``rank``, ``size``, ``transport`` and ``device``.
+def on_ranks(*sizes, transports=None, accelerators=(), backends=None, **options):
+    """Makes a test run on every rank. It may ask for ``rank``, ``size``, ``transport`` or ``device``.
 
     On each of ``accelerators`` it runs once more, with the largest of the sizes up to 3.
     """
-    on_cpu = [
-        (size, transport)
-        for size in sizes
-        for transport in (TRANSPORTS + ("hosts",) * (size > 2) if transports is None else transports)
-    ]
+    cases = []
+    for size in sizes:
+        every = TRANSPORTS + ("hosts",) * (size > 2)
+        cases += [(size, transport) for transport in (every if transports is None else transports)]
     most = max((size for size in sizes if size <= 3), default=sizes[0])
-    cases = [*on_cpu, *(devices.case(most, kind, kind=kind) for kind in accelerators)]
+    cases += [devices.case(most, kind, kind=kind) for kind in accelerators]
 
     def decorate(body):
         wanted = list(inspect.signature(body).parameters)
@@ -135,13 +135,16 @@ def on_ranks(*sizes, transports=None, accelerators=(), **options):
                 known["device"] = devices.here()
                 body(**{name: known[name] for name in wanted})
 
-            launch(run, size, transport, **options)
+            chosen = {"backend": fixtures["backend"]} if backends else {}
+            launch(run, size, transport, **options, **chosen)
 
-        names = dict.fromkeys(["size", "transport", *wanted])
+        names = dict.fromkeys(["size", "transport", *["backend"] * bool(backends), *wanted])
         names = [name for name in names if name not in ("rank", "device")]
         kind = inspect.Parameter.KEYWORD_ONLY
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         test.pytestmark = getattr(body, "pytestmark", [])
+        if backends:
+            test = pytest.mark.parametrize("backend", backends)(test)
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 
     return decorate

@@ -163,7 +163,7 @@ def test_a_gradient_that_shares_its_storage_is_not_averaged_under_others():
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body, self.position = mlp(), nn.Parameter(torch.randn(4, 6))
+            self.body, self.position = mlp(), nn.Parameter(torch.randn(4, 6).to(here()))
 
         def forward(self, x):
             return self.body(x) + self.position.unsqueeze(0)

@@ -1,6 +1,6 @@
-"""Buckets that share a group with the user's collectives, as on NCCL, keep one order on all ranks.
+"""Buckets that share a backend with the user's collectives keep one order on all ranks.
 
-instep's backend plays that group: it completes work late, and fails when ranks' calls differ.
+On the CPU instep's backend plays that part: it completes work late, and fails when calls differ.
 """
 
 import functools
@@ -14,10 +14,12 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import instep
-from oracle import batch, check, check_steps, events, wrap
-from ranks import die, meet, on_ranks, wait_until
+from devices import here, synchronize
+from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
+from ranks import die, meet, on_accelerators, on_every_device, on_simulator, wait_until
+from sharded import Pair
 
-on_shared_group = functools.partial(on_ranks, transports=["c10d"], backend="instep")
+on_shared_group = functools.partial(on_every_device, transports=["c10d"], cpu_backend="instep")
 
 
 class Branches(nn.Module):
@@ -35,7 +37,8 @@ class Branches(nn.Module):
 
 
 def on_the_users_group(hooked=False):
-    instep._groups.carries_cpu_without_gloo = lambda group: True
+    if here().type == "cpu":
+        pytest.MonkeyPatch().setattr(instep._groups, "carries_cpu_without_gloo", lambda _: True)
     ddp = wrap(Branches())
     if hooked:
         ddp.register_comm_hook(None, allreduce_hook)
@@ -43,7 +46,7 @@ def on_the_users_group(hooked=False):
 
 
 def tally(_=None):
-    dist.all_reduce(total := torch.ones(1))
+    dist.all_reduce(total := torch.ones(1, device=here()))
     assert total.item() == dist.get_world_size()
 
 
@@ -108,19 +111,101 @@ def test_a_first_collective_in_a_later_backward_is_safe_on_equal_graphs(hooked):
     check_steps(ddp, lambda *arguments: turn_with_collective(ddp, *arguments, range(6)))
 
 
-@on_shared_group(2)
-def test_on_different_graphs_it_is_an_error_and_never_silent(rank):
-    other = dist.new_group(backend="gloo")
-
+@on_simulator(2)
+def test_on_different_graphs_it_is_an_error_and_never_silent(rank, device):
     def after_each(i, hidden):
         if i == 0:
-            hidden.register_hook(lambda _: dist.barrier(other))
+            hidden.register_hook(lambda _: dist.all_reduce(torch.ones(1, device=device)))
 
     ddp = on_the_users_group()
     check_steps(ddp, lambda model, rank, _: model(batch(rank)).backward())
     with pytest.raises(instep.DesyncError, match="for the first time in step 4"):
         ddp(batch(rank), range(6 - rank), after_each).backward()
-    dist.group.WORLD._get_backend(torch.device("cpu")).abort()
+    synchronize()
+    assert all(finding.startswith("mismatch") for finding in torch.sim.take_findings())
+
+
+@on_shared_group(2)
+def test_on_another_group_it_cannot_pair_and_holds_buckets_from_then_on(rank, device):
+    def turn(model, rank, step):
+        def after_each(i, hidden):
+            if i == 0 and model is ddp:
+                hidden.register_hook(lambda _: dist.all_reduce(torch.ones(1).to(device), group=other))
+
+        model(batch(rank), range(6 - rank), after_each).backward()
+
+    other = dist.new_group(backend="gloo" if device.type == "cpu" else None)
+    ddp = on_the_users_group()
+    check_steps(ddp, lambda model, rank, _: model(batch(rank)).backward())
+    check_steps(ddp, turn)
+    assert ddp.stats()["no_overlap_reason"] == "collective_in_backward"
+
+
+def stray_collective(rank):
+    if rank == 1:
+        dist.all_reduce(torch.ones(7, device=here()), async_op=True)
+
+
+def assert_stray_is_named(action):
+    with pytest.raises(instep.DesyncError, match=r"^rank 1 issued a collective") as caught:
+        action()
+    assert "the last being allreduce" in str(caught.value)
+    meet()
+    dist.group.WORLD._get_backend(here()).abort()  # which ends the stray collective
+
+
+@on_shared_group(3)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_stray_collective_is_named_before_a_bucket_can_pair_with_it(rank, hooked):
+    ddp = on_the_users_group(hooked)
+    check_steps(ddp, lambda model, rank, _: model(batch(rank)).backward())
+    stray_collective(rank)
+    assert_stray_is_named(lambda: ddp(batch(rank)).backward())
+
+
+@on_accelerators(2)
+@pytest.mark.parametrize("place", ["buffers", "held backward", "sharded update"])
+def test_nor_can_any_other_exchange(rank, place):
+    pair = Pair(mlp(norm=place == "buffers"))
+    if place == "held backward":
+        pair.module[0].weight.register_hook(lambda _: stray_collective(rank))
+        return assert_stray_is_named(lambda: ordinary(pair.model, rank))
+    pair.train(1, tolerance=0.1)
+    pair.backward()
+    stray_collective(rank)
+    assert_stray_is_named(pair.oss.step if place == "sharded update" else pair.backward)
+
+
+@on_accelerators(2, dying=[1], INSTEP_PATIENCE=0.5)
+def test_a_rank_that_waits_for_its_stray_collective_is_named_too(rank, device):
+    ddp = wrap(mlp())
+    check_steps(ddp)
+    if rank == 1:
+        dist.all_reduce(total := torch.ones(1, device=device))
+        total.item()
+    with pytest.raises(instep.DesyncError, match="rank 1: blocked behind a collective") as caught:
+        ordinary(ddp, rank)
+    assert "total.item()" in str(caught.value)
+
+
+@on_shared_group(2)
+def test_ranks_may_issue_a_collective_on_either_side_of_the_steps_beginning(rank):
+    def turn(model, rank, step):
+        works = []
+
+        def issue(_=None):
+            works.append(dist.all_reduce(torch.ones(1, device=here()), async_op=True))
+
+        output = model(batch(rank))
+        if model is ddp:
+            output.register_hook(issue) if rank else issue()
+        output.backward()
+        for work in works:
+            work.wait()
+
+    ddp = on_the_users_group()
+    check_steps(ddp, lambda model, rank, _: model(batch(rank)).backward())
+    check_steps(ddp, turn)
 
 
 @on_shared_group(3, dying=[1])

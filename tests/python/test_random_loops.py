@@ -121,7 +121,8 @@ def test_random_loops(rank, size, monkeypatch, request):
             bucket_cap_mb=rng.choice([0, 0.0005, 1]),
             gradient_as_bucket_view=rng.random() < 0.3,
         )
-        if rng.random() < 0.25:
+        # NCCL has no sparse all-reduce for the hook to call.
+        if rng.random() < 0.25 and not (ddp.module.table.sparse and here().type != "cpu"):
             ddp.register_comm_hook(None, allreduce_hook)
         for step in range(8):
             random_change(ddp, rng)

@@ -17,7 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils._pytree import tree_map_only
 
 import instep
-from devices import ACCELERATORS, case
+from devices import ACCELERATORS, case, synchronize
 from instep._sharded.scattered import boxes
 from oracle import WIDTH, mlp, ordinary
 from ranks import gathered, launch, on_every_device, on_ranks
@@ -58,6 +58,7 @@ def test_state_comes_in_from_torchs_zero_redundancy_optimizer(rank):
     pair.model, oss, pair.oss = plain(pair.module, None), pair.oss, zero
     pair.train()
     zero.consolidate_state_dict(0)
+    synchronize()  # it does not wait for its copies to the CPU
     oss.load_state_dict(gathered(zero.state_dict() if rank == 0 else None)[0])
     pair.oss = oss
     pair.train()

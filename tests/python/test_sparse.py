@@ -30,16 +30,20 @@ def test_sparse_gradients_stay_sparse(kind):
     assert ddp.module.table.weight.grad.is_sparse
 
 
-@on_every_device(3)
-@pytest.mark.parametrize("hooked", [False, True])
-def test_a_sparse_gradient_may_be_unused_or_dense_on_any_ranks(hooked):
-    def turn(model, rank, step):
-        model(rank, looks_up=rank < step % 4, tied=step - 4 == rank).backward()
+def unused_or_dense(model, rank, step):
+    model(rank, looks_up=rank < step % 4, tied=step - 4 == rank).backward()
 
+
+@on_every_device(3)
+def test_a_sparse_gradient_may_be_unused_or_dense_on_any_ranks():
+    check_steps(wrap(Lookup()), unused_or_dense, steps=8)
+
+
+@on_ranks(3)
+def test_so_it_may_under_a_hook_on_a_backend_that_takes_sparse_tensors():
     ddp = wrap(Lookup())
-    if hooked:
-        ddp.register_comm_hook(None, allreduce_hook)
-    check_steps(ddp, turn, steps=8)
+    ddp.register_comm_hook(None, allreduce_hook)
+    check_steps(ddp, unused_or_dense, steps=8)
 
 
 @on_every_device(2)

@@ -59,11 +59,12 @@ void free_block(void* context) {
     return;
   }
   memory().allocated -= block->size;
-  for (const Access& access : block->accesses) {
-    if (access.stream != block->home && !block->recorded.contains(access.stream)) {
-      memory().dangling[block->home].push_back(access);
-    }
+  block->recorded.insert(block->home);
+  for (const StreamId stream : block->recorded) {
+    const Clock clock = record(stream).clock;
+    std::erase_if(block->accesses, [&](const Access& access) { return access.precedes(clock); });
   }
+  std::ranges::move(block->accesses, std::back_inserter(memory().dangling[block->home]));
 }
 
 Block* block_of(const c10::DataPtr& data) {

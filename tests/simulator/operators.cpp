@@ -302,7 +302,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
        {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_operator>());
   }
-  for (const char* name : {"_to_sparse", "_to_sparse.sparse_dim"}) {
+  for (const char* name : {"_to_sparse", "_to_sparse.sparse_dim", "_embedding_bag_backward"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
 }
