@@ -9,9 +9,9 @@ JOBS ?= $(shell nproc)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 TORCH_STAMP := $(VENV)/.torch-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
-CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CXX_FILES = $(shell find csrc tests/cpp tests/simulator -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test bench soak gpu installs lint format build build-tests clean
+.PHONY: demo test bench soak gpu gpu-build gpu-test gpu-bench installs lint format build build-tests clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.extra-demo build
@@ -33,11 +33,14 @@ bench: $(VENV)/.extra-demo build
 	python benchmarks/faults.py
 	python benchmarks/assignment.py
 
-soak: $(VENV)/.extra-test build
+soak: $(VENV)/.extra-test build-tests
 	pytest -n 2 --full-soak tests/python/test_soak.py tests/python/test_random_loops.py
 
-gpu:
-	PYTHON=$(PYTHON) tools/gpu.sh
+gpu: gpu-build gpu-test gpu-bench
+
+# These use the Python that is already there. SIMULATE=1 rehearses them without a GPU.
+gpu-build gpu-test gpu-bench:
+	PYTHON=$(PYTHON) tools/gpu.sh $(@:gpu-%=%)
 
 installs: $(TORCH_STAMP)
 	$(PIP) uv
@@ -79,5 +82,5 @@ $(VENV)/.extra-%: pyproject.toml $(TORCH_STAMP) | build
 	touch $@
 
 clean:
-	rm -rf build python/*.egg-info python/instep/*.so python/instep/_built_for.txt
+	rm -rf build python/*.egg-info python/instep/*.so python/instep/_built_for.txt tests/simulator/*.so
 	rm -f compile_commands.json $(VENV)/.extra-*

@@ -1,51 +1,51 @@
-"""Step time, extra memory and packing bandwidth on a GPU: python benchmarks/gpu.py
+"""Step time, extra memory and packing bandwidth on an accelerator: python benchmarks/gpu.py
 
-With two cards it runs NCCL between them. With one it runs two ranks on it over Gloo, and NCCL on a
-single rank, which shows each wrapper's own overhead.
+Two ranks run on the accelerator's own backend. With one card they share it, and NCCL is told that
+they are on different hosts; a run on one rank then adds each wrapper's own overhead.
 """
 
 import argparse
 import copy
+import datetime
+import os
 import statistics
 import tempfile
 import time
 
 import torch
 import torch.distributed as dist
+from torch.profiler import ProfilerActivity
 
 import instep
-from models import LARGE_MODELS
+from models import LARGE_MODELS, MODELS
 from step_time import CONTENDERS, TorchDDP
 
-ROUNDS = 7
-STEPS = 5
 WRAPPERS = {**CONTENDERS, "torch views": lambda m: TorchDDP(m, gradient_as_bucket_view=True)}
+ALL_MODELS = {**MODELS, **LARGE_MODELS}
 
 
 def run_steps(model, batch, count):
     """Seconds for each."""
-    torch.get_device_module(batch.device).synchronize()
+    torch.accelerator.synchronize()
     begin = time.perf_counter()
     for _ in range(count):
         model.zero_grad()
         model(batch).square().mean().backward()
-    torch.get_device_module(batch.device).synchronize()
+    torch.accelerator.synchronize()
     return (time.perf_counter() - begin) / count
 
 
 def peak_mib(wrap, module, batch):
-    module = copy.deepcopy(module)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    module, memory = copy.deepcopy(module), torch.get_device_module(batch.device)
+    memory.reset_peak_memory_stats()
+    before = memory.memory_allocated()
     run_steps(wrap(module), batch, 3)
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    return (memory.max_memory_allocated() - before) / 2**20
 
 
 def compare(name, device, rounds, steps):
-    module, batch = (part.to(device) for part in LARGE_MODELS[name]())
-    peaks = {
-        key: peak_mib(wrap, module, batch) if batch.is_cuda else 0 for key, wrap in WRAPPERS.items()
-    }
+    module, batch = (part.to(device) for part in ALL_MODELS[name]())
+    peaks = {key: peak_mib(wrap, module, batch) for key, wrap in WRAPPERS.items()}
     models = {key: wrap(copy.deepcopy(module)) for key, wrap in WRAPPERS.items()}
     turns = [
         {key: run_steps(m, batch, steps) for key, m in models.items()} for _ in range(1 + rounds)
@@ -61,64 +61,81 @@ def compare(name, device, rounds, steps):
     return f"| {name} | " + " | ".join(f"{cell:.1f}" for cell in cells) + f" | {best} |"
 
 
-def packing_bandwidth():
+class ManyTensors(torch.nn.Module):
+    def __init__(self, count, length):
+        super().__init__()
+        self.params = torch.nn.ParameterList(torch.ones(length) for _ in range(count))
+
+    def forward(self):
+        return torch.cat(list(self.params)).sum()
+
+
+def packing_bandwidth(device, repeats):
     """Pack and unpack of 24 MiB in 1,000 tensors, as shares of a device copy's speed."""
-    params = torch.nn.ParameterList(torch.ones(6291, device="cuda") for _ in range(1000))
-    params.forward = lambda: torch.cat(list(params)).sum()
-    ddp = instep.DistributedDataParallel(params, bucket_cap_mb=30)
-    source, target = torch.ones(2, 6291 * 1000, device="cuda")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(10):
+    count, length = 1000, 6288
+    module = ManyTensors(count, length).to(device)
+    ddp = instep.DistributedDataParallel(module, bucket_cap_mb=30)
+    source, target = torch.ones(2, count * length, device=device)
+    activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        for _ in range(repeats):
             ddp().backward()
             target.copy_(source)
-        torch.cuda.synchronize()
-    moves = [e.device_time for e in profile.events() if "move_tiles" in e.name]
-    if not moves:
-        return f"CUDA kernels: {instep._C.cuda_kernels}"
-    # The ten longest copies are the ones made here.
-    copy_time = statistics.median(
-        sorted(e.device_time for e in profile.events() if "DtoD" in e.name)[-10:]
-    )
-    pack, unpack = (copy_time / statistics.median(moves[first::2]) for first in (0, 1))
+        torch.accelerator.synchronize()
+    return describe_bandwidth([(e.name, e.device_time) for e in profile.events()], repeats)
+
+
+def describe_bandwidth(kernels, repeats):
+    """``kernels`` are names and durations, in the order they ran."""
+    moves = [duration for name, duration in kernels if "move_tiles" in name]
+    # The longest copies are the ones that were made for the comparison.
+    copies = sorted(duration for name, duration in kernels if "DtoD" in name)[-repeats:]
+    if not moves or not copies:
+        return f"No packing kernel was seen. CUDA kernels: {instep._C.cuda_kernels}"
+    pack, unpack = (statistics.median(copies) / statistics.median(moves[i::2]) for i in (0, 1))
     return f"Pack runs at {pack:.0%} and unpack at {unpack:.0%} of a device copy's bandwidth."
 
 
-def run(rank, backend, size, store, options):
-    if options.device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
+def run(rank, size, store, options):
+    cards = torch.accelerator.device_count()
+    device = torch.device(torch.accelerator.current_accelerator().type, rank % cards)
+    if size > cards:  # NCCL refuses two ranks on one card, unless it takes them for different hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.accelerator.set_device_index(device.index)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, f"file://{store}", datetime.timedelta(minutes=2), size, rank)
 
     def say(text):
         if rank == 0:
             print(text, flush=True)
 
     say(
-        f"\n| {backend}, {size} rank(s) | no sync, ms | instep, ms | torch's best, ms "
-        "| instep, extra MiB | torch, extra MiB | setting |\n" + "| --- " * 7 + "|"
+        f"\n| {backend}, {size} rank(s) on {min(size, cards)} device(s) | no sync, ms | instep, ms "
+        "| torch's best, ms | instep, extra MiB | torch, extra MiB | setting |\n"
+        + "| --- " * 7
+        + "|"
     )
+    is_slow = size > cards  # the data then goes through sockets
+    rounds, steps = options.rounds or (3 if is_slow else 7), options.steps or (2 if is_slow else 5)
     for name in options.models:
-        say(compare(name, options.device, *((ROUNDS, STEPS) if backend == "nccl" else (3, 2))))
-    if size == 2 and options.device == "cuda":
-        say(packing_bandwidth())
+        say(compare(name, device, rounds, steps))
+    if size == 2:
+        say(packing_bandwidth(device, 2 * steps))
     dist.destroy_process_group()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", nargs="+", choices=LARGE_MODELS, default=list(LARGE_MODELS))
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
+    parser.add_argument("--models", nargs="+", choices=ALL_MODELS, default=list(LARGE_MODELS))
+    parser.add_argument("--rounds", type=int, help="in which the wrappers take turns")
+    parser.add_argument("--steps", type=int, help="in each turn")
     options = parser.parse_args()
-    cards = torch.cuda.device_count()
-    if options.device == "cpu":
-        setups = [("gloo", 2)]
-    elif cards == 0:
-        print("SKIPPED: this benchmark needs a CUDA device.")
-        return
-    else:
-        setups = [("nccl", 2)] if cards > 1 else [("nccl", 1), ("gloo", 2)]
-    for backend, size in setups:
+    cards = torch.accelerator.device_count()
+    if cards == 0:
+        parser.error("this benchmark needs an accelerator")
+    for size in (2,) if cards > 1 else (1, 2):
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(run, (backend, size, f"{folder}/store", options), size)
+            torch.multiprocessing.spawn(run, (size, f"{folder}/store", options), size)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/digits.py
 """
 
 import argparse
+import os
 import time
 
 import torch
@@ -15,6 +16,18 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from tqdm import tqdm
 
 from instep import DistributedDataParallel  # the only line that differs from a torch script
+
+
+def choose_device():
+    """An accelerator for this rank if there is one, and the backend that goes with it."""
+    count, ranks = torch.accelerator.device_count(), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    kind = torch.accelerator.current_accelerator().type if count else "cpu"
+    # Ranks can share a card through Gloo, but not through NCCL.
+    if kind == "cpu" or (count < ranks and kind != "cuda"):
+        return torch.device("cpu"), "gloo"
+    device = torch.device(kind, int(os.getenv("LOCAL_RANK", "0")) % count)
+    torch.accelerator.set_device_index(device.index)
+    return device, dist.get_default_backend_for_device(device) if count >= ranks else "gloo"
 
 
 def load_data():
@@ -39,7 +52,7 @@ def make_network():
     return nn.Sequential(*stage(1, 16), *stage(16, 32), *head)
 
 
-def train(model, data, epochs, label):
+def train(model, data, device, epochs, label):
     """Returns the seconds that it took."""
     sampler = DistributedSampler(data)
     loader = DataLoader(data, batch_size=16, sampler=sampler)
@@ -52,7 +65,7 @@ def train(model, data, epochs, label):
             sampler.set_epoch(epoch)
             for images, labels in loader:
                 optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(images), labels)
+                loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
                 loss.backward()
                 optimizer.step()
                 schedule.step()
@@ -63,7 +76,7 @@ def train(model, data, epochs, label):
 
 @torch.no_grad()
 def accuracy(model, data):
-    images, labels = data.tensors
+    images, labels = (tensor.to(next(model.parameters()).device) for tensor in data.tensors)
     return (model.eval()(images).argmax(1) == labels).float().mean().item()
 
 
@@ -72,7 +85,8 @@ def main():
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--compare", action="store_true", help="also train under torch's DDP")
     options = parser.parse_args()
-    dist.init_process_group("gloo")
+    device, backend = choose_device()
+    dist.init_process_group(backend)
     training, held_out = load_data()
 
     wrappers = {"instep": DistributedDataParallel}
@@ -80,10 +94,11 @@ def main():
         wrappers["torch"] = nn.parallel.DistributedDataParallel
     for name, wrapper in wrappers.items():
         torch.manual_seed(0)
-        model = wrapper(make_network())
+        model = wrapper(make_network().to(device))
         if dist.get_rank() == 0 and name == "instep":
-            print(f"{dist.get_world_size()} ranks, transport: {model.stats()['transport']}")
-        seconds = train(model, training, options.epochs, name)
+            transport = model.stats()["transport"] if device.type == "cpu" else backend
+            print(f"{dist.get_world_size()} ranks on {device.type}, transport: {transport}")
+        seconds = train(model, training, device, options.epochs, name)
         if dist.get_rank() == 0:
             score = accuracy(model.module, held_out)
             print(

@@ -159,7 +159,7 @@ def finetune(options, device="cpu"):
         sys.exit(f"--length is {options.length}, and {options.model} reads at most {most} tokens.")
     if options.output:
         options.output.mkdir(parents=True, exist_ok=True)
-    module.to(device).train()
+    module.train().to(device)
     model, optimizer = prepare(module, options.lr, options.sharded, options.torch_ddp)
     if options.torch_ddp and isinstance(model, instep.DistributedDataParallel):
         sys.exit("`instep run` replaces torch's wrapper. Launch --torch-ddp with torchrun.")
@@ -197,12 +197,15 @@ def main():
     options = parse()
     if "LOCAL_RANK" not in os.environ:
         sys.exit(f"Launch it with: torchrun --standalone --nproc-per-node 2 {' '.join(sys.argv)}")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        device, backend = "cuda", "nccl"
-    else:
-        device, backend = "cpu", "gloo"
+    device, backend = "cpu", "gloo"
+    count, ranks = torch.accelerator.device_count(), int(os.environ["LOCAL_WORLD_SIZE"])
+    # Too few cards can be shared through Gloo, but not through NCCL.
+    if count >= ranks or torch.cuda.is_available():
+        device = torch.accelerator.current_accelerator().type
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % count)
+        backend = dist.get_default_backend_for_device(device) if count >= ranks else "gloo"
     dist.init_process_group(backend)
+    say(f"{dist.get_world_size()} ranks on {device}, with the backend {backend}")
     finetune(options, device)
     dist.destroy_process_group()
 

@@ -40,7 +40,9 @@ def separately(entry):
     joined = entry["file"]
     if pathlib.Path(joined).parent.name != "Unity":
         return [entry]
-    names = re.findall(r'#include ".*?(csrc/[^/]+/[^/]+)"', pathlib.Path(joined).read_text())
+    names = re.findall(
+        r'#include ".*?(csrc/[^/]+/[^/]+|tests/simulator/[^/]+)"', pathlib.Path(joined).read_text()
+    )
     command = entry["command"].replace("-Wno-subobject-linkage", "")
     return [
         entry | {"file": f"{ROOT}/{name}", "command": command.replace(joined, f"{ROOT}/{name}")}

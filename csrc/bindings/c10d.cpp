@@ -94,7 +94,8 @@ void verify_over(const ProcessGroup& group, c10::Device device, const NamedTenso
   verify(*make_c10d_mailbox(borrow_group(group), device), manifest, adapted, Log(logger));
 }
 
-std::vector<std::string> gather_over(const ProcessGroup& group, const std::string& text, py::handle waiter) {
+std::vector<std::string> gather_over(const ProcessGroup& group, const std::string& text,
+                                     py::handle waiter) {
   PythonWaiter adapted(waiter);
   return gather_bytes(*make_c10d_mailbox(borrow_group(group), c10::kCPU), text, adapted);
 }

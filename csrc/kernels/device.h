@@ -23,8 +23,9 @@ constexpr size_t padded(size_t count) {
   return (count + 15) / 16 * 16;
 }
 
-// Copies the extents, one after another, into `flat`, or back. `flat` may be the only extent itself.
-// Only floating-point numbers are scaled, cast or checked; kUInt8 on both sides copies bytes.
+// Copies the extents, one after another, into `flat`, or back. `flat` may be the only extent
+// itself. Only floating-point numbers are scaled, cast or checked; kUInt8 on both sides copies
+// bytes.
 struct PackJob {
   bool packs = true;
   Number own = Number::kFloat32;

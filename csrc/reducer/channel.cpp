@@ -87,19 +87,22 @@ void Channel::require_equal_collectives(const Headers& headers) {
   if (all_equal(headers, &Header::collectives)) return;
   const uint32_t fewest = std::ranges::min(headers, {}, &Header::collectives).collectives;
   const uint32_t extra = headers[rank()].collectives - fewest;
-  const std::vector<Faction> factions = factions_of(gather_bytes(
-      *this,
-      extra == 0 ? count_of(fewest, "collective")
-                 : cat(count_of(fewest + extra, "collective"), ", the last being ", counter_.latest()),
-      *vigil_));
+  const std::vector<Faction> factions =
+      factions_of(gather_bytes(*this,
+                               extra == 0 ? count_of(fewest, "collective")
+                                          : cat(count_of(fewest + extra, "collective"),
+                                                ", the last being ", counter_.latest()),
+                               *vigil_));
   Ranks ranks;
   for (int rank = 0; rank < size(); ++rank) {
     if (headers[rank].collectives != fewest) ranks.push_back(rank);
   }
   log_.raise<DesyncError>(
       "stray",
-      cat(name_ranks(ranks), " issued a collective that other ranks did not, so it would pair with "
-          "instep's own.\n", tabulate(factions, "  "),
+      cat(name_ranks(ranks),
+          " issued a collective that other ranks did not, so it would pair with "
+          "instep's own.\n",
+          tabulate(factions, "  "),
           "These are counted on the wrapper's process group, since the model was wrapped. Every\n"
           "rank must call the same collectives: look for one under a condition such as\n"
           "`if rank == 0`."),
@@ -112,12 +115,15 @@ std::string Channel::advise_on_saving() {
   constexpr Seconds kCollectiveLimit = 0.2;
   if (users_streams_.streams().empty()) return kCanStillSave;
   if (!users_streams_.become_idle(kComputeLimit)) {
-    return "This process's device is waiting for that rank, so reading a tensor from it would hang.\n"
+    return "This process's device is waiting for that rank, so reading a tensor from it would "
+           "hang.\n"
            "Restart the job from its last checkpoint.";
   }
   if (!has_hook_in_flight_ && transport_->becomes_idle(kCollectiveLimit)) return kCanStillSave;
-  return "A collective on this process's device is waiting for that rank. The parameters are whole\n"
-         "and can be copied to the CPU, as torch.save does, but whatever waits for the whole device\n"
+  return "A collective on this process's device is waiting for that rank. The parameters are "
+         "whole\n"
+         "and can be copied to the CPU, as torch.save does, but whatever waits for the whole "
+         "device\n"
          "will hang. Then restart the job.";
 }
 

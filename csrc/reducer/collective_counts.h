@@ -30,8 +30,8 @@ uint64_t collectives_in_backward(DeviceKinds kinds);
 // Counts those on one group, by any thread, for as long as it lives.
 class GroupCounter {
  public:
-  // `group` is the address of the c10d::ProcessGroup. `users` is where to count the collectives that
-  // are not instep's own.
+  // `group` is the address of the c10d::ProcessGroup. `users` is where to count the collectives
+  // that are not instep's own.
   GroupCounter(const void* group, std::shared_ptr<std::atomic<uint64_t>> users);
   GroupCounter(const GroupCounter&) = delete;
   GroupCounter& operator=(const GroupCounter&) = delete;

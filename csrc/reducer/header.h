@@ -49,28 +49,28 @@ struct Suspect {
 
 struct Header {
   enum Flag : uint16_t {
-    kWeighted = 1,       // `weight` was set by the user
-    kFailed = 2,         // kEnd: backward raised
-    kAllRead = 4,        // kEnd: all started buckets have been read, so `suspect` is final
-    kCandidate = 8,      // kShareState: this rank's state may be the one
-    kJoined = 16,        // kFollow: out of data
-    kUnchecked = 32,     // kEnd: `checksum` means nothing
+    kWeighted = 1,      // `weight` was set by the user
+    kFailed = 2,        // kEnd: backward raised
+    kAllRead = 4,       // kEnd: all started buckets have been read, so `suspect` is final
+    kCandidate = 8,     // kShareState: this rank's state may be the one
+    kJoined = 16,       // kFollow: out of data
+    kUnchecked = 32,    // kEnd: `checksum` means nothing
     kInterleaved = 64,  // kEnd: the user issued a collective during this backward
-    kWhole = 128,        // kBegin: this rank needs whole gradients, even of sharded parameters
-    kInContext = 256,    // kBegin: the backward is torch.distributed.autograd's
+    kWhole = 128,       // kBegin: this rank needs whole gradients, even of sharded parameters
+    kInContext = 256,   // kBegin: the backward is torch.distributed.autograd's
   };
 
   Purpose purpose = Purpose::kFollow;
   Hold hold = Hold::kNone;  // kBegin: of buckets on a shared backend
   uint16_t flags = 0;
-  uint32_t started = 0;   // kEnd: buckets started
-  uint64_t model = 0;     // digest of parameters and settings
-  uint32_t buffers = 0;   // digest of the buffers, where they are to be copied
+  uint32_t started = 0;      // kEnd: buckets started
+  uint64_t model = 0;        // digest of parameters and settings
+  uint32_t buffers = 0;      // digest of the buffers, where they are to be copied
   uint32_t collectives = 0;  // the user's so far, on the backends that carry our tensors too
-  uint64_t detail = 0;    // kEnd: digest of the gradients' states; otherwise up to the purpose
-  uint64_t checksum = 0;  // kEnd: of a window of the parameters' values
-  double weight = 1;      // kBegin, kFollow
-  int64_t suspect = -1;   // kEnd, kRead: the tag of the first gradient that was not finite
+  uint64_t detail = 0;       // kEnd: digest of the gradients' states; otherwise up to the purpose
+  uint64_t checksum = 0;     // kEnd: of a window of the parameters' values
+  double weight = 1;         // kBegin, kFollow
+  int64_t suspect = -1;      // kEnd, kRead: the tag of the first gradient that was not finite
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
 };

@@ -3,12 +3,13 @@
 // Collectives on one backend pair up by order alone, and those of two NCCL communicators can
 // deadlock unless all ranks issue them in one order. Buckets on a backend that the user's code
 // shares (an accelerator's, or any hook's) start as soon as they are full while backward issues
-// nothing else for such devices. Otherwise they are held until backward ends: in a step whose forward
-// issued a collective, as SyncBatchNorm's does; in the first step, when nothing is known; and for
-// good once any rank has seen one during a backward.
+// nothing else for such devices. Otherwise they are held until backward ends: in a step whose
+// forward issued a collective, as SyncBatchNorm's does; in the first step, when nothing is known;
+// and for good once any rank has seen one during a backward.
 //
-// A collective that first appears in a later backward may find buckets in flight. So buckets start at
-// points that depend on the graph alone, and the ranks then check that their orders were the same.
+// A collective that first appears in a later backward may find buckets in flight. So buckets start
+// at points that depend on the graph alone, and the ranks then check that their orders were the
+// same.
 #pragma once
 
 #include <functional>

@@ -99,7 +99,8 @@ bool Replica::refresh(const std::weak_ptr<BackwardListener>& listener) {
     devices_.clear();
     for (const Param& param : params_) {
       const c10::Device device = param.tensor.device();
-      if (!device.is_meta() && std::ranges::count(devices_, device) == 0) devices_.push_back(device);
+      if (!device.is_meta() && std::ranges::count(devices_, device) == 0)
+        devices_.push_back(device);
     }
   }
   return changed;

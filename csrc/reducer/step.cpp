@@ -25,10 +25,7 @@ class InExchange {
 }  // namespace
 
 Step::Step(Workshop workshop, Header opening, Channel* channel)
-    : shop_(workshop),
-      opening_(opening),
-      channel_(channel),
-      hold_(opening.hold) {
+    : shop_(workshop), opening_(opening), channel_(channel), hold_(opening.hold) {
   shop_.planner.arrivals().begin_step(plan());
   shop_.backlog.begin_step();
   shop_.destination.open(shop_.replica);

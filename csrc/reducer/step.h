@@ -8,11 +8,11 @@
 //           average whatever else is fresh on any of them.
 //   Read    Says whose gradients were not finite, unless End could.
 //
-// A rank must never wait for End while a peer may be waiting for one of its buckets. That peer waits
-// when gradients go to their owners, until they are freed (see Backlog). On a shared backend it may
-// wait at any time: a kernel's first launch is enough to make a host wait for its whole device. In
-// both cases only the plan's timely buckets start during backward, and every rank sends all of them,
-// used or not, before it waits for End.
+// A rank must never wait for End while a peer may be waiting for one of its buckets. That peer
+// waits when gradients go to their owners, until they are freed (see Backlog). On a shared backend
+// it may wait at any time: a kernel's first launch is enough to make a host wait for its whole
+// device. In both cases only the plan's timely buckets start during backward, and every rank sends
+// all of them, used or not, before it waits for End.
 #pragma once
 
 #include <map>
@@ -117,8 +117,8 @@ class Step {
   Phase phase_ = Phase::kHeld;
   Channel* channel_ = nullptr;
   Headers openings_;
-  Hold hold_;  // this rank's wish, and from kRunning on all ranks' together
-  StreamSet producers_;  // of gradients
+  Hold hold_;                   // this rank's wish, and from kRunning on all ranks' together
+  StreamSet producers_;         // of gradients
   std::optional<Means> means_;  // from kRunning on
   size_t started_ = 0;          // buckets
   // A gradient that arrives after its bucket has left must not be added to memory in flight. During

@@ -317,8 +317,8 @@ void Step::abandon() {
   if (channel_ == nullptr) return;
   const bool is_settled = channel_->transport().abandon();
   if (is_settled && !shop_.destination.takes_whole_buckets()) return;
-  // The backend keeps the memory that it may still write. On the CPU the user gets a copy, but on an
-  // accelerator even that might wait for the stalled stream.
+  // The backend keeps the memory that it may still write. On the CPU the user gets a copy, but on
+  // an accelerator even that might wait for the stalled stream.
   const at::NoGradGuard no_grad;
   for (size_t bucket = 0; bucket < started_; ++bucket) {
     for (const size_t index : plan().buckets[bucket].members) {

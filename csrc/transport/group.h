@@ -36,8 +36,9 @@ class Group {
 
   // What the backend for that device calls itself. Empty if there is none, or it is not known.
   virtual std::string backend_name(c10::Device /*device*/) const { return {}; }
-  // Whether waiting for a collective on that device is known to order a stream, and not to block the
-  // host. From torch 2.15 on, "nccl" makes a backend called nccl2 or nccl-lazy, and "xccl" xccl2.
+  // Whether waiting for a collective on that device is known to order a stream, and not to block
+  // the host. From torch 2.15 on, "nccl" makes a backend called nccl2 or nccl-lazy, and "xccl"
+  // xccl2.
   bool is_stream_ordered(c10::Device device) const {
     const std::string name = backend_name(device);
     return name.starts_with("nccl") || name.starts_with("rccl") || name.starts_with("xccl");

@@ -1,6 +1,6 @@
-// Up to torch 2.14, each operation on a CUDA event ends by making the caller's device current again.
-// That creates a context on card 0 in a script that never called set_device, so here events are used
-// and destroyed only under a DeviceGuard.
+// Up to torch 2.14, each operation on a CUDA event ends by making the caller's device current
+// again. That creates a context on card 0 in a script that never called set_device, so here events
+// are used and destroyed only under a DeviceGuard.
 #include "transport/streams.h"
 
 #include <ATen/ops/empty.h>

@@ -11,7 +11,7 @@ import dataclasses
 import ipaddress
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from torch._C import _distributed_c10d as c10d
 
@@ -22,7 +22,7 @@ CURE = (
     "hosts\ncan reach each other. They must accept TCP connections on any port."
 )
 _LOOPBACK = "127.0.0.1"
-_PRIVATE_TO_HOST = ("docker", "lo", "virbr")
+_NOT_PRIVATE_TO_HOST = "^docker,lo,virbr"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +43,17 @@ class Offer:
 
 def make_offer(host: str, network: str, store: c10d.Store | None) -> Offer:
     if names := os.environ.get("GLOO_SOCKET_IFNAME", "").strip():
-        found = [next(_addresses_where(name.strip().__eq__), "") for name in names.split(",")]
-        return Offer(host, network, found * all(found), f"named by GLOO_SOCKET_IFNAME={names}", True)
+        each = [_addresses_matching(f"={name}")[:1] for name in names.split(",") if name.strip()]
+        found = [address for (address,) in each] if all(each) else []
+        return Offer(host, network, found, f"named by GLOO_SOCKET_IFNAME={names}", True)
     if pattern := os.environ.get("NCCL_SOCKET_IFNAME", "").strip():
-        found = [*_addresses_where(lambda name: matches_nccl_pattern(name, pattern))][:1]
+        found = _addresses_matching(pattern)[:1]
         return Offer(host, network, found, f"chosen by NCCL_SOCKET_IFNAME={pattern}", True)
     while isinstance(store, c10d.PrefixStore):
         store = store.underlying_store
     if isinstance(store, c10d.TCPStore) and (address := _address_towards(store.host)):
         return Offer(host, network, [address], "which reaches the store", False)
-    found = [*_addresses_where(lambda name: not name.startswith(_PRIVATE_TO_HOST)), _LOOPBACK]
+    found = [*_addresses_matching(_NOT_PRIVATE_TO_HOST), _LOOPBACK]
     return Offer(host, network, found[:1], "on its first interface", False)
 
 
@@ -87,14 +88,15 @@ def matches_nccl_pattern(name: str, pattern: str) -> bool:
     return excludes != (name in entries if is_exact else name.startswith(tuple(entries)))
 
 
-def _addresses_where(accepts: Callable[[str], object]) -> Iterator[str]:
+def _addresses_matching(pattern: str) -> list[str]:
     """The best first: loopback last, and IPv4 before IPv6, link-local IPv6 least of all."""
 
     def place(address: str) -> tuple[bool, bool, int]:
         parsed = ipaddress.ip_address(address)
         return parsed.is_loopback, parsed.version == 6 and parsed.is_link_local, parsed.version
 
-    return iter(sorted((a for name, a in _C.list_interfaces() if accepts(name)), key=place))
+    interfaces = _C.list_interfaces()
+    return sorted((a for name, a in interfaces if matches_nccl_pattern(name, pattern)), key=place)
 
 
 def _address_towards(host: str) -> str | None:

@@ -22,13 +22,12 @@ _DEADLINE_SECONDS = 120
 
 def doctor() -> bool:
     """Prints its findings as it goes. Returns whether the self-test passed."""
-    cards = torch.cuda.device_count()
+    cards = torch.accelerator.device_count()
     python = platform.python_version()
     print(f"instep {instep.__version__}, torch {torch.__version__}, Python {python}")
     print(f"Compiled module: {_C.__file__}")
     print(f"Vector level: {_C.vector_level}")
     print(f"CUDA kernels: {_C.cuda_kernels}")
-    print(f"CUDA devices: {cards}; NCCL is {'' if dist.is_nccl_available() else 'not '}available")
     trials = [("c10d", "gloo", "cpu")]
     try:
         _C.Segment.create(1 << 20)
@@ -36,10 +35,15 @@ def doctor() -> bool:
         print("Transports: shm, c10d")
     except instep.Error as error:
         print(f"Transports: c10d only, because this process {error}")
-    if cards > 0:
-        trials.append(
-            ("auto", "nccl" if cards > 1 and dist.is_nccl_available() else "gloo", "cuda")
-        )
+    if cards > 0 and (accelerator := torch.accelerator.current_accelerator()):
+        backend = dist.get_default_backend_for_device(accelerator)
+        print(f"Accelerator: {cards} {accelerator.type} device(s), with the backend {backend}")
+        if cards > 1 and dist.is_backend_available(backend):
+            trials.append(("auto", backend, accelerator.type))
+        elif accelerator.type in dist.Backend.backend_capability["gloo"]:  # which can share a card
+            trials.append(("auto", "gloo", accelerator.type))
+    else:
+        print("Accelerator: none")
     print("Self-test on two ranks:", flush=True)
     return _self_test(trials)
 
@@ -65,8 +69,8 @@ def _run_trials(rank: int, folder: str, trials: list[tuple[str, str, str]]) -> N
     logging.getLogger("instep").addHandler(logging.NullHandler())
     for number, (transport, backend, device) in enumerate(trials):
         os.environ["INSTEP_TRANSPORT"] = transport
-        if device == "cuda":
-            torch.cuda.set_device(rank % torch.cuda.device_count())
+        if device != "cpu":
+            torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
         store = Path(folder, str(number)).as_uri()
         dist.init_process_group(backend, store, datetime.timedelta(seconds=60), 2, rank)
         layer = torch.nn.Linear(1001, 1, device=device)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from instep import _addresses, _C, _groups
+from instep import _C, _addresses, _groups
 from instep._addresses import Offer
 from instep._logger import Logger
 

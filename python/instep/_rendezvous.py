@@ -53,20 +53,23 @@ def _collect(store: c10d.Store, size: int, entry: list[Any], pause: Callable[[],
         entries.append(answer[1])
     store.set("entries", json.dumps(entries))
     store.set("published", json.dumps(entry[0]))
+    # What they say may be an error that ends this process, and the store with it.
+    while store.add(f"readers/{entry[0]}", 0) < size - 1:
+        pause()
+    store.delete_key(f"readers/{entry[0]}")
     return entries
 
 
 def _answer(store: c10d.Store, rank: int, entry: list[Any], pause: Callable[[], None]) -> Any:
     answered, is_stale = None, False
     while True:
-        # In this order, since rank 0 asks its next question only after publishing for the last.
-        question = _read(store, "question")
         if answered and not is_stale and _read(store, "published") == answered:
             entries = _read(store, "entries")
             if rank < len(entries) and entries[rank][0] == entry[0]:
+                store.add(f"readers/{answered}", 1)
                 return entries
             is_stale = True
-        if question != answered:
+        if (question := _read(store, "question")) != answered:
             answered, is_stale = question, False
             store.set(f"answer/{rank}", json.dumps([question, entry]))
         pause()

@@ -24,8 +24,8 @@ Launch a script as torchrun does, with instep's DistributedDataParallel in place
   instep run --standalone --nproc-per-node 2 train.py --epochs 3
 
 options:
-  {_OPT_OUT}  leave glibc's allocator alone. By default it is told to keep freed
-                         memory, which makes CPU steps faster and takes a little more memory.
+  {_OPT_OUT}  leave glibc's allocator alone. On a host with no accelerator it is
+                         told to keep freed memory, which makes steps faster and takes a little more.
 
 All other options are torchrun's. `torchrun --help` lists them; the usual ones are:
   --standalone           one host, on a free port
@@ -108,8 +108,12 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, int]:
 
 
 def _for_workers(options: argparse.Namespace) -> dict[str, str]:
+    import torch
+
     folders = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
-    allocator = {} if options.no_allocator_tuning else _allocator.additions_to(os.environ)
+    # Beside an accelerator it gains little, and ranks that load a model on the CPU stay at their peak.
+    is_tuned = not options.no_allocator_tuning and torch.accelerator.device_count() == 0
+    allocator = _allocator.additions_to(os.environ) if is_tuned else {}
     return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), **allocator}
 
 

@@ -79,7 +79,9 @@ def _share_memory(meeting: Meeting, host_of: list[int]) -> tuple[_C.Segment | No
     return segment, ""
 
 
-def _link_hosts(meeting: Meeting, factory: GlooFactory, host_of: list[int], wiring: _C.Wiring, may_borrow: bool) -> None:
+def _link_hosts(
+    meeting: Meeting, factory: GlooFactory, host_of: list[int], wiring: _C.Wiring, may_borrow: bool
+) -> None:
     """Joins the n-th ranks of all hosts, for as many n as the smallest host has."""
     group = meeting.group
     host, hosts = host_of[group.rank()], max(host_of) + 1

@@ -97,7 +97,8 @@ TEST(Tiles, ExtentsThatAreNotFiniteAreFlaggedUnlessTheyHaveNoWeight) {
   for (size_t i = 0; i < values.size(); ++i) extents[i] = {bytes_at(values, i), 1};
   std::vector<float> flat(values.size() * padded(1));
   std::array<bool, 1500> flags{};
-  PackJob job{.extents = extents, .flat = bytes_at(flat, 0), .scale = 0, .non_finite = flags.data()};
+  PackJob job{
+      .extents = extents, .flat = bytes_at(flat, 0), .scale = 0, .non_finite = flags.data()};
   run_on_host(job);
   EXPECT_EQ(std::ranges::count(flags, true), 0);
   EXPECT_EQ(flat, std::vector<float>(flat.size(), 0));

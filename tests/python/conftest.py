@@ -23,6 +23,8 @@ def transport(request):
     return request.param
 
 
-@pytest.fixture(params=[devices.case(k, kind=k) for k in ("shm", "c10d", "hosts", *devices.ACCELERATORS)])
+@pytest.fixture(
+    params=[devices.case(k, kind=k) for k in ("shm", "c10d", "hosts", *devices.ACCELERATORS)]
+)
 def transport_or_accelerator(request):
     return request.param

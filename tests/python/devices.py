@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,3 +74,10 @@ def no_host_waits():
         torch.cuda.set_sync_debug_mode("error")
         yield
         torch.cuda.set_sync_debug_mode("default")
+
+
+def simulated_environment():
+    """For a fresh interpreter, in which importing torch then adds the simulated accelerator."""
+    folder = Path(simulator.__file__).parent
+    folders = [os.environ.get("PYTHONPATH"), folder, folder / "autoload"]
+    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}

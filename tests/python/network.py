@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import json
 import os
+import socket
 import subprocess
 
 _CLONE_NEWNET = 0x40000000
+_CLONE_NEWNS_AND_UTS = 0x00020000 | 0x04000000
 
 
 def _run(command):
@@ -24,6 +26,33 @@ class Hosts:
         with open(f"/run/netns/{self.names[host]}") as file:
             assert ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0
         os.environ.update(GLOO_SOCKET_IFNAME="link0", INSTEP_HOST=f"node{host}")
+        os.environ.update(SIMULATOR_INTERFACE="link0")
+
+    def enter_as_debian(self, host, folder):
+        """The same, but with no interface chosen, and a host name that resolves to 127.0.1.1."""
+        self.enter(host)
+        assert ctypes.CDLL(None).unshare(_CLONE_NEWNS_AND_UTS) == 0
+        lines = ["127.0.0.1 localhost", f"127.0.1.1 node{host}"]
+        lines.append(f"10.77.0.{2 - host} node{1 - host}")
+        (table := folder / f"hosts-{os.getpid()}").write_text("\n".join([*lines, ""]))
+        _run("mount --make-rprivate /")
+        _run(f"mount --bind {table} /etc/hosts")
+        socket.sethostname(f"node{host}")
+        del os.environ["GLOO_SOCKET_IFNAME"], os.environ["INSTEP_HOST"]
+
+    def add_dead_end(self, name, is_silent):
+        """Gives each host an interface that leads nowhere, and drops or refuses packets."""
+        for number, host in enumerate(self.names):
+            _run(f"ip -n {host} link add {name} type veth peer name end-of-{name}")
+            _run(
+                f"ip -n {host} address add 10.78.0.{number + 1}/{24 if is_silent else 32} dev {name}"
+            )
+            _run(f"ip -n {host} link set {name} up")
+            _run(f"ip -n {host} link set end-of-{name} up")
+            if is_silent:
+                _run(
+                    f"ip -n {host} neighbour add 10.78.0.{2 - number} dev {name} lladdr 2:0:0:0:0:1"
+                )
 
     def bytes_sent(self, host):
         command = ["ip", "-json", "-stats", "-n", self.names[host], "link", "show", "link0"]

@@ -9,7 +9,10 @@ import runpy
 import sys
 import tempfile
 
+import torch
 import torch.distributed as dist
+
+import simulator
 
 _EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 _FORK = multiprocessing.get_context("fork")
@@ -22,22 +25,26 @@ def _keep_store(pipe):
     multiprocessing.parent_process().join()
 
 
-def _run(command, rank, size, port, folder):
+def _run(command, rank, size, port, folder, is_simulated):
+    if is_simulated:
+        simulator.register()
     sys.argv = list(map(str, command))
     sys.path.insert(0, str(command[0].parent))
     os.chdir(folder)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TP_SOCKET_IFNAME="lo")
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
     with open(f"{folder}/{rank}", "w") as file, contextlib.redirect_stdout(file):
         runpy.run_path(sys.argv[0], run_name="__main__")
+    assert not is_simulated or torch.sim.take_findings() == []
 
 
 def output_of_example(name, *arguments, **options):
     return output_of(_EXAMPLES / name, *arguments, **options)
 
 
-def output_of(*command, size=2, printer=0):
+def output_of(*command, size=2, printer=0, is_simulated=False):
     """What the rank ``printer`` prints. Every rank must succeed."""
     ours, theirs = _FORK.Pipe()
     keeper, ranks = _FORK.Process(target=_keep_store, args=(theirs,)), []
@@ -47,7 +54,8 @@ def output_of(*command, size=2, printer=0):
             assert ours.poll(_DEADLINE_SECONDS), "the store did not start"
             port = ours.recv()
             for rank in range(size):
-                ranks.append(_FORK.Process(target=_run, args=(command, rank, size, port, folder)))
+                arguments = command, rank, size, port, folder, is_simulated
+                ranks.append(_FORK.Process(target=_run, args=arguments))
                 ranks[-1].start()
             running = {process.sentinel: process for process in ranks}
             while running:

@@ -80,7 +80,9 @@ class Pair:
     def compare_state(self, saved):
         expected = self.plain.state_dict()
         assert saved["param_groups"] == expected["param_groups"]
-        torch.testing.assert_close(saved["state"], expected["state"], atol=1e-5, rtol=1e-4, check_device=False)
+        torch.testing.assert_close(
+            saved["state"], expected["state"], atol=1e-5, rtol=1e-4, check_device=False
+        )
 
 
 def state_elements(optimizer):

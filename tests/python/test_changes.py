@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import instep
 from devices import here
 from oracle import assert_same_everywhere, batch, check, check_steps, mlp, ordinary, wrap
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 
 CHANGES = {
     "freeze": lambda m: m[0].requires_grad_(False),

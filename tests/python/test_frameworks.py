@@ -21,6 +21,7 @@ import instep
 from instep import _census
 from oracle import assert_same_everywhere
 from ranks import die, launch
+from scripts import output_of_example
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 MISSING = [
@@ -185,6 +186,19 @@ def test_the_example_has_the_losses_of_one_process_under_any_flags(tmp_path):
     run("mixed", "--torch-ddp", "--steps=11")
     losses, _ = run("mixed", "--sharded", "--batch-size=1", size=4)
     torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.sim
+@with_frameworks
+def test_the_example_has_the_same_losses_on_an_accelerator(tmp_path):
+    expected, _ = example(tmp_path, dropout=0)("cpu", "--steps=4")
+    for flags in FLAGS[:2]:
+        output = tmp_path / "".join(["sim", *flags])
+        arguments = [tmp_path / "text", "--model", tmp_path / "tiny", "--output", output, *flags]
+        arguments += ["--steps=4", "--length=12", "--lr=0.01"]
+        assert " on sim" in output_of_example("finetune.py", *arguments, is_simulated=True)
+        losses = torch.load(output / "checkpoint.pt", map_location="cpu")["losses"]
+        torch.testing.assert_close(torch.tensor(losses), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("flags", FLAGS[:2], ids=" ".join)

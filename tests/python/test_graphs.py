@@ -22,7 +22,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 
 
 class NoGradient(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import nn
 import instep
 from devices import here, synchronize
 from oracle import batch, check_steps, descend, events, mlp, ordinary, wrap
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 
 
 @on_every_device(3)
@@ -19,7 +19,9 @@ def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value,
     ddp = wrap(mlp(), bucket_cap_mb=cap)
     ordinary(ddp, rank)
     if rank == size - 1:
-        ddp.module[2].bias.register_hook(lambda grad: grad.index_fill(0, grad.new_tensor(3).long(), value))
+        ddp.module[2].bias.register_hook(
+            lambda grad: grad.index_fill(0, grad.new_tensor(3).long(), value)
+        )
     for _ in range(20):
         ddp.zero_grad()
         ordinary(ddp, rank)

@@ -7,7 +7,7 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from oracle import assert_same_everywhere, batch, check, events, mlp, ordinary, wrap
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 
 STEPS = (2, 5, 0)  # by rank
 

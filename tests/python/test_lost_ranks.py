@@ -45,7 +45,9 @@ def test_a_killed_rank_is_named_and_the_others_can_still_save(rank, death, tmp_p
     with pytest.raises(instep.PeerLostError, match="earlier error: lost rank 1"):
         ddp(batch(rank))
     assert "would hang" not in str(caught.value)
-    torch.save({name: value.cpu() for name, value in ddp.state_dict().items()}, tmp_path / f"{rank}.pt")
+    torch.save(
+        {name: value.cpu() for name, value in ddp.state_dict().items()}, tmp_path / f"{rank}.pt"
+    )
 
 
 @on_ranks(3, transports=["auto"], dying=[2], **FAR)

@@ -1,14 +1,17 @@
 """Faults on a real link between two network namespaces."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import instep
+from instep._addresses import matches_nccl_pattern
 from network import two_hosts
 from oracle import check, events, mlp, ordinary, wrap
-from ranks import die, launch, meet
+from ranks import die, flag, launch, meet
 
 
 @pytest.fixture
@@ -78,3 +81,87 @@ def test_each_host_sends_the_gradients_once(hosts, host_of):
         assert 0.99 < (hosts.bytes_sent(host_of[rank]) - before) / ddp.stats()["bytes"] < 1.1
 
     launch(run, len(host_of), before=lambda rank: hosts.enter(host_of[rank]))
+
+
+# A group that is NCCL alone, on hosts whose own names resolve to 127.0.1.1.
+
+
+def launch_on_debian(hosts, folder, body, store="node0", **env):
+    """Two ranks on the first host, which keeps the store, and one on the second."""
+    is_listening = flag()
+
+    def before(rank):
+        hosts.enter_as_debian(rank // 2, folder)
+        os.environ.update(env)
+        if store is None:
+            return None
+        if rank != 0:
+            is_listening.wait()
+        made = dist.TCPStore(store, 29500, is_master=rank == 0, wait_for_workers=False)
+        is_listening.set()
+        return made
+
+    return launch(body, 3, "sim", before=before, timeout=600, deadline=60)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"store": "10.77.0.1"},
+        {"store": None},
+        {"NCCL_SOCKET_IFNAME": "lin"},
+        {"NCCL_SOCKET_IFNAME": "^docker"},
+        {"NCCL_SOCKET_IFNAME": "docker", "GLOO_SOCKET_IFNAME": "link0"},
+    ],
+    ids=str,
+)
+def test_a_job_that_runs_on_nccl_needs_no_further_settings(hosts, tmp_path, settings):
+    def run(rank):
+        ddp = wrap(mlp())
+        check(ddp)
+        assert ddp.stats()["transport"] == "shm+c10d"
+
+    hosts.add_dead_end("docker0", is_silent=True)
+    launch_on_debian(hosts, tmp_path, run, **settings)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("name", "value", "is_silent", "words"),
+    [
+        ("GLOO_SOCKET_IFNAME", "lo", False, "cannot reach the loopback address of ranks 0-2"),
+        ("NCCL_SOCKET_IFNAME", "=link", False, "no address to listen on for ranks 0-2"),
+        ("NCCL_SOCKET_IFNAME", "eth", False, "host node1, at 10.78.0.2, chosen by NCCL_SOCKET"),
+        ("NCCL_SOCKET_IFNAME", "eth", True, "still trying after 2 s"),
+    ],
+)
+def test_a_connection_that_cannot_be_made_is_the_same_error_on_every_rank(
+    hosts, tmp_path, monkeypatch, name, value, is_silent, words
+):
+    def run(rank):
+        with pytest.raises(instep.Error) as caught:
+            wrap(mlp())
+        return str(caught.value)
+
+    monkeypatch.setattr(instep._gloo, "_CONNECT_SECONDS", 2)
+    hosts.add_dead_end("eth0", is_silent)
+    (message,) = set(launch_on_debian(hosts, tmp_path, run, **{name: value}))
+    for part in (words, "ranks 0-1: host node0", "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"):
+        assert part in message
+
+
+@pytest.mark.parametrize(
+    ("pattern", "chosen"),
+    [
+        ("eth", ["eth0", "eth10"]),
+        ("=eth1,ib0", ["ib0"]),
+        ("ib, eth1", ["eth10", "ib0"]),
+        ("^docker,lo", ["eth0", "eth10", "ib0"]),
+        ("^=eth,lo", ["docker0", "eth0", "eth10", "ib0"]),
+    ],
+)
+def test_nccls_syntax_for_interfaces(pattern, chosen):
+    names = ["docker0", "eth0", "eth10", "ib0", "lo"]
+    assert [name for name in names if matches_nccl_pattern(name, pattern)] == chosen

@@ -130,7 +130,9 @@ def test_on_another_group_it_cannot_pair_and_holds_buckets_from_then_on(rank, de
     def turn(model, rank, step):
         def after_each(i, hidden):
             if i == 0 and model is ddp:
-                hidden.register_hook(lambda _: dist.all_reduce(torch.ones(1).to(device), group=other))
+                hidden.register_hook(
+                    lambda _: dist.all_reduce(torch.ones(1).to(device), group=other)
+                )
 
         model(batch(rank), range(6 - rank), after_each).backward()
 

@@ -96,7 +96,9 @@ def test_each_other_reason_is_given_once(rank, reason, prepare):
 
 
 @on_accelerators(2, backends=["cpu:gloo,nccl"])
-@pytest.mark.parametrize("kind", ["the group's own Gloo", "another Gloo group", "another NCCL group"])
+@pytest.mark.parametrize(
+    "kind", ["the group's own Gloo", "another Gloo group", "another NCCL group"]
+)
 def test_collectives_on_a_background_thread_disturb_nothing(rank, device, kind):
     """As those of torch.distributed.checkpoint's async_save."""
 

@@ -6,20 +6,39 @@ import subprocess
 import sys
 import venv
 
+import pytest
 import torch
 
 import instep
+from devices import simulated_environment
 from instep._binary.sources import Sources
 from ranks import python, torchrun
+from scripts import output_of_example
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
 def test_the_demo_learns_the_digits():
-    result = torchrun(ROOT / "examples" / "digits.py")
+    result = torchrun(ROOT / "examples" / "digits.py", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
     assert "transport: shm" in result.stdout
     assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) >= 97
+
+
+@pytest.mark.sim
+def test_the_demo_learns_them_on_an_accelerator():
+    output = output_of_example("digits.py", "--epochs=3", is_simulated=True)
+    assert "2 ranks on sim, transport: simnccl" in output
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) >= 95
+
+
+@pytest.mark.sim
+def test_the_gpu_benchmark_runs_to_its_end():
+    options = ["--models=small", "--rounds=1", "--steps=1"]
+    result = python(ROOT / "benchmarks" / "gpu.py", *options, **simulated_environment())
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"\| small( \| -?[\d.]+){5} \| torch", result.stdout)
+    assert "No packing kernel was seen" in result.stdout
 
 
 def test_the_stubs_name_what_the_module_has():
@@ -29,12 +48,13 @@ def test_the_stubs_name_what_the_module_has():
 
 
 def test_the_doctor_reports_and_tests_the_installation():
-    result = python("-m", "instep", "doctor")
+    result = python("-m", "instep", "doctor", **simulated_environment())
     assert result.returncode == 0, result.stdout + result.stderr
     can_build = torch.version.cuda and shutil.which("nvcc")
     assert f"CUDA kernels: {'built' if can_build else 'not built, because'}" in result.stdout
     assert f"Compiled module: {instep._C.__file__}" in result.stdout
-    assert result.stdout.count(": passed") >= 3
+    assert result.stdout.count(": passed") == 4
+    assert "sim, simnccl group" in result.stdout
 
 
 def test_the_public_names_are_listed_and_the_core_ones_are_loaded():

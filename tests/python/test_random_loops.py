@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import instep
 from devices import here
 from oracle import WIDTH, batch, check, descend, events, wrap
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 
 
 class Network(nn.Module):

@@ -1,5 +1,6 @@
 """``instep run``. Most cases start one process the way that it would, to spare the launcher."""
 
+import argparse
 import json
 import os
 import pathlib
@@ -14,7 +15,7 @@ import pytest
 
 import instep
 from instep import _allocator, _run, _worker
-from ranks import python, wait_until
+from ranks import on_simulator, python, wait_until
 
 STARTUP = pathlib.Path(instep.__file__).with_name("_startup")
 LOCAL = ["--standalone", "--local-addr=127.0.0.1"]
@@ -37,6 +38,7 @@ def wrap():
 def untuned_allocator(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_TUNABLES"))]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture
@@ -87,6 +89,11 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
     for rank in range(2):
         seen = json.loads(pathlib.Path(f"{path}.{rank}").read_text())
         assert seen == {"gradient": 3, "steps": 1, "start": start, "mmap_max": "0"}
+
+
+@on_simulator(1)
+def test_beside_an_accelerator_the_allocator_is_left_alone():
+    assert list(_run._for_workers(argparse.Namespace(no_allocator_tuning=False))) == ["PYTHONPATH"]
 
 
 def test_several_ranks_that_never_wrap_get_one_warning(script):

@@ -8,7 +8,7 @@ from torch import nn, optim
 from torch.distributed.algorithms.join import Join
 
 from oracle import batch, ordinary
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, torchs
 
 BATCHES = [1, 5, 0]

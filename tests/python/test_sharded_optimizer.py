@@ -96,7 +96,10 @@ def test_one_huge_tensor_is_shared_evenly_and_frozen_ones_do_not_count(rank, siz
     module = nn.Sequential(nn.Embedding(5000, WIDTH), mlp(), nn.Linear(WIDTH, 9000))
     module[2].requires_grad_(False)
     pair = Pair(module)
-    pair.train(2, lambda model, r, step: model(torch.tensor([r, step]).to(here())).square().mean().backward())
+    pair.train(
+        2,
+        lambda model, r, step: model(torch.tensor([r, step]).to(here())).square().mean().backward(),
+    )
     held = gathered(state_elements(pair.oss.optim))
     assert sum(held) == state_elements(pair.plain)
     assert max(held) <= 1.05 * sum(held) / size
@@ -218,7 +221,10 @@ def test_mixed_dtypes_memory_formats_and_odd_shapes():
 
         def forward(self, seed):
             noise = torch.Generator().manual_seed(seed)
-            return sum((p * torch.randn(p.shape, generator=noise).to(here())).abs().sum() for p in self.each)
+            return sum(
+                (p * torch.randn(p.shape, generator=noise).to(here())).abs().sum()
+                for p in self.each
+            )
 
     pair = Pair(Mixed())
     pair.train(3, lambda model, rank, step: model(10 * step + rank).backward())

@@ -114,11 +114,11 @@ def hooked(rank):
 
 
 def replanned(rank):
-    ddp, side = wrap(mlp()), torch.Stream(here())
-    ddp.register_comm_hook(None, allreduce_hook)
+    ddp, side = wrap(mlp(), gradient_as_bucket_view=True), torch.Stream(here())
     side.wait_stream(torch.accelerator.current_stream())
     for step in range(3):
         ddp.module[0].requires_grad_(step != 1)
+        ddp.zero_grad()
         with side:
             loss = ddp(batch(rank)).sum()
         torch.empty(1, device=here())

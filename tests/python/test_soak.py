@@ -43,7 +43,9 @@ def checked_step(ddp, rank, size, step):
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         is_full = metafunc.config.getoption("--full-soak")
-        cases = [(seed, ("shm", "c10d", "hosts")[seed % 3]) for seed in range(500 if is_full else 15)]
+        cases = [
+            (seed, ("shm", "c10d", "hosts")[seed % 3]) for seed in range(500 if is_full else 15)
+        ]
         for kind in ACCELERATORS:
             cases += [case(seed, kind, kind=kind) for seed in range(100 if is_full else 5)]
         metafunc.parametrize(("seed", "transport"), cases)

@@ -16,7 +16,10 @@ class Lookup(nn.Module):
     def forward(self, rank, looks_up=True, tied=False):
         hidden = batch(rank, rows=1)
         if looks_up:
-            hidden = hidden * self.table(torch.tensor([[rank, 7, 7, 10 + rank][: rank + 2]]).to(here())).sum()
+            hidden = (
+                hidden
+                * self.table(torch.tensor([[rank, 7, 7, 10 + rank][: rank + 2]]).to(here())).sum()
+            )
         hidden = self.head(hidden)
         return (hidden @ self.table.weight.t() if tied else hidden).square().mean()
 
@@ -49,7 +52,9 @@ def test_so_it_may_under_a_hook_on_a_backend_that_takes_sparse_tensors():
 @on_every_device(2)
 def test_a_sparse_gradient_that_nothing_announced():
     def turn(model, rank, step):
-        rows = nn.functional.embedding(torch.tensor([rank, step]).to(here()), model.module.weight, sparse=True)
+        rows = nn.functional.embedding(
+            torch.tensor([rank, step]).to(here()), model.module.weight, sparse=True
+        )
         (rows.sum() * model(batch(rank)).sum()).backward()
 
     class Table(nn.Linear):

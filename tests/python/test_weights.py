@@ -20,7 +20,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 
 
 @on_every_device(1, 3)

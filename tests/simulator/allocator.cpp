@@ -151,8 +151,9 @@ at::Tensor host_alias(const at::Tensor& tensor) {
   TORCH_CHECK(block != nullptr || tensor.numel() == 0, "a kernel was given no memory");
   const std::shared_ptr<void> bytes = block != nullptr ? block->bytes : nullptr;
   const int64_t offset = bytes ? tensor.storage_offset() * tensor.element_size() : 0;
-  at::Tensor alias = at::from_blob(static_cast<char*>(bytes.get()) + offset, tensor.sizes(),
-                                   tensor.strides(), [bytes](void*) {}, tensor.scalar_type());
+  at::Tensor alias = at::from_blob(
+      static_cast<char*>(bytes.get()) + offset, tensor.sizes(), tensor.strides(), [bytes](void*) {},
+      tensor.scalar_type());
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;

@@ -1,8 +1,8 @@
 // The device's memory, and the checker of every access to it. Thread safe.
 //
-// Two accesses to the same bytes, one of them a write, must be ordered. Memory belongs to the stream
-// that was current when it was allocated, and as with a caching allocator, that stream may hand it
-// out again as soon as it is freed. Fresh memory holds NaN.
+// Two accesses to the same bytes, one of them a write, must be ordered. Memory belongs to the
+// stream that was current when it was allocated, and as with a caching allocator, that stream may
+// hand it out again as soon as it is freed. Fresh memory holds NaN.
 #pragma once
 
 #include <ATen/core/Tensor.h>

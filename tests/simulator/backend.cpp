@@ -4,9 +4,9 @@
 
 #include <thread>
 
+#include "allocator.h"
 #include "device.h"
 #include "findings.h"
-#include "allocator.h"
 
 namespace sim {
 namespace {
@@ -49,7 +49,8 @@ Tensor gather_rows(c10d::Backend& gloo, const std::string& terms, const Tensor& 
   const Tensor firsts = all_gather(gloo, first);
   const Tensor all_terms = firsts.narrow(1, 0, kTermsBytes);
   if (!all_terms.eq(all_terms[0]).all().item<bool>()) return {};
-  const Tensor rows = is_small ? firsts.narrow(1, kTermsBytes, bytes.numel()) : all_gather(gloo, bytes);
+  const Tensor rows =
+      is_small ? firsts.narrow(1, kTermsBytes, bytes.numel()) : all_gather(gloo, bytes);
   return rows.view(input.scalar_type());
 }
 
@@ -161,7 +162,8 @@ class SimBackend final : public c10d::Backend {
       }
       const StreamId stream = is_async ? streams_[device.index()] : current_stream(device);
       wait_event(stream, record(current_stream(device)));
-      work->end = last_ = enqueue_checked(stream, collective.name, uses, task_for(collective, error));
+      work->end = last_ =
+          enqueue_checked(stream, collective.name, uses, task_for(collective, error));
       ++issued_;
       count("collectives");
       if (!is_async) return nullptr;

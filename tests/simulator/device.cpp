@@ -5,8 +5,8 @@
 #include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "findings.h"
 #include "allocator.h"
+#include "findings.h"
 
 namespace sim {
 namespace {

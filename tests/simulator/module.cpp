@@ -3,10 +3,10 @@
 
 #include <thread>
 
+#include "allocator.h"
 #include "backend.h"
 #include "device.h"
 #include "findings.h"
-#include "allocator.h"
 #include "operators.h"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)

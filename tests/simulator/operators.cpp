@@ -10,8 +10,8 @@
 
 #include <set>
 
-#include "device.h"
 #include "allocator.h"
+#include "device.h"
 
 namespace sim {
 namespace {
@@ -117,7 +117,8 @@ class Call {
         continue;
       }
       results.push_back(map_tensors(rehearsed[r], [&](const Tensor& like) {
-        Tensor made = at::empty_strided(like.sizes(), like.strides(), like.options().device(device));
+        Tensor made =
+            at::empty_strided(like.sizes(), like.strides(), like.options().device(device));
         used.push_back({made, true});
         new_outputs[r].push_back(host_alias(made));
         return made;
@@ -185,7 +186,9 @@ class Call {
            });
   }
 
-  bool is_output(size_t index) const { return formal(index).is_out() && arguments_[index].isTensor(); }
+  bool is_output(size_t index) const {
+    return formal(index).is_out() && arguments_[index].isTensor();
+  }
 
   bool needs_shapes() const {
     for (size_t i = 0; i < arguments_.size(); ++i) {
@@ -221,7 +224,8 @@ class Call {
 
 // The CPU's kernels for these touch only sizes, strides and the storage's own allocator.
 bool is_metadata_only(const c10::FunctionSchema& schema) {
-  const c10::AliasInfo* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  const c10::AliasInfo* alias =
+      schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   return (alias != nullptr && !alias->isWrite()) || schema.name() == "aten::set_" ||
          schema.name() == "aten::resize_" || schema.name() == "aten::is_set_to";
 }

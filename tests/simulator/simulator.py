@@ -5,6 +5,7 @@ importing torch does that.
 """
 
 import functools
+import os
 import types
 
 import torch
@@ -42,7 +43,12 @@ def register():
 
 
 def _create_backend(native, name, store, rank, size, timeout):
-    gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupGloo._Options()
+    # Like NCCL, it has a network of its own, whatever GLOO_SOCKET_IFNAME says.
+    interface = os.environ.get("SIMULATOR_INTERFACE", "lo")
+    options._devices = [dist.ProcessGroupGloo.create_device(interface=interface)]
+    options._threads, options._timeout = 1, timeout
+    gloo = dist.ProcessGroupGloo(store, rank, size, options)
     return native.make_backend(gloo, name, timeout.total_seconds())
 
 
@@ -59,7 +65,9 @@ def _device_module(native):
         device_count=lambda: native.device_count,
         current_device=accelerator.current_device_index,
         set_device=accelerator.set_device_index,
-        device=lambda d: accelerator.device_index(d if isinstance(d, int) else torch.device(d).index),
+        device=lambda d: accelerator.device_index(
+            d if isinstance(d, int) else torch.device(d).index
+        ),
         current_stream=accelerator.current_stream,
         synchronize=accelerator.synchronize,
         is_current_stream_capturing=native.is_capturing,
