@@ -10,7 +10,7 @@ from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups
 from instep._logger import Logger, adapt_logger
-from instep._rendezvous import gather_through_store
+from instep._rendezvous import all_gather
 from instep._roll_call import RollCall
 from instep._tracker import synced_buffers, synced_params
 
@@ -124,5 +124,5 @@ def _verify(group: dist.ProcessGroup | None, params: _Named, buffers: _Named, lo
     device = _groups.device_for_messages(group, params[0][1].device if params else None)
     with RollCall(group, "the verification of the model", log) as roll_call:
         if not _groups.carries_cpu(group):  # so that a rank that is missing can be named
-            gather_through_store(group, None, roll_call)
+            all_gather(group, None, roll_call)
         _C.verify(group, device, params, buffers, roll_call, log._handle)

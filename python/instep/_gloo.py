@@ -9,7 +9,7 @@ import datetime
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
@@ -23,6 +23,7 @@ _CONNECT_SECONDS = 40.0
 _CONNECT_SECONDS_PER_RANK = 0.1
 _TICK_SECONDS = 0.05
 _MOST_ERROR_CHARACTERS = 500
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,7 @@ def connect_on_new_addresses(
     # Gloo may block in the store, and this thread must still be able to use it.
     own_store = store
     with contextlib.suppress(RuntimeError):  # a store written in Python need not have the method
-        own_store = store.clone()
+        own_store = store.clone()  # type: ignore[attr-defined, unused-ignore]
 
     def connect() -> tuple[GlooFactory, dist.ProcessGroupGloo]:
         gloo: Any = dist.ProcessGroupGloo
@@ -88,9 +89,9 @@ def connect_on_new_addresses(
     return attempt.result()
 
 
-def _in_background(function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+def _in_background(function: Callable[[], _T]) -> concurrent.futures.Future[_T]:
     """On a thread that does not keep the process alive, as an executor's would."""
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
 
     def run() -> None:
         try:

@@ -1,8 +1,9 @@
-"""An all-gather through the group's store, for groups that carry only an accelerator's tensors.
+"""An all-gather of small values that needs no connection of instep's own.
 
-A first collective on NCCL blocks the host until every rank has made it, and cannot be interrupted or
-explained. The store may hold keys from before a restart, so each exchange is proved fresh by
-nonces: rank 0 posts one, the others answer it, and rank 0 publishes the answers.
+If the group carries only an accelerator's tensors, they go through its store. A first collective on
+NCCL blocks the host until every rank has made it, and can be neither interrupted nor explained. The
+store may hold keys from before a restart, so each exchange is proved fresh by nonces: rank 0 posts
+one, the others answer it, and rank 0 publishes the answers.
 """
 
 from __future__ import annotations
@@ -16,13 +17,16 @@ from typing import Any
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from instep import _C, _groups
 from instep._roll_call import RollCall
 
 _TICK_SECONDS = 0.05
 
 
-def gather_through_store(group: dist.ProcessGroup, mine: object, roll_call: RollCall) -> list[Any]:
+def all_gather(group: dist.ProcessGroup, mine: object, roll_call: RollCall) -> list[Any]:
     """Every rank's JSON value."""
+    if _groups.carries_cpu(group):
+        return list(map(json.loads, _C.gather(group, json.dumps(mine), roll_call)))
     store = c10d.PrefixStore("instep/rendezvous", group.get_group_store())
     nonce, since = uuid.uuid4().hex, time.monotonic()
 

@@ -25,7 +25,7 @@ Launch a script as torchrun does, with instep's DistributedDataParallel in place
 
 options:
   {_OPT_OUT}  leave glibc's allocator alone. On a host with no accelerator it is
-                         told to keep freed memory, which makes steps faster and takes a little more.
+                         told to keep freed memory, which is faster and takes a little more.
 
 All other options are torchrun's. `torchrun --help` lists them; the usual ones are:
   --standalone           one host, on a free port
@@ -111,7 +111,7 @@ def _for_workers(options: argparse.Namespace) -> dict[str, str]:
     import torch
 
     folders = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
-    # Beside an accelerator it gains little, and ranks that load a model on the CPU stay at their peak.
+    # Beside an accelerator it gains little, and a rank that loads on the CPU stays at its peak.
     is_tuned = not options.no_allocator_tuning and torch.accelerator.device_count() == 0
     allocator = _allocator.additions_to(os.environ) if is_tuned else {}
     return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), **allocator}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import functools
-import json
 import multiprocessing.util
 import os
 import socket
@@ -23,7 +22,7 @@ from instep import _C, _groups
 from instep._addresses import Offer, make_offer
 from instep._gloo import GlooFactory, connect_on_new_addresses
 from instep._logger import Logger
-from instep._rendezvous import gather_through_store
+from instep._rendezvous import all_gather
 from instep._roll_call import RollCall
 from instep._version import __version__
 from instep._whereabouts import Locator
@@ -37,9 +36,7 @@ class Watch:
     def __init__(self, group: dist.ProcessGroup, host: str, log: Logger) -> None:
         def gather(mine: object) -> list[Any]:
             with RollCall(group, "the set-up of the wrapper", log) as roll_call:
-                if not _groups.carries_cpu(group):
-                    return gather_through_store(group, mine, roll_call)
-                return list(map(json.loads, _C.gather(group, json.dumps(mine), roll_call)))
+                return all_gather(group, mine, roll_call)
 
         mine: dict[str, Any] = {
             "version": __version__,

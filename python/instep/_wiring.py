@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _groups
 from instep._gloo import GlooFactory
@@ -88,7 +89,7 @@ def _link_hosts(
     place = host_of[: group.rank()].count(host)
 
     def gloo(name: str, threads: int) -> dist.ProcessGroupGloo:
-        return factory.make(dist.PrefixStore(f"{name}{place}", meeting.store), threads, host, hosts)
+        return factory.make(c10d.PrefixStore(f"{name}{place}", meeting.store), threads, host, hosts)
 
     if place == 0:
         wiring.link_headers(gloo("headers", 1))

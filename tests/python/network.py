@@ -43,16 +43,13 @@ class Hosts:
     def add_dead_end(self, name, is_silent):
         """Gives each host an interface that leads nowhere, and drops or refuses packets."""
         for number, host in enumerate(self.names):
-            _run(f"ip -n {host} link add {name} type veth peer name end-of-{name}")
-            _run(
-                f"ip -n {host} address add 10.78.0.{number + 1}/{24 if is_silent else 32} dev {name}"
-            )
-            _run(f"ip -n {host} link set {name} up")
-            _run(f"ip -n {host} link set end-of-{name} up")
+            ip, own, other = f"ip -n {host}", f"10.78.0.{1 + number}", f"10.78.0.{2 - number}"
+            _run(f"{ip} link add {name} type veth peer name end-of-{name}")
+            _run(f"{ip} address add {own}/{24 if is_silent else 32} dev {name}")
+            _run(f"{ip} link set {name} up")
+            _run(f"{ip} link set end-of-{name} up")
             if is_silent:
-                _run(
-                    f"ip -n {host} neighbour add 10.78.0.{2 - number} dev {name} lladdr 2:0:0:0:0:1"
-                )
+                _run(f"{ip} neighbour add {other} dev {name} lladdr 2:0:0:0:0:1")
 
     def bytes_sent(self, host):
         command = ["ip", "-json", "-stats", "-n", self.names[host], "link", "show", "link0"]

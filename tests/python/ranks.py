@@ -115,9 +115,10 @@ def _outcome(path, code, may_die):
 
 
 def on_ranks(*sizes, transports=None, accelerators=(), backends=None, **options):
-    """Makes a test run on every rank. It may ask for ``rank``, ``size``, ``transport`` or ``device``.
+    """Makes a test run on every rank.
 
-    On each of ``accelerators`` it runs once more, with the largest of the sizes up to 3.
+    It may ask for ``rank``, ``size``, ``transport`` and ``device``. On each of ``accelerators`` it
+    runs once more, with the largest of the sizes up to 3.
     """
     cases = []
     for size in sizes:

@@ -231,7 +231,7 @@ def test_a_host_may_wait_for_its_device_whatever_its_peer_leaves_out(rank, hooke
         for _ in range(0 if rank else 2):
             chain(4)(ddp, rank)
     hook = ddp.module.layers[3].weight.register_hook(lambda _: 1 / (1 - rank) and None)
-    with pytest.raises(ZeroDivisionError if rank else instep.DesyncError, match="zero|raised on"):
+    with pytest.raises(ZeroDivisionError if rank else instep.DesyncError, match=r"zero|raised on"):
         chain(4)(ddp, rank)
     hook.remove()
     check(ddp, chain(4))

@@ -1,4 +1,4 @@
-"""The simulator finds what it should: in small programs, and in instep with an ordering taken out."""
+"""The simulator finds what it should: in small programs, and in instep without an ordering."""
 
 import contextlib
 import re

@@ -37,6 +37,10 @@ def register():
     library = torch.library.Library("aten", "IMPL")
     for key in ("Conjugate", "Negative"):  # or their fallback clones, which copies, for ever
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
+    # As with CUDA, Module.to() then keeps the parameters, and so those that are tied.
+    library.impl(
+        "_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, "PrivateUse1"
+    )
     for kernel in _SYNC_BATCH_NORM:
         library.impl(kernel.__name__, kernel, "PrivateUse1")
     return library  # the cache keeps it, and so the kernels, alive
@@ -53,7 +57,7 @@ def _create_backend(native, name, store, rank, size, timeout):
 
 
 def _device_module(native):
-    """``torch.sim``: what torch expects of a device's module, and all of the simulator's controls."""
+    """``torch.sim``: what torch expects of a device's module, and the simulator's controls."""
     accelerator = torch.accelerator
     module = types.ModuleType("torch.sim")
     vars(module).update({k: v for k, v in vars(native).items() if not k.startswith("_")})

@@ -8,17 +8,17 @@ import hashlib
 import torch
 import torch.distributed as dist
 
-from instep import _C, _factions, _groups
+from instep import _C, _factions
 from instep._logger import Logger
+from instep._rendezvous import all_gather
 from instep._roll_call import RollCall
 
 _PIECE = 1 << 22  # elements, so that the copies stay small
 
 
 def require_same(tensor: torch.Tensor, group: dist.ProcessGroup, log: Logger) -> None:
-    device = _groups.device_for_messages(group, tensor.device)
     with RollCall(group, "the validation of a ReplicatedTensor", log) as roll_call:
-        summaries = _C.gather(group, device, _summary(tensor), roll_call)
+        summaries = all_gather(group, _summary(tensor), roll_call)
     ranks = dist.get_process_group_ranks(group)
     factions = _factions.factions_of(summaries, ranks)
     if len(factions) > 1:
