@@ -103,6 +103,7 @@ def test_collectives_on_a_background_thread_disturb_nothing(rank, device, kind):
     """As those of torch.distributed.checkpoint's async_save."""
 
     def chatter():
+        torch.accelerator.set_stream(torch.Stream(device))
         going = torch.ones(1, device=device if "NCCL" in kind else "cpu")
         while going.item():
             going.fill_(not is_done.is_set())

@@ -95,6 +95,13 @@ Tensor for_kernel(const Tensor& tensor) {
   return copy;
 }
 
+// The arguments outlive the call, since torch 2.11 reads several `out` tensors after dropping them.
+Stack results_of(const c10::OperatorHandle& op, const Stack& arguments) {
+  Stack stack = arguments;
+  op.callBoxed(&stack);
+  return stack;
+}
+
 // One call of an operator that computes something.
 class Call {
  public:
@@ -124,10 +131,10 @@ class Call {
         return made;
       }));
     }
-    Stack stack;
-    for (const IValue& argument : arguments_) stack.push_back(map_tensors(argument, for_kernel));
-    const Event end = launch(stream, name_, used, [op = op_, stack, new_outputs]() mutable {
-      op.callBoxed(&stack);
+    Stack inputs;
+    for (const IValue& argument : arguments_) inputs.push_back(map_tensors(argument, for_kernel));
+    const Event end = launch(stream, name_, used, [op = op_, inputs, new_outputs] {
+      const Stack stack = results_of(op, inputs);
       for (size_t r = 0; r < new_outputs.size(); ++r) {
         const std::vector<Tensor> computed = tensors_in(stack[r]);
         for (size_t i = 0; i < new_outputs[r].size(); ++i) new_outputs[r][i].copy_(computed[i]);
@@ -209,12 +216,11 @@ class Call {
         return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type()).zero_();
       }));
     }
-    const Stack given = stack;
-    op_.callBoxed(&stack);
+    Stack results = results_of(op_, stack);
     for (size_t i = 0; i < arguments_.size(); ++i) {
-      if (is_output(i)) arguments_[i].toTensor().resize_(given[i].toTensor().sizes());
+      if (is_output(i)) arguments_[i].toTensor().resize_(stack[i].toTensor().sizes());
     }
-    return stack;
+    return results;
   }
 
   const c10::OperatorHandle op_;
@@ -242,7 +248,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
       return tensor.cpu();
     }));
   }
-  op.callBoxed(&copies);
+  copies = results_of(op, copies);
   for (size_t r = 0; r < copies.size(); ++r) {
     const IValue result = map_tensors(copies[r], [&](const Tensor& t) { return t.to(device); });
     const bool is_in_place = op.schema().returns()[r].alias_info() != nullptr;
