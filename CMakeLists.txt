@@ -50,6 +50,7 @@ add_library(instep_core STATIC
   csrc/transport/transport.cpp
   csrc/transport/wiring.cpp
   csrc/verify/verify.cpp
+  csrc/reducer/agreement.cpp
   csrc/reducer/autograd.cpp
   csrc/reducer/backlog.cpp
   csrc/reducer/backward_call.cpp
@@ -64,6 +65,7 @@ add_library(instep_core STATIC
   csrc/reducer/mean_destination.cpp
   csrc/reducer/means.cpp
   csrc/reducer/optimizer_line.cpp
+  csrc/reducer/pending_buffers.cpp
   csrc/reducer/planner.cpp
   csrc/reducer/reducer.cpp
   csrc/reducer/reducer_backward.cpp

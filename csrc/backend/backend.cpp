@@ -231,7 +231,7 @@ class Backend final : public c10d::Backend {
 
   std::function<void()> interrupt_check() const {
     return [line = std::weak_ptr(line_)] {
-      if (const auto live = line.lock()) live->vigil().check_interrupt();
+      if (const auto live = line.lock()) live->vigil().check_interrupt(/*since=*/0);
     };
   }
 

@@ -59,7 +59,7 @@ class PythonInterpreter final : public Interpreter {
     return found;
   }
 
-  void check_interrupt() override { check_signals(); }
+  void check_interrupt(bool is_overdue) override { check_signals(is_overdue); }
 
  private:
   const WeakObject locator_;

@@ -1,4 +1,7 @@
-// What must happen on the thread that calls the autograd engine, and cannot on its device threads.
+// What the reducer needs to know of the Python around the autograd engine, and inside it.
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/python_hook.h>
+
 #include <csignal>
 
 #include "bindings/python.h"
@@ -80,12 +83,51 @@ py::object run_backward(const py::object& engine, const py::args& args, const py
   return result;
 }
 
+// torch does not export its classes of Python hooks, so they are known by name. Removing a hook only
+// empties their dict, whose size can be read without the GIL.
+template <typename PythonHook, typename Hook>
+bool is_live(const std::unique_ptr<Hook>& hook) {
+  const Hook* any = hook.get();
+  return any != nullptr &&
+         std::string_view(typeid(*any).name()).find("PyFunction") != std::string_view::npos &&
+         PyDict_GET_SIZE(static_cast<const PythonHook*>(any)->dict) > 0;
+}
+
+bool has_python_hooks(torch::autograd::Node& node) {
+  namespace ag = torch::autograd;
+  return std::ranges::any_of(node.tensor_pre_hooks(),
+                             is_live<ag::PyFunctionTensorPreHook, ag::FunctionPreHook>) ||
+         std::ranges::any_of(node.pre_hooks(), is_live<ag::PyFunctionPreHook, ag::FunctionPreHook>) ||
+         std::ranges::any_of(node.post_hooks(),
+                             is_live<ag::PyFunctionPostHook, ag::FunctionPostHook>) ||
+         is_live<ag::PyFunctionTensorPostAccGradHooks>(node.tensor_post_acc_grad_hooks());
+}
+
+// The engine enters a Function's backward through a method `apply`, and a hook directly.
+bool is_called_from_function() {
+  const py::gil_scoped_acquire gil;
+  const auto name_of = [](const py::object& frame) {
+    return frame.attr("f_code").attr("co_name").cast<std::string>();
+  };
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  if (!frame) return true;  // the engine has moved a deeply nested task to a thread of its own
+  for (py::object caller = frame.attr("f_back");
+       !caller.is_none() && name_of(caller) != "_engine_run_backward";
+       caller = frame.attr("f_back")) {
+    frame = caller;
+  }
+  return name_of(frame).starts_with("apply") &&
+         py::str(frame.attr("f_globals")["__name__"]).equal(py::str("torch.autograd.function"));
+}
+
 }  // namespace
 
-void check_signals() {
+void check_signals(bool is_overdue) {
   if (is_main_thread()) {
     const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    const bool has_ctrl_c = PyOS_InterruptOccurred() != 0;
+    if (has_ctrl_c) PyErr_SetInterrupt();  // asking has cleared it
+    if ((has_ctrl_c || is_overdue) && PyErr_CheckSignals() != 0) throw py::error_already_set();
   } else if (InterruptCounter::interrupts > 0 && task::id() != task::kNone) {
     const py::gil_scoped_acquire gil;
     if (!is_interrupted()) return;
@@ -96,6 +138,7 @@ void check_signals() {
 }
 
 void bind_engine(py::module_& module) {
+  set_python_probes({has_python_hooks, is_called_from_function});
   module.def("around_backward", [](const py::object& engine) {
     return py::cpp_function([engine](const py::args& args, const py::kwargs& kwargs) {
       return run_backward(engine, args, kwargs);

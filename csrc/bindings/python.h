@@ -20,8 +20,8 @@ inline bool is_tensor(PyObject* object) {
 // Gives up one reference to a Python object.
 void drop_from_any_thread(PyObject* object);
 
-// A weak reference that any thread may drop. The core never holds a Python object strongly: the
-// garbage collector could not see a cycle through it.
+// A weak reference that any thread may drop. Apart from tensors, the core holds no Python object
+// strongly: the garbage collector could not see a cycle through it.
 class WeakObject {
  public:
   explicit WeakObject(py::handle object) : reference_(py::weakref(object).release()) {}
@@ -75,8 +75,8 @@ void bind_walks(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_network(py::module_& module);
 
-// Throws if the user has asked to stop. On the main thread that runs Python's signal handlers.
-void check_signals();
+// See Interpreter::check_interrupt.
+void check_signals(bool is_overdue);
 
 // The tensors that require grad in `object`, to a bounded depth, whatever holds them.
 std::vector<at::Tensor> find_outputs(py::handle object);

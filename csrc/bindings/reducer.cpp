@@ -16,6 +16,10 @@ class PythonWrapper final : public Wrapper {
     return object_.require().attr("connect")().cast<std::shared_ptr<Channel>>();
   }
   void on_accelerator() override { call("on_accelerator"); }
+  bool is_syncing() override {
+    const py::gil_scoped_acquire gil;
+    return object_.require().attr("is_syncing")().cast<bool>();
+  }
   void before_step() override { call("before_step"); }
   void after_step() override { call("after_step"); }
 
@@ -46,22 +50,30 @@ class PythonHook final : public CommHook {
   const WeakObject runner_;
 };
 
-using ParamTuples = std::vector<std::tuple<std::string, at::Tensor, bool, bool>>;
-using BufferTuples = std::vector<std::pair<std::string, at::Tensor>>;
+using ParamTuples = std::vector<std::tuple<std::string, py::object, Tensors, bool, bool>>;
+using BufferTuples = std::vector<std::tuple<std::string, py::object, Tensors>>;
+
+std::shared_ptr<const at::Tensor> handle_on(py::object tensor) {
+  if (!is_tensor(tensor.ptr())) throw py::type_error("expected a tensor");
+  PyObject* object = tensor.release().ptr();
+  return {&THPVariable_Unpack(object), [object](const at::Tensor*) { drop_from_any_thread(object); }};
+}
 
 bool set_params(Reducer& reducer, const ParamTuples& tuples) {
   std::vector<ParamSpec> params;
   params.reserve(tuples.size());
-  for (const auto& [name, tensor, expects_sparse, is_delayed] : tuples) {
-    params.push_back({{name, tensor}, expects_sparse, is_delayed});
+  for (const auto& [name, tensor, inner, expects_sparse, is_delayed] : tuples) {
+    params.push_back({{name, handle_on(tensor), inner}, expects_sparse, is_delayed});
   }
+  const py::gil_scoped_release release;
   return reducer.set_params(std::move(params));
 }
 
 void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
-  std::vector<NamedTensor> buffers;
+  std::vector<HeldTensor> buffers;
   buffers.reserve(tuples.size());
-  for (const auto& [name, tensor] : tuples) buffers.push_back({name, tensor});
+  for (const auto& [name, tensor, inner] : tuples) buffers.push_back({name, handle_on(tensor), inner});
+  const py::gil_scoped_release release;
   reducer.set_buffers(std::move(buffers));
 }
 
@@ -84,10 +96,10 @@ RangeTuple begin_call(Reducer& reducer, bool syncs) {
   return {range.thread, range.first};
 }
 
-void end_call(Reducer& reducer, RangeTuple started, py::handle output, bool syncs) {
+void end_call(Reducer& reducer, RangeTuple started, py::handle output, bool syncs, bool is_forward) {
   const Tensors outputs = syncs ? find_outputs(output) : Tensors();
   const py::gil_scoped_release release;
-  reducer.end_call({started.first, started.second, started.second}, outputs, syncs);
+  reducer.end_call({started.first, started.second, started.second}, outputs, syncs, is_forward);
 }
 
 void expect_backward(Reducer& reducer, py::handle output) {
@@ -139,8 +151,8 @@ void bind_reducer(py::module_& module) {
         return make_guarded<Reducer>(as_views, std::make_shared<PythonWrapper>(wrapper),
                                      Log(logger));
       }))
-      .def("set_params", set_params, WithoutGil())
-      .def("set_buffers", set_buffers, WithoutGil())
+      .def("set_params", set_params)
+      .def("set_buffers", set_buffers)
       .def("set_setting", &Reducer::set_setting, WithoutGil())
       .def("set_comm_hook",
            [](Reducer& reducer, py::handle runner) {
@@ -156,6 +168,13 @@ void bind_reducer(py::module_& module) {
       .def("set_drift_check", &Reducer::set_drift_check, WithoutGil())
       .def("turn_checks_off", &Reducer::turn_checks_off, WithoutGil())
       .def("set_step_callbacks", &Reducer::set_step_callbacks, WithoutGil())
+      .def("set_lazy_buckets", &Reducer::set_lazy_buckets, WithoutGil())
+      .def("set_manual_finalization", &Reducer::set_manual_finalization, WithoutGil())
+      .def("finalize", &Reducer::finalize, WithoutGil())
+      .def("take_pending_buffers", &Reducer::take_pending_buffers, WithoutGil())
+      .def("progress", &Reducer::progress, WithoutGil())
+      .def("fresh_params", [](const Reducer& self) { return self.params_where(&Param::is_fresh); }, WithoutGil())
+      .def("used_params", [](const Reducer& self) { return self.params_where(&Param::was_used); }, WithoutGil())
       .def("set_weight", &Reducer::set_weight, WithoutGil())
       .def("begin_call", begin_call, WithoutGil())
       .def("end_call", end_call)

@@ -26,6 +26,18 @@ Ptr make_node(Args&&... args) {
   }
 }
 
+PythonProbes python_probes{[](ag::Node&) { return false; }, [] { return true; }};
+
+bool is_python_function(const ag::Node& node) {
+  return std::string_view(typeid(node).name()).ends_with("PyNodeE");
+}
+
+// Under autocast all forwards share one cast of each parameter, so it belongs to none of them.
+bool is_cast_of_leaf(const ag::Node& node) {
+  return node.num_outputs() == 1 && node.next_edge(0).is_valid() &&
+         node.next_edge(0).function->num_outputs() == 0 && node.name() == "ToCopyBackward0";
+}
+
 // Outside the engine's loop over a node's hooks, takes `hook` out of them.
 template <typename Hook>
 void remove_hook(std::vector<std::unique_ptr<Hook>>& hooks, const Hook* hook) {
@@ -46,12 +58,12 @@ struct BeforeGradient final : Uncompiled<ag::FunctionPreHook> {
   BeforeGradient(WeakListener to, size_t index) : listener(std::move(to)), param(index) {}
 
   Tensors operator()(const Tensors& grads) override {
-    if (auto live = listener.lock(); live && grads[0].defined()) live->before_gradient(param);
+    if (auto live = listener.lock()) live->before_gradient(param, grads[0]);
     return grads;
   }
 
   WeakListener listener;
-  const size_t param;
+  size_t param;
 };
 
 struct AfterGradient final : Uncompiled<ag::FunctionPostHook> {
@@ -59,9 +71,7 @@ struct AfterGradient final : Uncompiled<ag::FunctionPostHook> {
       : listener(std::move(to)), param(index), node(on) {}
 
   Tensors operator()(const Tensors& outputs, const Tensors& inputs) override {
-    if (auto live = listener.lock(); live && inputs[0].defined()) {
-      live->after_gradient(param, inputs[0], is_contested());
-    }
+    if (auto live = listener.lock()) live->after_gradient(param, inputs[0], is_contested());
     return outputs;
   }
 
@@ -74,7 +84,7 @@ struct AfterGradient final : Uncompiled<ag::FunctionPostHook> {
   }
 
   WeakListener listener;
-  const size_t param;
+  size_t param;
   const ag::Node& node;
 };
 
@@ -126,7 +136,15 @@ class Ending {
     if (is_new) by_task()[id] = ending = std::make_shared<Ending>(id);
     ending->listeners_.push_back(std::move(listener));
     lock.unlock();
-    if (is_new) task::then([ending] { ending->run(); });
+    if (is_new) queue(ending);
+  }
+
+  static void postpone() {
+    std::unique_lock lock(mutex());
+    const auto found = by_task().find(task::id());
+    const auto ending = found == by_task().end() ? nullptr : found->second.lock();
+    lock.unlock();
+    if (ending) queue(ending);
   }
 
  private:
@@ -157,6 +175,12 @@ class Ending {
     return *map;
   }
 
+  static void queue(const std::shared_ptr<Ending>& ending) {
+    task::then([ending, turn = ++ending->queued_] {
+      if (turn == ending->queued_) ending->run();
+    });
+  }
+
   Listeners take() {
     const std::scoped_lock lock(mutex());
     by_task().erase(task_);
@@ -170,8 +194,8 @@ class Ending {
       call->take_over(call->is_nested() ? listeners : Listeners());
       if (call->is_nested()) return;
     }
-    if (const NodePtr outer = ag::get_current_node()) {
-      outer->add_post_hook(std::make_unique<Relay>(listeners));
+    if (task::is_in_function()) {
+      ag::get_current_node()->add_post_hook(std::make_unique<Relay>(listeners));
       return;
     }
     std::exception_ptr error;
@@ -195,6 +219,7 @@ class Ending {
 
   const int task_;
   std::shared_ptr<BackwardCall> call_;
+  std::atomic<uint64_t> queued_ = 0;
   Listeners listeners_;
 };
 
@@ -240,6 +265,14 @@ bool Tap::is_current(const at::Tensor& param) const {
   return ag::impl::try_get_grad_accumulator(param) == hooks_->node;
 }
 
+void Tap::renumber(size_t index) {
+  hooks_->before->param = hooks_->after->param = index;
+}
+
+bool Tap::has_python_hooks() const {
+  return python_probes.has_hooks(*hooks_->node);
+}
+
 std::shared_ptr<void> mark_output(const at::Tensor& output, const WeakListener& listener) {
   auto hook = std::make_unique<OutputMark>(listener);
   if (const NodePtr& node = output.grad_fn()) {
@@ -269,8 +302,11 @@ int task::id() {
   return ag::get_current_graph_task_id();
 }
 
-bool task::is_in_node() {
-  return ag::get_current_node() != nullptr;
+bool task::is_in_function() {
+  const NodePtr node = ag::get_current_node();
+  if (!node) return false;
+  if (is_python_function(*node)) return python_probes.is_called_from_function();
+  return std::string_view(typeid(*node).name()).find("CppNode") != std::string_view::npos;
 }
 
 bool task::accumulates_everywhere() {
@@ -290,12 +326,10 @@ bool task::passes_through(std::span<const NodeRange> ranges) {
   const uint64_t newest = std::ranges::max(ranges, {}, &NodeRange::end).end;
   return std::ranges::any_of(*nodes, [&](const ag::Node* node) {
     const uint64_t number = node->sequence_nr();
-    return number < newest && std::ranges::any_of(
-                                  ranges,
-                                  [&](const NodeRange& range) {
-                                    return range.first <= number && number < range.end &&
-                                           range.thread == node->thread_id();
-                                  });
+    const auto holds_it = [&](const NodeRange& range) {
+      return range.first <= number && number < range.end && range.thread == node->thread_id();
+    };
+    return number < newest && std::ranges::any_of(ranges, holds_it) && !is_cast_of_leaf(*node);
   });
 }
 
@@ -303,9 +337,20 @@ bool task::may_reenter() {
   const auto* nodes = ag::get_current_graph_task_nodes_in_graph();
   return nodes != nullptr && std::ranges::any_of(*nodes, [](const ag::Node* node) {
            // Names are slow to make, so only Python functions are asked for theirs.
-           return std::string_view(typeid(*node).name()).ends_with("PyNodeE") &&
+           return is_python_function(*node) &&
                   node->name().find("Checkpoint") != std::string::npos;
          });
+}
+
+task::PythonCode task::find_python_code() {
+  PythonCode found;
+  const auto* nodes = ag::get_current_graph_task_nodes_in_graph();
+  if (nodes == nullptr) return found;
+  for (ag::Node* node : *nodes) {
+    found.hooks = found.hooks || python_probes.has_hooks(*node);
+    found.functions = found.functions || is_python_function(*node);
+  }
+  return found;
 }
 
 void task::then(std::function<void()> callback) {
@@ -314,6 +359,14 @@ void task::then(std::function<void()> callback) {
 
 void call_at_end(std::shared_ptr<BackwardListener> listener) {
   Ending::add(std::move(listener));
+}
+
+void postpone_end() {
+  Ending::postpone();
+}
+
+void set_python_probes(PythonProbes probes) {
+  python_probes = probes;
 }
 
 void set_translator(Translator translator) {

@@ -18,9 +18,10 @@ class BackwardListener {
 
   // The engine has reached a tensor given to `mark_output`.
   virtual void on_output() = 0;
-  // Around the accumulation of `incoming`, which is defined, into a tapped parameter's gradient.
+  // Around the accumulation of `incoming` into a tapped parameter's gradient. It is undefined if a
+  // backward function returned None, perhaps having added to the gradient itself.
   // `contested` says that another listener taps the same parameter.
-  virtual void before_gradient(size_t param) = 0;
+  virtual void before_gradient(size_t param, const at::Tensor& incoming) = 0;
   virtual void after_gradient(size_t param, const at::Tensor& incoming, bool contested) = 0;
 
   // After `call_at_end`, exactly one of these two. `at_once` asks not to wait for other ranks.
@@ -41,6 +42,9 @@ class Tap {
 
   // Casting or moving a parameter gives it a new accumulator, and the old hooks fall silent.
   bool is_current(const at::Tensor& param) const;
+  // Outside backward.
+  void renumber(size_t index);
+  bool has_python_hooks() const;
 
  private:
   struct Hooks;
@@ -69,8 +73,9 @@ namespace task {
 inline constexpr int kNone = -1;
 
 int id();
-// Whether the calling thread is running one of its nodes, so that a task started now is nested.
-bool is_in_node();
+// Whether the calling thread is inside the backward function of one of its nodes, as a reentrant
+// checkpoint is when it starts a task. One that a hook starts is not part of this one.
+bool is_in_function();
 // Whether it accumulates into every leaf it reaches: a backward() without `inputs=`.
 bool accumulates_everywhere();
 // Whether it is one of torch.distributed.autograd's.
@@ -78,6 +83,12 @@ bool is_distributed();
 bool passes_through(std::span<const NodeRange> ranges);
 // Whether its graph holds a reentrant checkpoint, and so may reach a parameter more than once.
 bool may_reenter();
+// What of the user's Python code its graph holds.
+struct PythonCode {
+  bool hooks = false;
+  bool functions = false;
+};
+PythonCode find_python_code();
 // Runs `callback` when this task ends, unless it fails.
 void then(std::function<void()> callback);
 
@@ -85,6 +96,16 @@ void then(std::function<void()> callback);
 
 // Calls `listener` when the outermost backward that this thread is in has ended or failed.
 void call_at_end(std::shared_ptr<BackwardListener> listener);
+// Moves those calls, for the current task, behind the callbacks that have been queued so far.
+void postpone_end();
+
+// What only the bindings can tell. They need no GIL from the caller.
+struct PythonProbes {
+  bool (*has_hooks)(torch::autograd::Node& node);
+  // Whether the engine's latest call on this thread came from an autograd.Function's backward.
+  bool (*is_called_from_function)();
+};
+void set_python_probes(PythonProbes probes);
 
 // The engine turns any C++ exception from the end of a backward into a plain RuntimeError. The
 // bindings install a function that rethrows it in a form that passes through with its type. The

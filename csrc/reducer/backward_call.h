@@ -36,7 +36,7 @@ class BackwardCall final : public c10::DebugInfoBase,
   void request_marks(std::weak_ptr<BackwardListener> listener);
 
  private:
-  const bool is_nested_ = task::is_in_node();
+  const bool is_nested_ = task::is_in_function();
 
   std::mutex mutex_;  // guards all below
   std::condition_variable taken_over_;

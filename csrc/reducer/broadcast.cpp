@@ -8,16 +8,6 @@
 namespace instep {
 namespace {
 
-// An alias with a version counter of its own, in which each value of an expanded tensor stands
-// once.
-at::Tensor writable_alias(const at::Tensor& tensor) {
-  at::Tensor alias = tensor.is_inference() ? tensor : tensor.variable_data();
-  for (int64_t dim = 0; dim < alias.dim(); ++dim) {
-    if (alias.stride(dim) == 0 && alias.size(dim) > 1) alias = alias.narrow(dim, 0, 1);
-  }
-  return alias;
-}
-
 using Detours = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
 void start_from(int root, const Tensors& tensors, Channel& channel, Detours& detours) {
@@ -31,11 +21,9 @@ void start_from(int root, const Tensors& tensors, Channel& channel, Detours& det
       broadcast_sparse(channel, tensor, root);
       continue;
     }
-    at::Tensor travelling = tensor;
-    if (!is_plain_block(tensor)) {
-      const at::Tensor alias = writable_alias(tensor);
-      travelling = at::empty(alias.sizes(), alias.options()).copy_(alias);
-      if (channel.rank() != root) detours.emplace_back(alias, travelling);
+    at::Tensor travelling = as_block(tensor);
+    if (!travelling.is_same(tensor) && channel.rank() != root) {
+      detours.emplace_back(writable_alias(tensor), travelling);
     }
     if (!parcels.empty() && parcels.back().tensor.device() != tensor.device()) start();
     parcels.push_back({std::move(travelling)});
@@ -44,6 +32,20 @@ void start_from(int root, const Tensors& tensors, Channel& channel, Detours& det
 }
 
 }  // namespace
+
+at::Tensor writable_alias(const at::Tensor& tensor) {
+  at::Tensor alias = tensor.is_inference() ? tensor : tensor.variable_data();
+  for (int64_t dim = 0; dim < alias.dim(); ++dim) {
+    if (alias.stride(dim) == 0 && alias.size(dim) > 1) alias = alias.narrow(dim, 0, 1);
+  }
+  return alias;
+}
+
+at::Tensor as_block(const at::Tensor& tensor) {
+  if (is_plain_block(tensor)) return tensor;
+  const at::Tensor alias = writable_alias(tensor);
+  return at::empty(alias.sizes(), alias.options()).copy_(alias);
+}
 
 void broadcast(Channel& channel, const Tensors& tensors, int root) {
   std::vector<Tensors> by_root(root + 1);
@@ -65,7 +67,7 @@ void broadcast_from_each(Channel& channel, const std::vector<Tensors>& by_root) 
 Tensors buffers_of(const Replica& replica) {
   Tensors tensors;
   tensors.reserve(replica.buffers().size());
-  for (const NamedTensor& buffer : replica.buffers()) tensors.push_back(buffer.tensor);
+  for (const HeldTensor& buffer : replica.buffers()) add_values_of(buffer, tensors);
   return tensors;
 }
 

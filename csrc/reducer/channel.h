@@ -57,13 +57,6 @@ class Channel final : public Mailbox {
     return instep::gather(*this, mine, *vigil_);
   }
 
-  // Whether the exchange that these headers open can go ahead without `settle`.
-  bool is_agreed(const Headers& headers) const;
-  // Returns if it can go ahead. Otherwise all ranks throw the same MismatchError, after which the
-  // channel is still good, or DesyncError.
-  void settle(const Headers& headers, const Replica& replica);
-  // Opens an exchange: posts, collects and settles.
-  Headers meet(const Header& header, const Replica& replica);
   // Before tensors move. Throws DesyncError on all ranks if these headers show that a collective of
   // the user's is missing on some, since ours would then pair with it.
   void require_equal_collectives(const Headers& headers);
@@ -82,8 +75,6 @@ class Channel final : public Mailbox {
   DeviceKinds shared_kinds_;
   StreamSet users_streams_;
   bool has_hook_in_flight_ = false;
-  // The ranks' model digests, when they last proved to differ only in names.
-  std::optional<uint64_t> tolerated_;
 };
 
 }  // namespace instep

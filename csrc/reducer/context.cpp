@@ -49,7 +49,7 @@ Diversion::Diversion(Replica& replica, Context context, bool copies)
 
 void Diversion::take_the_rest() {
   for (Param& param : replica_.params()) {
-    const auto entry = gradients_.find(param.tensor);
+    const auto entry = gradients_.find(param.tensor());
     if (param.grad().defined() || entry == gradients_.end()) continue;
     param.grad() = entry->value();
     param.is_fresh = true;
@@ -60,12 +60,12 @@ void Diversion::give_back() {
   for (const Param& param : replica_.params()) {
     const at::Tensor& gradient = param.grad();
     if (!gradient.defined()) {
-      std::ignore = gradients_.erase(param.tensor);
+      std::ignore = gradients_.erase(param.tensor());
       continue;
     }
-    gradients_.insert_or_assign(param.tensor, copies_ ? gradient.clone() : gradient);
+    gradients_.insert_or_assign(param.tensor(), copies_ ? gradient.clone() : gradient);
     // This makes readers on other streams wait for the current one.
-    if (!gradient.is_cpu()) context_.update(param.tensor, [](at::Tensor&) {});
+    if (!gradient.is_cpu()) context_.update(param.tensor(), [](at::Tensor&) {});
   }
 }
 

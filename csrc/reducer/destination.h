@@ -33,7 +33,12 @@ class Destination {
   // Whether gradients are given up as they go, so that backward should keep pace with them.
   virtual bool frees_gradients() const { return false; }
 
+  // Whether it sends a parameter's snapshot, if there is one, in the place of `.grad`.
+  virtual bool sends_snapshots() const { return !frees_gradients(); }
+
   virtual void replan(const Plan& plan) = 0;
+  // Lets go of its flat buffers until they are next needed.
+  virtual void release_buffers() {}
   // Around every step, however it ends. `states` is empty if the ranks never compared theirs.
   virtual void open(Replica&) {}
   virtual void close(Replica&, const States& /*states*/) {}

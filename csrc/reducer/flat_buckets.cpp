@@ -2,15 +2,22 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+
 #include "reducer/means.h"
 
 namespace instep {
 
 void FlatBuckets::replan(const Plan& plan) {
-  for (const at::Tensor& buffer : buffers_) record_stream("instep::free_bucket", buffer);
-  buffers_.assign(plan.buckets.size(), {});
-  views_.assign(plan.bucket_of.size(), {});
+  release();
+  buffers_.resize(plan.buckets.size());
+  views_.resize(plan.bucket_of.size());
   offsets_.resize(views_.size());
+}
+
+void FlatBuckets::release() {
+  for (at::Tensor& buffer : buffers_) record_stream("instep::free_bucket", std::exchange(buffer, {}));
+  std::ranges::fill(views_, at::Tensor());
 }
 
 void FlatBuckets::allocate(const Replica& replica, const Plan& plan, size_t bucket) {
@@ -18,11 +25,11 @@ void FlatBuckets::allocate(const Replica& replica, const Plan& plan, size_t buck
   int64_t length = 0;
   for (const size_t index : members) {
     offsets_[index] = length;
-    length += replica.params()[index].tensor.numel();
+    length += replica.params()[index].tensor().numel();
   }
   const Param& first = replica.params()[members.front()];
   buffers_[bucket] =
-      at::empty({length}, at::TensorOptions(first.tensor.device()).dtype(first.grad_dtype()));
+      at::empty({length}, at::TensorOptions(first.tensor().device()).dtype(first.grad_dtype()));
 }
 
 at::Tensor FlatBuckets::make_view(const at::Tensor& param, size_t bucket, int64_t offset) const {
@@ -40,9 +47,9 @@ void FlatBuckets::load(Replica& replica, const Plan& plan, size_t param) {
   // `grad.data = ...`, which Module.to() does too, points a view that was lent out elsewhere.
   if (!views_[param].defined() || !views_[param].has_storage() ||
       !views_[param].is_alias_of(buffers_[bucket])) {
-    views_[param] = make_view(replica.params()[param].tensor, bucket, offsets_[param]);
+    views_[param] = make_view(replica.params()[param].tensor(), bucket, offsets_[param]);
   }
-  at::Tensor& gradient = replica.params()[param].grad();
+  at::Tensor& gradient = replica.params()[param].outgoing();
   if (gradient.is_same(views_[param])) return;
   fill_from(views_[param], gradient);
   if (!as_gradients_ || !gradient.defined()) return;
@@ -51,7 +58,7 @@ void FlatBuckets::load(Replica& replica, const Plan& plan, size_t param) {
 
 void FlatBuckets::store(Replica& replica, size_t param) const {
   const Param& owner = replica.params()[param];
-  at::Tensor& gradient = owner.grad();
+  at::Tensor& gradient = owner.outgoing();
   if (as_gradients_) {
     gradient = views_[param];
     return;

@@ -13,11 +13,12 @@ class FlatBuckets {
   explicit FlatBuckets(bool as_gradients) : as_gradients_(as_gradients) {}
 
   void replan(const Plan& plan);
+  void release();
 
   bool are_gradients() const { return as_gradients_; }
   const at::Tensor& buffer(size_t bucket) const { return buffers_[bucket]; }
 
-  // Brings the parameter's gradient (zeros, if it has none) into its view.
+  // Brings the parameter's gradient (zeros, if it has none), or its snapshot, into its view.
   void load(Replica& replica, const Plan& plan, size_t param);
   // Makes the view's values the parameter's gradient.
   void store(Replica& replica, size_t param) const;

@@ -32,6 +32,7 @@ enum class Hold : uint8_t {
   kReentrant,    // a hook sees a bucket only once, and a gradient may arrive twice
   kInForward,    // the forward issued a collective, so backward probably will
   kInBackward,   // a backward has issued one
+  kTentative,    // the ranks have yet to find out whether this backward synchronises
   kSecondOrder,  // the mean is differentiated, or will be
   kBackend,      // waiting for it may block the host
 };
@@ -58,6 +59,9 @@ struct Header {
     kInterleaved = 64,  // kEnd: the user issued a collective during this backward
     kWhole = 128,       // kBegin: this rank needs whole gradients, even of sharded parameters
     kInContext = 256,   // kBegin: the backward is torch.distributed.autograd's
+    kConstructing = 512,  // kShareState: ranks must also agree on what is frozen
+    kEvaluated = 1024,    // kBuffers: a forward under no_grad has taken the root's already
+    kTentative = 2048,    // kBegin: see has_withdrawals
   };
 
   Purpose purpose = Purpose::kFollow;
@@ -90,6 +94,10 @@ int leader_of(const Headers& headers);
 
 // Whether all ranks mean the same exchange. If all follow, that is a step without gradients.
 bool have_one_purpose(const Headers& headers);
+
+// A rank that only a dropped forward has armed begins a step tentatively. If another rank turns out to
+// be in earnest about anything, the tentative ones withdraw, and the others post their headers again.
+bool has_withdrawals(const Headers& headers);
 
 // Says what each rank was about to do.
 std::string describe_purposes(const Headers& headers, uint64_t steps);

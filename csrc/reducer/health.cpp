@@ -16,15 +16,21 @@ std::span<const std::byte> memory_of(const at::Tensor& tensor) {
   return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
-Tensors on_devices(const Replica& replica) {
+Tensors planned_values(const Replica& replica) {
   Tensors tensors;
   for (const Param& param : replica.params()) {
-    const at::Tensor& tensor = param.tensor;
-    if (!tensor.is_cpu() && !tensor.is_meta() && is_plain_block(tensor) &&
-        tensor.storage().nbytes() > 0) {
-      tensors.push_back(tensor);
-    }
+    if (param.is_planned()) add_values_of(param, tensors);
   }
+  return tensors;
+}
+
+Tensors on_devices(const Replica& replica) {
+  if (std::ranges::all_of(replica.devices(), &c10::Device::is_cpu)) return {};
+  Tensors tensors = planned_values(replica);
+  std::erase_if(tensors, [](const at::Tensor& tensor) {
+    return tensor.is_cpu() || tensor.is_meta() || !is_plain_block(tensor) ||
+           tensor.storage().nbytes() == 0;
+  });
   return tensors;
 }
 
@@ -43,9 +49,14 @@ uint64_t digest_of_values(const at::Tensor& param) {
 
 void DriftCheck::replan(const Replica& replica) {
   ends_.clear();
+  tensors_.clear();
   size_t bytes = 0;
-  for (const Param& param : replica.params())
-    ends_.push_back(bytes += memory_of(param.tensor).size());
+  for (const Param& param : replica.params()) {
+    if (!param.is_planned()) continue;
+    if (param.inner.empty()) tensors_.push_back(&param.tensor());
+    for (const at::Tensor& inner : param.inner) tensors_.push_back(&inner);
+  }
+  for (const at::Tensor* tensor : tensors_) ends_.push_back(bytes += memory_of(*tensor).size());
   sampled_step_.reset();
 }
 
@@ -58,7 +69,7 @@ void DriftCheck::sample(const Replica& replica, uint64_t step) {
   for (size_t i = std::ranges::upper_bound(ends_, at) - ends_.begin(); at < end; ++i) {
     const size_t start = i == 0 ? 0 : ends_[i - 1];
     const size_t bytes = std::min(end, ends_[i]) - at;
-    const auto memory = memory_of(replica.params()[i].tensor);
+    const auto memory = memory_of(*tensors_[i]);
     if (memory.size() == ends_[i] - start) {
       checksum = digest_bytes(memory.subspan(at - start, bytes), checksum);
     }
@@ -82,14 +93,19 @@ void DriftCheck::judge(const Headers& headers, Channel& channel, const Replica& 
     return;
   }
   limit_.close(step);
-  if (auto drift = find_drift(channel, replica)) {
+  if (auto drift = find_drift(channel, replica, /*with_frozen=*/false)) {
     channel.log().warn("drift", drift->message, std::move(drift->fields));
   }
 }
 
-std::optional<Event> find_drift(Channel& channel, const Replica& replica) {
+std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool with_frozen) {
   std::vector<uint64_t> mine;
-  for (const Param& param : replica.params()) mine.push_back(digest_of_values(param.tensor));
+  for (const Param& param : replica.params()) {
+    Tensors values;
+    if (with_frozen || param.is_planned()) add_values_of(param, values);
+    uint64_t& digest = mine.emplace_back(0);
+    for (const at::Tensor& tensor : values) digest = mix(digest, digest_of_values(tensor));
+  }
   const auto all = channel.gather(mine);
 
   std::vector<std::string> names;

@@ -18,7 +18,7 @@ class RateLimit {
   uint64_t gap_ = 100;
 };
 
-// Notices replicas drifting apart. Each step checksums one of kWindows windows of the CPU
+// Notices replicas drifting apart. Each step checksums one of kWindows windows of the planned CPU
 // parameters, and a DeviceChecksum rolls over the rest. Only when ranks differ is everything
 // compared.
 class DriftCheck {
@@ -37,15 +37,16 @@ class DriftCheck {
 
  private:
   bool enabled_ = true;
-  std::vector<size_t> ends_;  // of each parameter, in bytes laid end to end
+  std::vector<const at::Tensor*> tensors_;  // the replica's, until it next changes
+  std::vector<size_t> ends_;  // of each, in bytes laid end to end
   std::optional<uint64_t> sampled_step_;
   std::optional<uint64_t> checksum_;
   DeviceChecksum on_devices_;
   RateLimit limit_;
 };
 
-// Compares every parameter's bits across ranks. All ranks get the same account of the differences.
-std::optional<Event> find_drift(Channel& channel, const Replica& replica);
+// Compares the parameters' bits across ranks. All ranks get the same account of the differences.
+std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool with_frozen);
 
 // Warns of the suspects in these headers, if `limit` allows.
 void warn_of_non_finite(const Headers& headers, const Replica& replica, uint64_t step,

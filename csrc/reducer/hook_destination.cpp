@@ -13,6 +13,9 @@ class ThroughHook final : public Destination {
       : hook_(std::move(hook)), flat_(as_views) {}
 
   bool takes_whole_buckets() const override { return true; }
+  // As in torch, a hook works on `.grad` itself if that is a view of its bucket.
+  bool sends_snapshots() const override { return !flat_.are_gradients(); }
+  void release_buffers() override { flat_.release(); }
   void replan(const Plan& plan) override { flat_.replan(plan); }
 
   void receive(Replica& replica, const Plan& plan, size_t param) override {
@@ -24,7 +27,7 @@ class ThroughHook final : public Destination {
   void start(Replica& replica, const Plan& plan, size_t bucket, std::span<const size_t> members,
              Means& means) override {
     HookBucket given{bucket, plan.buckets.size(), {}, {}};
-    for (const size_t index : members) given.params.push_back(replica.params()[index].tensor);
+    for (const size_t index : members) given.params.push_back(replica.params()[index].tensor());
     if (const Param& first = replica.params()[members.front()]; first.expects_sparse) {
       given.buffer = as_sparse_rows(first).clone();
     } else {
@@ -52,7 +55,7 @@ class ThroughHook final : public Destination {
       const std::vector<size_t>& members = plan.buckets[bucket].members;
       if (const Param& first = replica.params()[members.front()]; first.expects_sparse) {
         const uint8_t state = states[members.front()];
-        if (has_any(state)) first.grad() = (state & kDense) != 0 ? result.to_dense() : result;
+        if (has_any(state)) first.outgoing() = (state & kDense) != 0 ? result.to_dense() : result;
         continue;
       }
       copy_result(result, flat_.buffer(bucket), bucket);

@@ -14,7 +14,7 @@ class InPlace : public Destination {
              Means& means) override {
     for (const size_t index : members) {
       const Param& param = replica.params()[index];
-      means.add(param.grad(), param, index);
+      means.add(param.outgoing(), param, index);
     }
     means.start();
   }
@@ -34,11 +34,14 @@ class InViews final : public InPlace {
   void start(Replica& replica, const Plan& plan, size_t bucket, std::span<const size_t> members,
              Means& means) override {
     for (const size_t index : members) {
+      if (replica.params()[index].snapshot.defined()) continue;
       flat_.load(replica, plan, index);
       flat_.store(replica, index);
     }
     InPlace::start(replica, plan, bucket, members, means);
   }
+
+  void release_buffers() override { flat_.release(); }
 
  private:
   FlatBuckets flat_{/*as_gradients=*/true};

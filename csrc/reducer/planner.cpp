@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/digest.h"
+
 namespace instep {
 namespace {
 
@@ -18,7 +20,7 @@ Event describe_plan(const Plan& plan, const Replica& replica) {
       const Param& param = replica.params()[index];
       names.back().push_back(param.name);
       sizes.back() +=
-          param.tensor.numel() * static_cast<int64_t>(c10::elementSize(param.grad_dtype()));
+          param.tensor().numel() * static_cast<int64_t>(c10::elementSize(param.grad_dtype()));
     }
   }
   return {"plan",
@@ -35,9 +37,11 @@ bool Planner::replan(const Replica& replica) {
   for (size_t i = 0; i < params.size(); ++i) {
     if (params[i].expects_sparse || params[i].is_delayed) turns[i] = kLate;
   }
-  Plan plan = make_plan(replica.trainable_items(), turns, limits_);
+  Plan plan = make_plan(replica.planned_items(), turns, limits_);
   if (plan == plan_) return false;
   plan_ = std::move(plan);
+  digest_ = plan_.timely;
+  for (const Bucket& bucket : plan_.buckets) digest_ = mix(digest_, digest_of(bucket.members));
   log_.record(describe_plan(plan_, replica));
   return true;
 }

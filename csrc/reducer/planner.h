@@ -14,6 +14,7 @@ class Planner {
   explicit Planner(Log log) : log_(std::move(log)) {}
 
   const Plan& plan() const { return plan_; }
+  uint64_t digest() const { return digest_; }  // of the plan
   Arrivals& arrivals() { return arrivals_; }
   bool has_learnt() const { return lessons_ > 0; }
 
@@ -33,6 +34,7 @@ class Planner {
 
   std::vector<size_t> limits_;
   Plan plan_;
+  uint64_t digest_ = 0;
   Arrivals arrivals_;
   std::vector<Turn> turns_;
   uint64_t steps_ = 0;

@@ -37,7 +37,7 @@ bool Reducer::set_params(std::vector<ParamSpec> params) {
   return true;
 }
 
-void Reducer::set_buffers(std::vector<NamedTensor> buffers) {
+void Reducer::set_buffers(std::vector<HeldTensor> buffers) {
   const Lock lock(mutex_);
   replica_.set_buffers(std::move(buffers));
 }
@@ -57,9 +57,7 @@ void Reducer::set_comm_hook(std::shared_ptr<CommHook> hook) {
 void Reducer::set_shardings(std::vector<Sharding> shardings, size_t backlog_bytes) {
   const Lock lock(mutex_);
   if (step_) log_.raise("argument", "gradients cannot be sharded anew during backward.");
-  for (size_t i = 0; i < shardings.size(); ++i) {
-    replica_.params().at(i).sharding = std::move(shardings[i]);
-  }
+  replica_.set_shardings(std::move(shardings));
   destination_ = make_owners_destination();
   backlog_.set_allowance(backlog_bytes);
 }
@@ -92,6 +90,21 @@ void Reducer::set_step_callbacks(bool enabled) {
   step_callbacks_ = enabled;
 }
 
+void Reducer::set_lazy_buckets(bool enabled) {
+  const Lock lock(mutex_);
+  has_lazy_buckets_ = enabled;
+}
+
+void Reducer::set_manual_finalization(bool enabled) {
+  const Lock lock(mutex_);
+  if (step_) {
+    log_.raise("argument",
+               "require_manual_backward_finalization can be set only before a forward, or after "
+               "finalize_backward().");
+  }
+  is_manual_ = enabled;
+}
+
 void Reducer::set_weight(double weight) {
   const Lock lock(mutex_);
   weight_ = weight;
@@ -111,6 +124,20 @@ std::vector<std::string> Reducer::unused_names() const {
   return names;
 }
 
+std::pair<uint64_t, bool> Reducer::progress() const {
+  const Lock lock(mutex_);
+  return {stats_.steps, has_local_gradients_};
+}
+
+std::vector<size_t> Reducer::params_where(bool Param::* flag) const {
+  const Lock lock(mutex_);
+  std::vector<size_t> indices;
+  for (size_t i = 0; i < replica_.params().size(); ++i) {
+    if (replica_.params()[i].*flag) indices.push_back(i);
+  }
+  return indices;
+}
+
 bool Reducer::has_learnt_plan() const {
   const Lock lock(mutex_);
   return planner_.has_learnt();
@@ -122,7 +149,10 @@ bool Reducer::is_stepping() const {
 }
 
 void Reducer::refresh() {
-  if (step_ || !replica_.refresh(weak_from_this())) return;
+  if (!step_ && replica_.refresh(weak_from_this())) replan();
+}
+
+void Reducer::replan() {
   planner_.replan(replica_);
   destination_->replan(planner_.plan());
   drift_.replan(replica_);
@@ -140,13 +170,13 @@ std::optional<CollectiveCounts> Reducer::count_collectives() const {
 }
 
 Workshop Reducer::workshop() {
-  return {replica_,      planner_, *destination_, drift_,     non_finite_,
-          interleaving_, backlog_, record_,       wire_dtype_};
+  return {replica_, planner_, agreement_, *destination_, drift_, non_finite_,
+          interleaving_, backlog_, pending_buffers_, record_, wire_dtype_};
 }
 
 Header Reducer::header_for(Purpose purpose) const {
   return {.purpose = purpose,
-          .model = replica_.model_digest(),
+          .model = agreement_.digest(),
           .buffers = purpose == Purpose::kBegin ? 0 : replica_.buffer_digest()};
 }
 
@@ -159,6 +189,13 @@ void Reducer::refuse_if_broken() const {
     log_.raise("fork", "a forked process cannot train through its parent's wrapper.");
   }
   if (breakdown_) refuse_after(*breakdown_, "wrapper", log_);
+}
+
+void Reducer::refuse_if_unfinalized() const {
+  if (!step_ || deferral_ == Deferral::kNone) return;
+  log_.raise("argument",
+             "the last backward has not been finalized. Under require_manual_backward_finalization, "
+             "call finalize_backward() once for each backward that synchronises.");
 }
 
 void Reducer::communicate(const std::function<void(Channel&)>& exchange) {

@@ -17,6 +17,8 @@ class Wrapper {
   virtual std::shared_ptr<Channel> connect() = 0;
   // A parameter has turned up on an accelerator.
   virtual void on_accelerator() = 0;
+  // Whether syncing is on now, which it is not inside no_sync().
+  virtual bool is_syncing() = 0;
   // Around each step that a backward makes, if `set_step_callbacks` asked for them. A step that
   // fails gets no `after_step`.
   virtual void before_step() = 0;
@@ -41,7 +43,7 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
 
   // Returns false, and does nothing, while a step is running.
   bool set_params(std::vector<ParamSpec> params);
-  void set_buffers(std::vector<NamedTensor> buffers);
+  void set_buffers(std::vector<HeldTensor> buffers);
   // An option that must be the same on all ranks.
   void set_setting(const std::string& name, const std::string& value);
 
@@ -57,23 +59,31 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   // For measuring what they cost. All ranks or none.
   void turn_checks_off();
   void set_step_callbacks(bool enabled);
+  // Whether flat buckets are freed after each step.
+  void set_lazy_buckets(bool enabled);
+  // Whether a step waits for `finalize` after its backward.
+  void set_manual_finalization(bool enabled);
   // This rank's weight in the next step's mean. Finite, and not negative.
   void set_weight(double weight);
 
   // Around a call on the module that records gradients. `syncs` in `begin_call` only makes a broken
   // reducer refuse early.
   NodeRange begin_call(bool syncs);
-  void end_call(NodeRange started, const Tensors& outputs, bool syncs);
+  void end_call(NodeRange started, const Tensors& outputs, bool syncs, bool is_forward);
   // Makes the next backward synchronise, whatever call its graph came from.
   void expect_backward(const Tensors& outputs);
 
   // Collective. Checks that the models match, then copies the parameters and buffers of the highest
   // rank that is a candidate, and returns that rank.
-  int share_state(bool is_candidate);
-  // Collective.
-  void share_buffers();
+  int share_state(bool is_candidate, bool is_constructing);
+  // Collective. Nothing moves if all ranks say that they have evaluated since the last step.
+  void share_buffers(bool has_evaluated);
+  // See PendingBuffers.
+  void take_pending_buffers();
   // Collective. Throws MismatchError unless all ranks' parameters hold the same bits.
-  void audit();
+  void audit(bool with_frozen);
+  // Collective. Completes a step under manual finalization, after its backward or in a late hook.
+  void finalize();
   // Collective. A step with the gradients as they are, and no backward.
   void reduce_now();
   // Collective. Tell ranks that follow what comes next; the code is the caller's to define.
@@ -86,11 +96,14 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
 
   Stats stats() const;
   std::vector<std::string> unused_names() const;
+  // How many steps have ended, and whether a gradient has arrived since that is still local.
+  std::pair<uint64_t, bool> progress() const;
+  std::vector<size_t> params_where(bool Param::* flag) const;
   bool has_learnt_plan() const;
   bool is_stepping() const;
 
   void on_output() override;
-  void before_gradient(size_t param) override;
+  void before_gradient(size_t param, const at::Tensor& incoming) override;
   void after_gradient(size_t param, const at::Tensor& incoming, bool contested) override;
   void on_backward_end() override;
   void on_backward_failure(bool at_once) noexcept override;
@@ -106,8 +119,13 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   std::optional<CollectiveCounts> count_collectives() const;
   void report_hold(Hold hold);
   void refuse_if_broken() const;
-  void begin_step(const std::optional<Context>& context);
-  void open_step(bool creates_graph);
+  void replan();
+  void refuse_if_unfinalized() const;
+  bool graph_syncs();
+  void begin_step(const std::optional<Context>& context, bool is_tentative);
+  void open_step(bool creates_graph, bool is_tentative);
+  void look_for_hooks();
+  void end_step();
   void finish_step();
   void forget_step();
   void average_derivatives(const std::vector<size_t>& params, Tensors& derivatives, uint64_t step);
@@ -125,9 +143,12 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   std::shared_ptr<Channel> channel_;
   Replica replica_;
   Planner planner_;
+  Agreement agreement_{replica_, planner_, [this] { replan(); }};
   std::unique_ptr<Destination> destination_;
   std::optional<at::ScalarType> wire_dtype_;
   bool step_callbacks_ = false;
+  bool has_lazy_buckets_ = false;
+  bool is_manual_ = false;
   SyncedCalls calls_;
   // That the last call was made in, if it had syncing on. A distributed backward in it
   // synchronises, even if the outputs left by RPC or the graph was made on other threads.
@@ -136,6 +157,9 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   RateLimit non_finite_;
   Interleaving interleaving_;
   Backlog backlog_;
+  PendingBuffers pending_buffers_;
+  bool has_local_gradients_ = false;
+  bool has_warned_of_clearing_ = false;
   Stats stats_;
   std::set<Hold> reported_holds_{Hold::kNone, Hold::kFirstStep};
 
@@ -146,6 +170,11 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   std::optional<Diversion> diversion_;
   std::optional<Step> step_;
   bool creates_graph_ = false;
+  // Under manual finalization, what `finalize` has left to do.
+  enum class Deferral : uint8_t { kNone, kAll, kFinish, kNothing } deferral_ = Deferral::kNone;
+  int finalized_task_ = task::kNone;  // whose step a hook has finalized
+  std::vector<int> searched_tasks_;
+  task::PythonCode python_code_;  // in this step, and until it is searched for, in the last
 
   // Shared with every live graph that differentiates averaged gradients.
   const std::shared_ptr<const int> second_order_token_ = std::make_shared<const int>();

@@ -12,7 +12,7 @@ namespace {
 // Autograd may keep `incoming` itself as the gradient. If that is a view of a tensor that is still
 // on its way to other nodes, or that a hook has kept, averaging in place would change it for them.
 void unshare(at::Tensor& gradient, const at::Tensor& incoming) {
-  if (!gradient.defined() || !gradient.has_storage() || !incoming.has_storage() ||
+  if (!gradient.defined() || !incoming.defined() || !gradient.has_storage() || !incoming.has_storage() ||
       !gradient.is_alias_of(incoming)) {
     return;
   }
@@ -26,7 +26,10 @@ void unshare(at::Tensor& gradient, const at::Tensor& incoming) {
 NodeRange Reducer::begin_call(bool syncs) {
   const Lock lock(mutex_);
   // A step that began in a nested backward hears nothing if the node around it raises.
-  if (step_ && task::id() == task::kNone) on_backward_failure(/*at_once=*/false);
+  if (step_ && task::id() == task::kNone && deferral_ == Deferral::kNone) {
+    on_backward_failure(/*at_once=*/false);
+  }
+  if (syncs) refuse_if_unfinalized();
   if (syncs) refuse_if_broken();
   if (!step_) {
     refresh();
@@ -41,14 +44,15 @@ NodeRange Reducer::begin_call(bool syncs) {
   return NodeRange::starting_now();
 }
 
-void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs) {
+void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs, bool is_forward) {
   const Lock lock(mutex_);
   synced_context_ = syncs ? Context::of_thread() : std::nullopt;
   if (syncs) {
     calls_.add(started.ending_now());
     calls_.mark(outputs, weak_from_this());
+    if (is_forward) calls_.arm();
   } else {
-    calls_.forget_expectations();
+    calls_.note_local_call();
   }
   if (step_) return;
   interleaving_.end_call();
@@ -59,17 +63,22 @@ void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs) {
 void Reducer::expect_backward(const Tensors& outputs) {
   const Lock lock(mutex_);
   refresh();
-  calls_.expect_backward();
+  calls_.arm();
   calls_.mark(outputs, weak_from_this());
+}
+
+// As in torch, a backward under no_sync() that nothing has armed stays local, whatever its graph.
+bool Reducer::graph_syncs() {
+  return calls_.is_in_synced_graph() && (calls_.is_armed() || wrapper_->is_syncing());
 }
 
 void Reducer::on_output() {
   const Lock lock(mutex_);
   calls_.reached_output();
   if (task::accumulates_everywhere()) {
-    if (!step_) begin_step(std::nullopt);
+    if (!step_ && graph_syncs()) begin_step(std::nullopt, /*is_tentative=*/false);
   } else if (task::is_distributed()) {
-    if (!step_ && synced_context_) begin_step(synced_context_);
+    if (!step_ && synced_context_) begin_step(synced_context_, /*is_tentative=*/false);
   } else if (at::GradMode::is_enabled()) {
     // autograd.grad(create_graph=True) extends this call's graph, as in a gradient penalty. Node
     // numbers tell that only if one thread runs the whole task, so the results are marked too.
@@ -83,25 +92,54 @@ void Reducer::on_output() {
   }
 }
 
-void Reducer::before_gradient(size_t param) {
+void Reducer::before_gradient(size_t param, const at::Tensor& incoming) {
   const Lock lock(mutex_);
   const std::optional<Context> context = Context::of_gradient();
-  if (!step_ && (calls_.current_task_syncs() || (context && context == synced_context_))) {
-    begin_step(context);
+  if (context && !incoming.defined()) return;
+  try {
+    refuse_if_unfinalized();
+  } catch (...) {
+    throw_through_engine(std::current_exception());
+  }
+  if (!step_) {
+    const bool is_certain = graph_syncs() || (context && context == synced_context_);
+    if (is_certain || (calls_.is_armed() && !context)) {
+      begin_step(context, !is_certain && calls_.is_armed_in_doubt());
+    }
   }
   if (step_ && context != (diversion_ ? std::optional(diversion_->context()) : std::nullopt)) {
     log_.raise("context",
                "backwards of two distributed autograd contexts overlap in one wrapper. Finish each "
                "context's forward and backward before starting the next.");
   }
-  if (step_) step_->before_gradient(param);
+  if (!step_) return;
+  look_for_hooks();
+  if (incoming.defined()) step_->before_gradient(param);
+}
+
+// A hook may read or edit any gradient, or queue a callback that does.
+void Reducer::look_for_hooks() {
+  if (std::ranges::count(searched_tasks_, task::id()) > 0) return;
+  const task::PythonCode found = task::find_python_code();
+  // A reentrant checkpoint's graph does not exist yet, so go by its parameters and the last step.
+  const bool is_first = searched_tasks_.empty();
+  const auto has_hooks = [](const Param& param) { return param.tap && param.tap->has_python_hooks(); };
+  if (found.hooks || (is_first && found.functions &&
+                      (python_code_.hooks || std::ranges::any_of(replica_.params(), has_hooks)))) {
+    step_->use_snapshots();
+  }
+  if (is_first) python_code_ = {};
+  python_code_.hooks |= found.hooks;
+  python_code_.functions |= found.functions;
+  searched_tasks_.push_back(task::id());
 }
 
 void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool contested) {
   const Lock lock(mutex_);
   Param& owner = replica_.params()[param];
   if (const std::optional<Context> context = Context::of_gradient()) {
-    context->update(owner.tensor, [&](at::Tensor& gradient) {
+    if (!incoming.defined()) return;
+    context->update(owner.tensor(), [&](at::Tensor& gradient) {
       unshare(gradient, incoming);
       if (owner.diverted) owner.grad() = gradient;
     });
@@ -109,8 +147,19 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool cont
   } else {
     unshare(owner.grad(), incoming);
   }
-  owner.is_fresh = true;
+  if (!incoming.defined() && !owner.grad().defined()) return;
+  owner.is_fresh = has_local_gradients_ = true;
   if (!step_) return;
+  // torch ends a step after the callbacks that were queued before its last gradient.
+  if (python_code_.hooks || python_code_.functions) postpone_end();
+  if (!owner.grad().defined() && owner.tensor().requires_grad() && !contested &&
+      !std::exchange(has_warned_of_clearing_, true)) {
+    log_.warn("unaveraged",
+              cat("a hook cleared the gradient of ", owner.name,
+                  " before it was averaged. If the hook steps an\noptimizer, each rank trains alone "
+                  "and the replicas drift apart. Step after backward."),
+              {{"names", std::vector{owner.name}}});
+  }
   try {
     // Two wrappers must not average one tensor at the same time; at the end they take turns.
     step_->after_gradient(param, /*may_leave=*/!contested);
@@ -121,21 +170,26 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool cont
   }
 }
 
-void Reducer::begin_step(const std::optional<Context>& context) {
+void Reducer::begin_step(const std::optional<Context>& context, bool is_tentative) {
+  if (task::id() == finalized_task_) return;
   try {
     if (replica_.may_thaw()) refresh();
-    if (planner_.plan().buckets.empty()) return;
+    const auto may_train = [](const Param& param) {
+      return param.tensor().requires_grad() || param.is_trainable_somewhere;
+    };
+    if (std::ranges::none_of(replica_.params(), may_train)) return;
     refuse_if_broken();
     if (step_callbacks_) wrapper_->before_step();
     if (context) diversion_.emplace(replica_, *context, gradients_as_views_);
   } catch (...) {
     throw_through_engine(std::current_exception());
   }
-  open_step(at::GradMode::is_enabled());
+  open_step(at::GradMode::is_enabled(), is_tentative);
+  if (is_manual_) step_->use_snapshots();
   call_at_end(shared_from_this());
 }
 
-void Reducer::open_step(bool creates_graph) {
+void Reducer::open_step(bool creates_graph, bool is_tentative) {
   creates_graph_ = creates_graph;
   // A second-order backward has an exchange of its own to make first.
   const bool holds = creates_graph_ || second_order_token_.use_count() > 1;
@@ -145,26 +199,85 @@ void Reducer::open_step(bool creates_graph) {
   if (destination_->takes_whole_buckets() && task::may_reenter()) {
     opening.hold = std::max(opening.hold, Hold::kReentrant);
   }
+  if (is_tentative) {
+    opening.hold = Hold::kTentative;
+    opening.flags |= Header::kTentative;
+  }
   if (holds) opening.hold = Hold::kSecondOrder;
   if (creates_graph_) opening.flags |= Header::kWhole;
   if (diversion_) opening.flags |= Header::kWhole | Header::kInContext;
-  if (const auto weight = std::exchange(weight_, std::nullopt)) {
-    opening.weight = *weight;
+  if (weight_) {
+    opening.weight = *weight_;
     opening.flags |= Header::kWeighted;
   }
-  calls_.forget_expectations();
+  if (!is_tentative) weight_.reset();
+  calls_.disarm();
+  searched_tasks_.clear();
+  deferral_ = Deferral::kNone;
   set_place(Place::kBackward);
   if (channel_) channel_->use_devices(replica_.devices());
-  step_.emplace(workshop(), opening, holds ? nullptr : channel_.get());
+  step_.emplace(workshop(), opening, holds || is_tentative ? nullptr : channel_.get());
 }
 
 void Reducer::on_backward_end() {
   const Lock lock(mutex_);
   if (!step_) return;
+  if (!is_manual_ || creates_graph_ || diversion_ || step_->is_tentative()) {
+    const uint64_t steps = stats_.steps;
+    end_step();
+    if (is_manual_ && stats_.steps != steps) deferral_ = Deferral::kNothing;
+    return;
+  }
+  step_->end_backward();
+  // On a shared backend, all must be issued before whatever the user issues next.
+  const bool launches = count_collectives().has_value();
+  if (launches) {
+    communicate([&](Channel& channel) {
+      step_->open(channel);
+      step_->launch();
+      channel.transport().read_all(channel.vigil());
+    });
+  }
+  deferral_ = launches ? Deferral::kFinish : Deferral::kAll;
+  set_place(Place::kOutside);
+}
+
+void Reducer::finalize() {
+  const Lock lock(mutex_);
+  if (!is_manual_) {
+    log_.raise("argument", "finalize_backward() needs require_manual_backward_finalization = True.");
+  }
+  if (deferral_ == Deferral::kNothing) {
+    deferral_ = Deferral::kNone;
+    return;
+  }
+  if (!step_) {
+    log_.raise("argument",
+               "finalize_backward() has nothing to finalize. Call it once after each backward that "
+               "synchronises, and not under no_sync().");
+  }
+  if (deferral_ == Deferral::kNone && !step_->has_all_gradients()) {
+    log_.raise("argument",
+               "finalize_backward() was called in backward before all gradients were ready. Call it "
+               "from a later hook, or after backward returns.");
+  }
+  finalized_task_ = task::id();
+  end_step();
+}
+
+void Reducer::end_step() {
   if (diversion_) diversion_->take_the_rest();
   const Tensors own = creates_graph_ ? detach_gradients(replica_) : Tensors();
+  bool is_withdrawn = false;
   communicate([&](Channel& channel) {
-    step_->finish(channel);
+    if (deferral_ != Deferral::kFinish) {
+      is_withdrawn = !step_->open(channel);
+      if (is_withdrawn) return forget_step();
+      step_->launch();
+    }
+    if (step_->is_tentative()) weight_.reset();
+    step_->finish();
+    calls_.disarm();  // a checkpoint may have run the forward again
     if (creates_graph_) {
       const auto average = [weak = weak_from_this(), token = second_order_token_,
                             step = stats_.steps](const std::vector<size_t>& params,
@@ -179,11 +292,14 @@ void Reducer::on_backward_end() {
     }
     finish_step();
   });
-  if (step_callbacks_) wrapper_->after_step();
+  if (step_callbacks_ && !is_withdrawn) wrapper_->after_step();
 }
 
 void Reducer::finish_step() {
   step_.reset();
+  deferral_ = Deferral::kNone;
+  has_local_gradients_ = false;
+  if (has_lazy_buckets_) destination_->release_buffers();
   if (diversion_) diversion_->give_back();
   diversion_.reset();
   if (planner_.learn(*channel_, replica_, destination_->takes_whole_buckets())) {
@@ -209,14 +325,16 @@ void Reducer::report_hold(Hold hold) {
 }
 
 void Reducer::forget_step() {
+  if (step_) calls_.disarm();
   step_.reset();
+  deferral_ = Deferral::kNone;
   diversion_.reset();
   record_ = {};
 }
 
 void Reducer::on_backward_failure(bool at_once) noexcept {
   const Lock lock(mutex_);
-  if (!step_) return;
+  if (!step_ || deferral_ != Deferral::kNone) return;
   try {
     if (at_once) throw Error("a backward was interrupted.");
     communicate([&](Channel& channel) {
@@ -241,7 +359,7 @@ void Reducer::average_derivatives(const std::vector<size_t>& params, Tensors& de
     communicate([&](Channel& channel) {
       Header header = header_for(Purpose::kSecondOrder);
       header.detail = step;
-      channel.meet(header, replica_);
+      agreement_.meet(channel, header);
       Means means(channel, Shares::from_weights(std::vector<double>(channel.size(), 1)), {}, {});
       for (size_t i = 0; i < params.size(); ++i) {
         means.add(derivatives[i], replica_.params().at(params[i]), params[i]);

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "kernels/digest.h"
 #include "plan/tensors.h"
@@ -29,11 +30,27 @@ uint64_t mix_shape(uint64_t state, const at::Tensor& tensor) {
   return mix(state, sizes.size());
 }
 
-uint64_t form_of(const at::Tensor& tensor) {
-  return mix_shape(mix(tensor.requires_grad() ? 1 : 2, tensor.device().index()), tensor);
+uint64_t form_of(const Param& param) {
+  const at::Tensor& tensor = param.tensor();
+  const uint64_t place = mix(static_cast<uint64_t>(tensor.device().type()), tensor.device().index());
+  return param.is_planned() ? mix_shape(mix(place, 1), tensor) : place;
+}
+
+TensorEntry describe(const HeldTensor& held) {
+  TensorEntry entry = describe(NamedTensor{held.name, held.tensor()});
+  for (const at::Tensor& inner : held.inner) {
+    const TensorEntry part = describe(NamedTensor{"", inner});
+    entry.layout += cat(", holding ", part.dtype, " ", list_of(part.sizes));
+  }
+  return entry;
 }
 
 }  // namespace
+
+void add_values_of(const HeldTensor& held, Tensors& tensors) {
+  if (held.inner.empty()) return tensors.push_back(held.tensor());
+  tensors.insert(tensors.end(), held.inner.begin(), held.inner.end());
+}
 
 bool is_plain_block(const at::Tensor& tensor) {
   return is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
@@ -41,31 +58,37 @@ bool is_plain_block(const at::Tensor& tensor) {
 }
 
 at::ScalarType Param::grad_dtype() const {
-  return tensor.grad_dtype().value_or(tensor.scalar_type());
+  return tensor().grad_dtype().value_or(tensor().scalar_type());
 }
 
 at::Tensor Param::new_gradient(at::ScalarType dtype) const {
-  const auto options = at::TensorOptions(tensor.device()).dtype(dtype);
-  return is_dense(tensor) ? at::empty_strided(tensor.sizes(), tensor.strides(), options)
-                          : at::empty(tensor.sizes(), options);
+  const auto options = at::TensorOptions(tensor().device()).dtype(dtype);
+  return is_dense(tensor()) ? at::empty_strided(tensor().sizes(), tensor().strides(), options)
+                          : at::empty(tensor().sizes(), options);
 }
 
 bool Param::is_laid_out(const at::Tensor& gradient) const {
-  if (!is_plain_block(gradient) || gradient.sizes() != tensor.sizes()) return false;
-  if (!is_dense(tensor) || tensor.is_contiguous()) return gradient.is_contiguous();
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.size(dim) != 1 && tensor.stride(dim) != gradient.stride(dim)) return false;
+  if (!is_plain_block(gradient) || gradient.sizes() != tensor().sizes()) return false;
+  if (!is_dense(tensor()) || tensor().is_contiguous()) return gradient.is_contiguous();
+  for (int64_t dim = 0; dim < tensor().dim(); ++dim) {
+    if (tensor().size(dim) != 1 && tensor().stride(dim) != gradient.stride(dim)) return false;
   }
   return true;
 }
 
 void Replica::set_params(std::vector<ParamSpec> specs) {
+  std::unordered_map<const at::Tensor*, Param*> known;
+  for (Param& param : params_) known[param.handle.get()] = &param;
   std::vector<Param> params(specs.size());
   for (size_t i = 0; i < specs.size(); ++i) {
-    const bool is_kept = i < params_.size() && params_[i].tensor.is_same(specs[i].tensor);
-    if (is_kept) params[i] = std::move(params_[i]);
+    const auto kept = known.find(specs[i].handle.get());
+    if (kept != known.end()) params[i] = std::move(*kept->second);
     static_cast<ParamSpec&>(params[i]) = std::move(specs[i]);
-    if (!is_kept) params[i].is_fresh = params[i].grad().defined();
+    if (kept == known.end()) {
+      params[i].is_fresh = params[i].tensor().requires_grad() && params[i].grad().defined();
+    } else if (params[i].tap) {
+      params[i].tap->renumber(i);
+    }
   }
   params_ = std::move(params);
   is_stale_ = true;
@@ -78,42 +101,60 @@ void Replica::set_setting(const std::string& name, const std::string& value) {
   is_stale_ = true;
 }
 
+void Replica::set_shardings(std::vector<Sharding> shardings) {
+  for (size_t i = 0; i < shardings.size(); ++i) params_.at(i).sharding = std::move(shardings[i]);
+  is_stale_ = true;
+}
+
 bool Replica::refresh(const std::weak_ptr<BackwardListener>& listener) {
   bool changed = std::exchange(is_stale_, false);
   may_thaw_ = false;
   for (size_t i = 0; i < params_.size(); ++i) {
     Param& param = params_[i];
-    const uint64_t form = form_of(param.tensor);
+    const at::Tensor& tensor = param.tensor();
+    param.is_trainable = tensor.requires_grad() || (param.is_fresh && param.grad().defined());
+    const uint64_t form = form_of(param);
     changed |= std::exchange(param.form, form) != form;
-    param.is_trainable = param.tensor.requires_grad();
-    if (!param.is_trainable) {
+    if (!tensor.requires_grad()) {
       may_thaw_ |= param.tap != nullptr;
-    } else if (!param.tap || !param.tap->is_current(param.tensor)) {
-      param.tap = std::make_unique<Tap>(param.tensor, i, listener);
+    } else if (!param.tap || !param.tap->is_current(tensor)) {
+      param.tap = std::make_unique<Tap>(tensor, i, listener);
     }
   }
-  if (changed) {
-    Manifest model = manifest();
-    model.buffers.clear();
-    model_digest_ = digest(model);
-    devices_.clear();
-    for (const Param& param : params_) {
-      const c10::Device device = param.tensor.device();
-      if (!device.is_meta() && std::ranges::count(devices_, device) == 0)
-        devices_.push_back(device);
-    }
-  }
+  if (changed) describe_anew();
   return changed;
 }
 
-std::vector<Item> Replica::trainable_items() const {
+void Replica::set_trainable_somewhere(const std::vector<bool>& by_param) {
+  for (size_t i = 0; i < params_.size(); ++i) {
+    params_[i].is_trainable_somewhere = by_param[i];
+    params_[i].form = form_of(params_[i]);
+  }
+  describe_anew();
+}
+
+void Replica::describe_anew() {
+  std::vector<bool> planned;
+  devices_.clear();
+  for (const Param& param : params_) {
+    planned.push_back(param.is_planned());
+    const c10::Device device = param.tensor().device();
+    if (!device.is_meta() && std::ranges::count(devices_, device) == 0) devices_.push_back(device);
+  }
+  Manifest model = manifest();
+  model.buffers.clear();
+  describe_only(model, planned);
+  model_digest_ = digest(model);
+}
+
+std::vector<Item> Replica::planned_items() const {
   std::vector<Item> items;
   for (size_t i = 0; i < params_.size(); ++i) {
     const Param& param = params_[i];
-    if (!param.is_trainable) continue;
+    if (!param.is_planned()) continue;
     const at::ScalarType dtype = param.grad_dtype();
-    items.push_back({i, param.tensor.numel() * c10::elementSize(dtype),
-                     kind_of(dtype, param.tensor.device()), param.expects_sparse});
+    items.push_back({i, param.tensor().numel() * c10::elementSize(dtype),
+                     kind_of(dtype, param.tensor().device()), param.expects_sparse});
   }
   return items;
 }
@@ -122,12 +163,14 @@ Manifest Replica::manifest() const {
   Manifest manifest{{}, {}, settings_};
   for (const Param& param : params_) {
     TensorEntry& entry = manifest.params.emplace_back(describe(param));
-    if (param.is_trainable && param.grad_dtype() != param.tensor.scalar_type()) {
+    entry.requires_grad = param.is_trainable;
+    if (param.grad_dtype() != param.tensor().scalar_type()) {
       entry.dtype += cat(" with ", c10::getDtypeNames(param.grad_dtype()).first, " gradients");
     }
     if (param.expects_sparse) entry.layout += " with sparse gradients";
+    if (param.sharding.shard) entry.layout += ", trained through sharded_optimizer";
   }
-  for (const NamedTensor& buffer : buffers_) {
+  for (const HeldTensor& buffer : buffers_) {
     // A buffer that was assigned a computed value requires grad, which is no difference that
     // matters.
     manifest.buffers.emplace_back(describe(buffer)).requires_grad = false;
@@ -137,7 +180,7 @@ Manifest Replica::manifest() const {
 
 uint32_t Replica::buffer_digest() const {
   uint64_t state = 0;
-  for (const NamedTensor& buffer : buffers_) state = mix_shape(state, buffer.tensor);
+  for (const HeldTensor& buffer : buffers_) state = mix_shape(state, buffer.tensor());
   return static_cast<uint32_t>(state ^ (state >> 32));
 }
 

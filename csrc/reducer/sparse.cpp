@@ -77,7 +77,7 @@ at::Tensor combine_sparse(Channel& channel, const at::Tensor& mine, const at::Te
 
 at::Tensor mean_of_sparse(Channel& channel, const Param& param, const Shares& shares) {
   const bool counts = shares.of(channel.rank()) != 0;
-  return combine_sparse(channel, counts ? param.grad() : at::Tensor(), param.tensor,
+  return combine_sparse(channel, counts ? param.grad() : at::Tensor(), param.tensor(),
                         param.grad_dtype(), shares);
 }
 
@@ -95,7 +95,7 @@ void broadcast_sparse(Channel& channel, const at::Tensor& tensor, int root) {
 at::Tensor as_sparse_rows(const Param& param) {
   const at::Tensor& gradient = param.grad();
   if (gradient.defined()) return gradient.is_sparse() ? gradient : gradient.to_sparse(1);
-  return assemble(room_for({.sparse_dims = 1}, param.tensor, param.grad_dtype()), param.tensor);
+  return assemble(room_for({.sparse_dims = 1}, param.tensor(), param.grad_dtype()), param.tensor());
 }
 
 }  // namespace instep

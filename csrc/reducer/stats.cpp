@@ -26,6 +26,9 @@ constexpr HoldWords kHoldWords[] = {
     {"collective_in_backward",
      "a backward issued a collective (one of yours, or another wrapper's bucket), and buckets must "
      "keep out of its way from now on"},
+    {"dropped_forward",
+     "a forward that got no backward has armed one under no_sync(). Run that forward under "
+     "no_grad"},
     {"create_graph", "the averaged gradients are differentiated (create_graph=True)"},
     {"backend", "makes the host wait for each collective"},
 };

@@ -42,8 +42,26 @@ Step::Step(Workshop workshop, Channel& channel, Headers openings)
   run();
 }
 
+Step::~Step() {
+  for (const Param& param : shop_.replica.params()) param.snapshot.reset();
+  shop_.destination.close(shop_.replica, states_);
+}
+
+bool Step::has_all_gradients() const {
+  return std::ranges::all_of(shop_.replica.params(), [](const Param& param) {
+    return param.is_fresh || !param.tensor().requires_grad();
+  });
+}
+
+void Step::take_snapshot(const Param& param) {
+  if (opening_.weight == 0) return;
+  if (!param.snapshot.defined()) param.snapshot = param.new_gradient(param.grad_dtype());
+  param.snapshot.copy_(param.grad());
+}
+
 void Step::before_gradient(size_t param) {
-  if (plan().bucket_of[param] < started_ && !aside_.contains(param)) {
+  // Until a bucket has started, `param` may be a number from before the wrapper last listed them.
+  if (started_ > 0 && plan().bucket_of[param] < started_ && !aside_.contains(param)) {
     aside_[param] = std::exchange(shop_.replica.params()[param].grad(), {});
   }
 }
@@ -57,6 +75,7 @@ void Step::after_gradient(size_t param, bool may_leave) {
   if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
   if (bucket >= started_ && !gradient.requires_grad()) {
     shop_.destination.receive(shop_.replica, plan(), param);
+    if (uses_snapshots_ && !opening_.has(Header::kWhole)) take_snapshot(owner);
   }
   if (shop_.destination.frees_gradients()) shop_.backlog.add(gradient.nbytes());
   if (!may_leave || owner.is_delayed) return;
@@ -77,7 +96,7 @@ void Step::run() {
 
 Hold Step::agreed_hold() const {
   Hold hold = std::ranges::max(openings_, {}, &Header::hold).hold;
-  if (hold == Hold::kSecondOrder) return hold;
+  if (hold >= Hold::kTentative) return hold;
   const bool is_hooked = shop_.destination.takes_whole_buckets();
   if (!is_hooked && !channel_->shared_kinds().any()) return Hold::kNone;
   if (!all_equal(openings_, &Header::collectives)) hold = std::max(hold, Hold::kUnequal);
@@ -91,11 +110,11 @@ Hold Step::agreed_hold() const {
 bool Step::is_shared(size_t bucket) const {
   const size_t first = plan().buckets[bucket].members.front();
   return shop_.destination.takes_whole_buckets() ||
-         !channel_->transport().is_private(shop_.replica.params()[first].tensor.device());
+         !channel_->transport().is_private(shop_.replica.params()[first].tensor().device());
 }
 
 bool Step::is_on_accelerator(size_t bucket) const {
-  return !shop_.replica.params()[plan().buckets[bucket].members.front()].tensor.is_cpu();
+  return !shop_.replica.params()[plan().buckets[bucket].members.front()].tensor().is_cpu();
 }
 
 bool Step::next_is_full() {
@@ -113,8 +132,9 @@ bool Step::next_may_start() {
 void Step::hear_openings(Waiter& waiter) {
   const InExchange place(channel_->vigil().station());
   openings_ = channel_->collect_headers(waiter);
+  if (has_withdrawals(openings_)) return channel_->post_header(opening_);
   phase_ = Phase::kDisputed;
-  if (channel_->is_agreed(openings_)) run();
+  if (shop_.agreement.holds(openings_)) run();
 }
 
 void Step::wait_for_producers() const {
@@ -151,7 +171,7 @@ void Step::make_room() {
 void Step::pump() {
   const bool has_headers = phase_ == Phase::kOpening || phase_ == Phase::kRunning;
   if (has_headers && shop_.backlog.is_worth_a_wait() && next_may_start()) make_room();
-  if (phase_ == Phase::kOpening && next_may_start() && (is_shared(started_) || channel_->poll())) {
+  while (phase_ == Phase::kOpening && next_may_start() && (is_shared(started_) || channel_->poll())) {
     hear_openings(channel_->vigil());
   }
   if (phase_ != Phase::kRunning || (!next_may_start() && channel_->transport().has_read_all()))

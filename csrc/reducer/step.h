@@ -17,10 +17,12 @@
 
 #include <map>
 
+#include "reducer/agreement.h"
 #include "reducer/backlog.h"
 #include "reducer/destination.h"
 #include "reducer/health.h"
 #include "reducer/interleaving.h"
+#include "reducer/pending_buffers.h"
 #include "reducer/planner.h"
 #include "reducer/stats.h"
 #include "transport/streams.h"
@@ -31,11 +33,13 @@ namespace instep {
 struct Workshop {
   Replica& replica;
   Planner& planner;
+  Agreement& agreement;
   Destination& destination;
   DriftCheck& drift;
   RateLimit& non_finite;
   Interleaving& interleaving;
   Backlog& backlog;
+  PendingBuffers& buffers;
   StepRecord& record;
   std::optional<at::ScalarType> wire_dtype;
 };
@@ -55,15 +59,29 @@ class Step {
   Step(Workshop workshop, Channel& channel, Headers openings);
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
-  ~Step() { shop_.destination.close(shop_.replica, states_); }
+  ~Step();
+
+  // The user's code may read or edit `.grad` before the step ends. From now on a copy of each gradient
+  // is averaged, and replaces it only then.
+  void use_snapshots() { uses_snapshots_ = shop_.destination.sends_snapshots(); }
+  bool has_all_gradients() const;
+  bool is_tentative() const { return opening_.has(Header::kTentative); }
 
   void before_gradient(size_t param);
   // `may_leave` says that the gradient may be exchanged before backward ends.
   void after_gradient(size_t param, bool may_leave);
 
-  // Leaves the averaged gradients in place, and the root's buffers. Throws MismatchError or
-  // FailedStepError with the channel in good order; after any other exception, call `abandon`.
-  void finish(Channel& channel);
+  // These three end a step, in this order. `open` and `launch` throw MismatchError or FailedStepError
+  // with the channel in good order; after any other exception, call `abandon`.
+  //
+  // Waits for all ranks to have begun. Returns false if this rank's tentative step is withdrawn.
+  bool open(Channel& channel);
+  // Waits for all ranks' backwards to have ended, and starts all that is left to send.
+  void launch();
+  // Leaves the averaged gradients in place.
+  void finish();
+  // What `open` does without waiting. It may come first.
+  void end_backward();
   // Backward raised here. Completes the buckets that any rank has started, so that the ranks'
   // gradients still add up to what they did.
   void fail(Channel& channel);
@@ -96,9 +114,9 @@ class Step {
   void check_order(const Headers& endings);
   void run();
   void start_bucket(std::span<const size_t> members);
-  void open(Channel& channel);
   void take_back_gradients();
-  void end_backward();
+  void take_snapshot(const Param& param);
+  void put_back_snapshots();
   void drop_own_contribution();
   void note_states();
   Headers close(bool failed);
@@ -109,7 +127,7 @@ class Step {
   void start_the_rest();
   void check_values(Headers endings, bool has_started_more);
   void complete();
-  void copy_buffers(const Headers& endings);
+  void send_buffers();
 
   const Workshop shop_;
   const Header opening_;
@@ -117,6 +135,7 @@ class Step {
   Phase phase_ = Phase::kHeld;
   Channel* channel_ = nullptr;
   Headers openings_;
+  Headers endings_;
   Hold hold_;                   // this rank's wish, and from kRunning on all ranks' together
   StreamSet producers_;         // of gradients
   std::optional<Means> means_;  // from kRunning on
@@ -127,6 +146,7 @@ class Step {
   std::map<size_t, at::Tensor> aside_;
   // What `.grad` was, for the parameters that were sent in case another rank had used them.
   std::map<size_t, at::Tensor> maybe_unused_;
+  bool uses_snapshots_ = false;
   bool has_taken_back_ = false;
   bool is_interleaved_ = false;
   States states_;

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "kernels/digest.h"
-#include "reducer/broadcast.h"
 #include "reducer/sparse.h"
 #include "reducer/step.h"
 
@@ -18,15 +17,28 @@ bool has(uint8_t state, uint8_t all_of) {
 
 }  // namespace
 
-void Step::open(Channel& channel) {
+bool Step::open(Channel& channel) {
+  end_backward();
   channel_ = &channel;
-  if (phase_ == Phase::kHeld) channel.post_header(opening_);
-  if (phase_ <= Phase::kOpening) {
+  const Seconds start = now();
+  if (phase_ == Phase::kHeld) {
+    channel.post_header(opening_);
+    phase_ = Phase::kOpening;
+  }
+  while (phase_ == Phase::kOpening) {
     openings_ = channel.collect_headers();
-    phase_ = Phase::kDisputed;
+    if (!has_withdrawals(openings_)) {
+      phase_ = Phase::kDisputed;
+    } else if (is_tentative()) {
+      return false;
+    } else {
+      channel.post_header(opening_);
+    }
   }
   if (phase_ == Phase::kDisputed) {
-    channel.settle(openings_, shop_.replica);
+    const uint64_t planned = shop_.planner.digest();
+    shop_.agreement.settle(channel, openings_);
+    if (shop_.planner.digest() != planned) shop_.planner.arrivals().begin_step(plan());
     run();
   }
   // These ranks have now issued all that their backwards will, and no bucket has started.
@@ -34,6 +46,8 @@ void Step::open(Channel& channel) {
     channel.post_header({.purpose = Purpose::kEnd});
     channel.require_equal_collectives(channel.collect_headers());
   }
+  shop_.record.waiting += now() - start;
+  return true;
 }
 
 void Step::take_back_gradients() {
@@ -42,6 +56,8 @@ void Step::take_back_gradients() {
 }
 
 void Step::end_backward() {
+  if (has_taken_back_) return;
+  shop_.record.backward_end = now();
   take_back_gradients();
   wait_for_producers();
   is_interleaved_ = shop_.interleaving.end_backward();
@@ -50,7 +66,7 @@ void Step::end_backward() {
 void Step::drop_own_contribution() {
   const bool drops_all = means_->shares().nobody_counts();
   for (Param& param : shop_.replica.params()) {
-    if (param.is_trainable && (param.is_fresh || drops_all)) param.grad().reset();
+    if (param.is_planned() && (param.is_fresh || drops_all)) param.grad().reset();
     if (drops_all && param.sharding.shard) param.sharding.shard->clear();
   }
 }
@@ -76,8 +92,8 @@ void Step::note_states() {
   const bool counts = share() != 0;
   states_.assign(params.size(), 0);
   for (size_t i = 0; i < params.size(); ++i) {
-    if (!params[i].is_trainable) continue;
-    const at::Tensor& gradient = params[i].grad();
+    if (!params[i].is_planned()) continue;
+    const at::Tensor& gradient = params[i].outgoing();
     if (params[i].is_fresh) {
       states_[i] |= kFresh;
     } else {
@@ -102,7 +118,7 @@ size_t Step::buckets_owed() const {
 void Step::send_owed_buckets(size_t end, bool failed) {
   std::vector<Param>& params = shop_.replica.params();
   const bool to_owners = means_->sends_to_owners();
-  const auto is_missing = [&](size_t index) { return !params[index].grad().defined(); };
+  const auto is_missing = [&](size_t index) { return !params[index].outgoing().defined(); };
   while (started_ < end) {
     const std::vector<size_t>& members = plan().buckets[started_].members;
     std::vector<size_t> missing;
@@ -223,12 +239,27 @@ void Step::check_values(Headers endings, bool has_started_more) {
   warn_of_non_finite(endings, shop_.replica, step, shop_.non_finite, channel_->log());
 }
 
+void Step::put_back_snapshots() {
+  for (const Param& param : shop_.replica.params()) {
+    if (!param.snapshot.defined()) continue;
+    const at::Tensor result = std::exchange(param.snapshot, {});
+    at::Tensor& gradient = param.grad();
+    if (!gradient.defined() || gradient.layout() != at::kStrided) {
+      gradient = result;
+      continue;
+    }
+    gradient.copy_(result);
+    record_stream("instep::free_snapshot", result);
+  }
+}
+
 void Step::complete() {
   means_->finish();
   if (!shop_.non_finite.is_open(channel_->vigil().station().steps))
     channel_->transport().take_suspect();
   shop_.destination.finish(shop_.replica, plan(), states_, channel_->vigil());
   channel_->set_hook_in_flight(false);
+  put_back_snapshots();
   restore_unused();
   // The mean is linear: the mean of the early parts plus the mean of the late ones.
   for (const auto& [index, part] : std::exchange(aside_, {})) {
@@ -238,15 +269,19 @@ void Step::complete() {
   }
 }
 
-void Step::copy_buffers(const Headers& endings) {
+void Step::send_buffers() {
+  shop_.buffers.clear();
   // Buffers that a forward resized may yet be reset before the next, which does insist on a match.
-  if (shop_.replica.buffers().empty() || !all_equal(endings, &Header::buffers)) return;
-  // Not from a rank that dropped its batch: its statistics may have seen it.
-  const auto root = std::ranges::find_if(openings_, [](const Header& header) {
+  if (shop_.replica.buffers().empty() || !all_equal(endings_, &Header::buffers)) return;
+  // The statistics of a rank that dropped its batch may have seen it. So that rank is not the root,
+  // and takes the root's at once.
+  const auto has_trained = [](const Header& header) {
     return header.purpose == Purpose::kBegin && header.weight != 0;
-  });
-  broadcast(*channel_, buffers_of(shop_.replica),
-            root == openings_.end() ? 0 : static_cast<int>(root - openings_.begin()));
+  };
+  const auto root = std::ranges::find_if(openings_, has_trained);
+  shop_.buffers.receive(*channel_, shop_.replica,
+                        root == openings_.end() ? 0 : static_cast<int>(root - openings_.begin()));
+  if (!has_trained(opening_)) shop_.buffers.apply(shop_.replica);
 }
 
 // Before End, because another rank's hook may be blocked until ours has run.
@@ -254,14 +289,11 @@ void Step::run_remaining_hooks() {
   while (started_ < buckets_owed()) start_bucket(plan().buckets[started_].members);
 }
 
-void Step::finish(Channel& channel) {
+void Step::launch() {
   RECORD_USER_SCOPE("instep::finish");
   const at::NoGradGuard no_grad;
+  Channel& channel = *channel_;
   StepRecord& record = shop_.record;
-  record.backward_end = now();
-  end_backward();
-  open(channel);
-  record.waiting += now() - record.backward_end;
   if (share() == 0) drop_own_contribution();
   if (!plan().buckets.empty() && is_shared(0)) channel.vigil().patrol();
   const bool is_hooked = shop_.destination.takes_whole_buckets();
@@ -271,9 +303,9 @@ void Step::finish(Channel& channel) {
   record.communication = overlapped;  // the time since backward's end is counted as a whole
 
   const Seconds closing = now();
-  const Headers endings = close(/*failed=*/false);
+  endings_ = close(/*failed=*/false);
   record.waiting += record.agreed - closing;
-  if (const Ranks failed = ranks_with(endings, Header::kFailed); !failed.empty()) {
+  if (const Ranks failed = ranks_with(endings_, Header::kFailed); !failed.empty()) {
     complete();
     channel.log().raise<FailedStepError>(
         "failed",
@@ -286,24 +318,32 @@ void Step::finish(Channel& channel) {
 
   const uint64_t bytes_before = means_->bytes();
   start_the_rest();
-  check_values(endings, means_->bytes() != bytes_before);
+  check_values(endings_, means_->bytes() != bytes_before);
+  channel.transport().poll();
+}
+
+void Step::finish() {
+  RECORD_USER_SCOPE("instep::finish");
+  const at::NoGradGuard no_grad;
+  Channel& channel = *channel_;
   complete();
+  const bool is_hooked = shop_.destination.takes_whole_buckets();
   std::vector<Param>& params = shop_.replica.params();
   for (size_t i = 0; i < params.size(); ++i) {
     if (!is_hooked && has(states_[i], kFresh | kSparse) && !has(states_[i], kDense)) {
       params[i].grad() = mean_of_sparse(channel, params[i], means_->shares());
     }
-    if (params[i].is_trainable) params[i].is_fresh = false;
+    if (params[i].is_planned()) params[i].is_fresh = false;
+    params[i].was_used = has(states_[i], kFresh);
   }
-  copy_buffers(endings);
-  shop_.drift.judge(endings, channel, shop_.replica, channel.vigil().station().steps);
-  record.bytes = means_->bytes();
+  send_buffers();
+  shop_.drift.judge(endings_, channel, shop_.replica, channel.vigil().station().steps);
+  shop_.record.bytes = means_->bytes();
 }
 
 void Step::fail(Channel& channel) {
   const at::NoGradGuard no_grad;
-  end_backward();
-  open(channel);
+  if (!open(channel)) return;
   // A hook may step an optimizer, so on the CPU it runs only if another rank's has.
   if (shop_.destination.takes_whole_buckets() && channel.shared_kinds().accelerator) {
     run_remaining_hooks();
@@ -322,7 +362,7 @@ void Step::abandon() {
   const at::NoGradGuard no_grad;
   for (size_t bucket = 0; bucket < started_; ++bucket) {
     for (const size_t index : plan().buckets[bucket].members) {
-      at::Tensor& gradient = shop_.replica.params()[index].grad();
+      at::Tensor& gradient = shop_.replica.params()[index].outgoing();
       if (gradient.defined()) gradient = gradient.is_cpu() ? gradient.clone() : at::Tensor();
     }
   }

@@ -22,8 +22,13 @@ void SyncedCalls::mark(const Tensors& outputs, const std::weak_ptr<BackwardListe
   }
 }
 
-void SyncedCalls::forget_expectations() {
-  expected_ = false;
+void SyncedCalls::note_local_call() {
+  if (is_armed()) arming_ = Arming::kInDoubt;
+  leaf_marks_.clear();
+}
+
+void SyncedCalls::disarm() {
+  arming_ = Arming::kNone;
   leaf_marks_.clear();
 }
 
@@ -32,12 +37,12 @@ void SyncedCalls::reached_output() {
   judged_task_syncs_ = true;
 }
 
-bool SyncedCalls::current_task_syncs() {
+bool SyncedCalls::is_in_synced_graph() {
   if (const int id = task::id(); id != judged_task_) {
     judged_task_ = id;
     judged_task_syncs_ = task::passes_through(ranges_);
   }
-  return expected_ || judged_task_syncs_;
+  return judged_task_syncs_;
 }
 
 }  // namespace instep

@@ -206,6 +206,25 @@ uint64_t digest(const Manifest& manifest) {
   return digest_of(encode(telling));
 }
 
+std::vector<bool> trainable_somewhere(const std::vector<Manifest>& manifests) {
+  std::vector<bool> trainable;
+  for (const Manifest& manifest : manifests) {
+    trainable.resize(std::max(trainable.size(), manifest.params.size()));
+    for (size_t i = 0; i < manifest.params.size(); ++i) {
+      if (manifest.params[i].requires_grad) trainable[i] = true;
+    }
+  }
+  return trainable;
+}
+
+void describe_only(Manifest& manifest, const std::vector<bool>& chosen) {
+  for (size_t i = 0; i < manifest.params.size(); ++i) {
+    TensorEntry& entry = manifest.params[i];
+    if (!chosen[i]) entry = {.name = entry.name};
+    entry.requires_grad = chosen[i];
+  }
+}
+
 Comparison compare(const std::vector<Manifest>& manifests) {
   Findings errors(manifests.size());
   Findings warnings(manifests.size());
@@ -214,7 +233,7 @@ Comparison compare(const std::vector<Manifest>& manifests) {
   if (errors.count() > 0) {
     return errors.verdict(
         &Comparison::error, "ranks do not hold the same model.",
-        "Build the model from the same settings on every rank, and make later changes (freezing,\n"
+        "Build the model from the same settings on every rank, and make later changes (adding,\n"
         "casting, replacing) on every rank too. A size taken from a rank's own data, such as the\n"
         "number of classes, is a common cause.");
   }

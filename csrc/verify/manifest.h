@@ -41,6 +41,11 @@ struct Manifest {
 // dimension of size 1, or of an empty tensor) do not count.
 uint64_t digest(const Manifest& manifest);
 
+// By parameter, whether it requires grad in any of them.
+std::vector<bool> trainable_somewhere(const std::vector<Manifest>& manifests);
+// Makes the chosen parameters trainable, and leaves nothing of the others but their names.
+void describe_only(Manifest& manifest, const std::vector<bool>& chosen);
+
 struct Comparison {
   // Says how the models differ. Empty if they can be averaged.
   std::string error;

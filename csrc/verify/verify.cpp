@@ -16,8 +16,8 @@ TensorEntry describe(const NamedTensor& named) {
           .requires_grad = tensor.requires_grad()};
 }
 
-Comparison require_same(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& log) {
-  Comparison result = compare(gather(mailbox, mine, waiter));
+Comparison require_same(const std::vector<Manifest>& manifests, const Log& log) {
+  Comparison result = compare(manifests);
   if (!result.error.empty()) {
     log.raise<MismatchError>("mismatch", result.error,
                              {{"names", result.names}, {"ranks", result.ranks}});
@@ -29,7 +29,7 @@ void verify(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& l
   mailbox.post(encode(digest(mine)));
   const auto digests = records_in<uint64_t>(mailbox.collect(waiter));
   if (std::ranges::count(digests, digests.front()) == std::ssize(digests)) return;
-  warn_of_names(require_same(mailbox, mine, waiter, log), log);
+  warn_of_names(require_same(gather(mailbox, mine, waiter), log), log);
 }
 
 void warn_of_names(const Comparison& comparison, const Log& log) {

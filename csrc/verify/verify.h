@@ -15,11 +15,12 @@ struct NamedTensor {
 
 TensorEntry describe(const NamedTensor& named);
 
-// Gathers all ranks' manifests and throws the same MismatchError on each if they differ, leaving
-// the mailbox usable. Returns the warning about names, if there is one.
-Comparison require_same(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& log);
+// Throws MismatchError if all ranks' manifests differ. Returns the warning about names, if there is
+// one.
+Comparison require_same(const std::vector<Manifest>& manifests, const Log& log);
 
-// The same, at the cost of one 8-byte round when all agree. Logs the warning.
+// The same on every rank, at the cost of one 8-byte round when all agree, leaving the mailbox
+// usable. Logs the warning.
 void verify(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& log);
 
 // Logs the warning in `comparison`, if there is one.

@@ -14,6 +14,9 @@ constexpr Seconds kAnswerTime = 0.6;
 // How long the cause of a backend's failure may take to become known.
 constexpr Seconds kInquest = 1.5;
 
+// How long a signal's handler may be kept waiting. torchrun kills a rank 30 s after SIGTERM.
+constexpr Seconds kLongestDeferral = 20;
+
 // Every waiting rank asks every other, so large groups ask less often.
 Seconds question_interval(Deadlines deadlines, int size) {
   return std::min(std::clamp(size / 64.0, 0.5, 10.0), std::max(deadlines.patience / 3, kTick));
@@ -32,7 +35,7 @@ Vigil::Vigil(std::shared_ptr<Watcher> watcher, Deadlines deadlines, Log log)
 }
 
 void Vigil::still_waiting(Seconds since) {
-  check_interrupt();
+  check_interrupt(since);
   if (since != wait_.since) {
     wait_ = {.since = since,
              .next_look = since + kLookInterval,
@@ -52,8 +55,12 @@ void Vigil::still_waiting(Seconds since) {
   judge(evidence, time - since);
 }
 
+void Vigil::check_interrupt(Seconds since) const {
+  watcher_->interpreter().check_interrupt(now() - since >= std::min(patience_, kLongestDeferral));
+}
+
 void Vigil::check_presence(Seconds since) {
-  check_interrupt();
+  check_interrupt(since);
   const Evidence evidence = look(since, since);
   raise_if_announced();
   if (const auto verdict = judge_absence(evidence)) raise(*verdict);

@@ -42,7 +42,7 @@ class Vigil final : public Waiter {
   // After a lost rank, `advise` ends the message with what this process can still do. Without it,
   // that is to save a checkpoint.
   void set_advice_on_saving(std::function<std::string()> advise) { advise_ = std::move(advise); }
-  void check_interrupt() const { watcher_->interpreter().check_interrupt(); }
+  void check_interrupt(Seconds since) const;
   // See Watcher::patrol.
   void patrol() {
     if (!station().is_patrolled.exchange(true)) watcher_->patrol();

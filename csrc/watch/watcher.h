@@ -17,8 +17,9 @@ class Interpreter {
   virtual ~Interpreter() = default;
   // Called from any thread. Must not throw.
   virtual Whereabouts locate(uint64_t thread) = 0;
-  // Throws if the user has asked to stop.
-  virtual void check_interrupt() = 0;
+  // Throws if the user has asked to stop. Handlers of other signals than Ctrl-C wait for the end of
+  // the exchange, as under torch, unless `is_overdue`.
+  virtual void check_interrupt(bool is_overdue) = 0;
 };
 
 // A Standing as it changes. The wrapper's threads write it and the watcher's reads it; each field

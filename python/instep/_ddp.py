@@ -6,8 +6,10 @@ import copy
 import functools
 import inspect
 import math
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, SupportsFloat
 
 import torch
@@ -36,9 +38,11 @@ class DistributedDataParallel(TorchPrivate):
     """
 
     mixed_precision: Any
+    lazy_bucket_allocation = False  # for wrappers that were pickled without it
     require_backward_grad_sync: bool
     device_type: str
     is_multi_device_module: bool
+    _has_shared_state = True
     _bucket_limits: list[int]
     _delay_all_reduce_params: list[torch.Tensor]
 
@@ -64,6 +68,7 @@ class DistributedDataParallel(TorchPrivate):
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         self.logger = log = Logger()
@@ -82,6 +87,8 @@ class DistributedDataParallel(TorchPrivate):
         self.mixed_precision = mixed_precision
         self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
         self.batched_grad_copy = batched_grad_copy
+        self.lazy_bucket_allocation = bool(lazy_bucket_allocation)
+        self._has_shared_state = bool(init_sync)
         self.require_backward_grad_sync = True
         self.require_forward_param_sync = True
         try:
@@ -99,9 +106,12 @@ class DistributedDataParallel(TorchPrivate):
 
         self._start()
         if init_sync:
-            self._core.share_state(self, self.process_group.rank() == 0, shares_buffers_now)
+            is_root = self.process_group.rank() == 0
+            self._core.share_state(self, is_root, shares_buffers_now, is_first=True)
         elif problem := self._core.connector.settings.problem:
             log._raise(_C.Error(problem))
+        else:
+            self._core.tracker.update(module, shares_buffers=False)
         # Only now, so that a module that is empty on some ranks is reported as a mismatch.
         if next(module.parameters(), None) is None:
             log._raise(_C.Error("the module has no parameters, so there is nothing to train."))
@@ -148,23 +158,39 @@ class DistributedDataParallel(TorchPrivate):
 
     @only_callees_compiled
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        return self._call(self._modules["module"], inputs, kwargs, True)
+        inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+
+    # torch's three parts of a forward, which subclasses call and override.
 
     @only_callees_compiled
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any, is_forward: bool) -> Any:
-        core = self._core
-        started = core.before_call(self, is_forward)
-        if is_forward and (self.device_ids or self.mixed_precision):
-            args, kwargs = self._prepare_inputs(args, kwargs)
+    def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._core.before_call(self, True)
+        if self.device_ids or self.mixed_precision:
+            return self._prepare_inputs(inputs, kwargs)
+        return inputs, kwargs
+
+    @only_callees_compiled
+    def _run_ddp_forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        return self._run(self._modules["module"], inputs, kwargs)
+
+    @only_callees_compiled
+    def _post_forward(self, output: Any) -> Any:
+        self._core.after_call(self, True, output)
+        return output
+
+    @only_callees_compiled
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # Seeing this, torch.compile splits the graph at buckets, so that they can start early.
         outer, TorchDDP._active_ddp_module = TorchDDP._active_ddp_module, self
         try:
-            output = function(*args, **kwargs)
+            return function(*args, **kwargs)
+        except BaseException:
+            if self.mixed_precision:  # torch runs no forward hook after Ctrl-C
+                _mixed_precision.restore(self.module)
+            raise
         finally:
             TorchDDP._active_ddp_module = outer
-        if started is not None:
-            core.after_call(self, is_forward, started, output)
-        return output
 
     @not_compiled
     def _prepare_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -184,14 +210,59 @@ class DistributedDataParallel(TorchPrivate):
                 raise
         value = getattr(module, name)
         if not _is_module_method(value):
+            if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+                self._warn_if_probed(name, sys._getframe(1))
             return value
 
         @functools.wraps(value)
         @only_callees_compiled
         def through_wrapper(*args: Any, **kwargs: Any) -> Any:
-            return self._call(value, args, kwargs, False)
+            self._core.before_call(self, False)
+            output = self._run(value, args, kwargs)
+            self._core.after_call(self, False, output)
+            return output
 
         return through_wrapper
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._forwards(name):
+            setattr(self.module, name, value)
+        else:
+            nn.Module.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._forwards(name):
+            delattr(self.module, name)
+        else:
+            nn.Module.__delattr__(self, name)
+
+    def _forwards(self, name: str) -> bool:
+        """Whether a write goes to the module, because that is where a read would come from.
+
+        A method is replaced on the wrapper, since its replacement may well call the module's.
+        """
+        own = self.__dict__
+        if name.startswith("_") or name in own or "_core" not in own or hasattr(type(self), name):
+            return False
+        if any(name in own[kind] for kind in ("_parameters", "_buffers", "_modules")):
+            return False
+        declared = getattr(type(self.module), name, None)
+        if isinstance(declared, property):
+            return declared.fset is not None
+        return hasattr(self.module, name) and not _is_module_method(getattr(self.module, name))
+
+    @not_compiled
+    def _warn_if_probed(self, name: str, reader: FrameType) -> None:
+        """Code that collects such tensors from ``modules()`` finds the module's own twice."""
+        is_probe = not {"hasattr", "getattr"}.isdisjoint(reader.f_code.co_names)
+        if is_probe and not self._core.has_warned_of_attribute:
+            self._core.has_warned_of_attribute = True
+            message = (
+                f"hasattr or getattr found the module's {name} on the wrapper, and would not on "
+                "torch's.\nCode that collects it from ddp.modules() now counts it twice. Look in "
+                "ddp.module.modules() instead."
+            )
+            self.logger._receive("warning", message, {"cause": "attribute", "names": [name]})
 
     def will_sync_module_buffers(self) -> bool:
         is_wanted = self.require_forward_param_sync and self.forward_sync_buffers
@@ -220,6 +291,28 @@ class DistributedDataParallel(TorchPrivate):
         """
         if self.require_backward_grad_sync:
             self._core.skip_step(self)
+
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        """Whether backward returns without waiting, and leaves the rest to ``finalize_backward``."""
+        return self._core.finalizes_manually
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        self._core.set_manual_finalization(bool(required))
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        """False if a hook that runs after the last gradient may call ``finalize_backward`` too."""
+        core = self._core
+        if not core.finalizes_manually:
+            return False
+        is_regular = core.reducer.has_learnt_plan() and not core.stats()["unused_parameters"]
+        return self.mixed_precision is not None or not is_regular
+
+    def finalize_backward(self) -> None:
+        """Wait for the other ranks, and put the mean in ``.grad``, which is local until then."""
+        self._core.reducer.finalize()
 
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """Let ``hook(state, bucket)`` reduce each bucket, once a step, as torch's method does."""
@@ -251,7 +344,9 @@ class DistributedDataParallel(TorchPrivate):
         Every rank must call it, and every rank raises ``MismatchError`` if they differ.
         """
         self._core.update(self)
-        self._core.reducer.audit()
+        self._core.tracker.resend()
+        # Frozen parameters that were never copied from one rank may differ on purpose.
+        self._core.reducer.audit(self._has_shared_state)
 
     def stats(self) -> dict[str, Any]:
         """This rank's totals so far: times, bytes and unused parameters. Communicates nothing."""
@@ -278,7 +373,12 @@ class DistributedDataParallel(TorchPrivate):
                     "Save ddp.module or ddp.state_dict() instead."
                 )
             )
-        return _storage.pack(self.__dict__)
+        return self._packed()
+
+    def _packed(self) -> dict[str, Any]:
+        # Only some ranks may have evaluated, and their copies must still agree.
+        is_due = self.require_forward_param_sync or self._core.has_evaluated
+        return _storage.pack({**self.__dict__, "require_forward_param_sync": is_due})
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         nn.Module.__setstate__(self, _storage.unpack(state))
@@ -288,7 +388,7 @@ class DistributedDataParallel(TorchPrivate):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(_storage.pack(self.__dict__), memo))
+        twin.__setstate__(copy.deepcopy(self._packed(), memo))
         twin._group = self._group
         return twin
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -12,9 +13,9 @@ from instep import _C, _groups
 from instep._logger import Logger, adapt_logger
 from instep._rendezvous import all_gather
 from instep._roll_call import RollCall
-from instep._tracker import synced_buffers, synced_params
+from instep._tracker import Named, synced_buffers, synced_params
 
-_Named = list[tuple[str, torch.Tensor]]
+_AnyLogger = Logger | c10d.Logger | logging.Logger | None
 
 
 def compute_bucket_assignment_by_size(
@@ -22,7 +23,7 @@ def compute_bucket_assignment_by_size(
     bucket_size: Sequence[int],
     expect_sparse_gradient: Sequence[bool] = (),
     tensor_indices: Sequence[int] = (),
-    logger: Logger | c10d.Logger | None = None,
+    logger: _AnyLogger = None,
 ) -> tuple[list[list[int]], list[int]]:
     """Group tensors into buckets, exactly as torch does. Needs no process group.
 
@@ -60,7 +61,7 @@ def verify_params_across_processes(
     | Mapping[str, torch.Tensor]
     | Iterable[torch.Tensor]
     | Iterable[tuple[str, torch.Tensor]],
-    logger: Logger | c10d.Logger | None = None,
+    logger: _AnyLogger = None,
 ) -> None:
     """Check that all ranks hold tensors of the same count, order, shape, dtype and so on.
 
@@ -77,8 +78,7 @@ def verify_params_across_processes(
     log = adapt_logger(logger)
     if isinstance(params, torch.nn.Module):
         ignored = set(getattr(params, "_ddp_params_and_buffers_to_ignore", ()))
-        named: _Named = list(synced_params(params, ignored))
-        _verify(process_group, named, synced_buffers(params, ignored), log)
+        _verify(process_group, synced_params(params, ignored), synced_buffers(params, ignored), log)
     else:
         _verify(process_group, _with_names(params, log), [], log)
 
@@ -86,7 +86,7 @@ def verify_params_across_processes(
 def verify_model_across_ranks(
     process_group: dist.ProcessGroup | None,
     replicas: Iterable[Iterable[torch.Tensor]],
-    logger: Logger | c10d.Logger | None = None,
+    logger: _AnyLogger = None,
 ) -> None:
     """:func:`verify_params_across_processes` for a list of replicas, each a list of tensors."""
     log = adapt_logger(logger)
@@ -99,10 +99,10 @@ def verify_model_across_ranks(
     _verify(process_group, named, [], log)
 
 
-def _with_names(params: object, log: Logger) -> _Named:
+def _with_names(params: object, log: Logger) -> Named:
     if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
         log._raise(TypeError(f"expected a list of tensors, not {type(params).__name__}."))
-    named: _Named = []
+    named: Named = []
     for item in params.items() if isinstance(params, Mapping) else params:
         match item:
             case torch.Tensor():
@@ -119,7 +119,7 @@ def _with_names(params: object, log: Logger) -> _Named:
     return named
 
 
-def _verify(group: dist.ProcessGroup | None, params: _Named, buffers: _Named, log: Logger) -> None:
+def _verify(group: dist.ProcessGroup | None, params: Named, buffers: Named, log: Logger) -> None:
     group = _groups.resolve(group, log)
     device = _groups.device_for_messages(group, params[0][1].device if params else None)
     with RollCall(group, "the verification of the model", log) as roll_call:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._logger import Logger
@@ -58,6 +59,16 @@ def counting_backends(group: dist.ProcessGroup) -> list[Any]:
     return list(found.values())
 
 
+def is_written_in_python(group: dist.ProcessGroup) -> bool:
+    return not group._device_types
+
+
+def store_of(group: dist.ProcessGroup) -> c10d.Store | None:
+    """A group written in Python need not have one."""
+    store: c10d.Store | None = group.get_group_store()
+    return store
+
+
 def carries_cpu(group: dist.ProcessGroup) -> bool:
     types = [device.type for device in group._device_types]
     return not types or "cpu" in types
@@ -85,7 +96,7 @@ def carries_cpu_without_gloo(group: dist.ProcessGroup) -> bool:
     """Whether the user chose another backend, such as MPI, for CPU tensors."""
     backend = backend_for(group, _CPU)
     if backend is None:
-        return not group._device_types  # a group written in Python
+        return is_written_in_python(group)
     return gloo_devices(group) is None
 
 

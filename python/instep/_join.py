@@ -115,6 +115,8 @@ class Shadow(JoinHook):
                 else:
                     shard.rest = None
             kind, code = core.reducer.follow(self._weight, True)
+            if kind == "step":
+                core.retire_replaced_params()
             if kind != "announcement":
                 return
             self._optimizers[code // _OPTIMIZER]._follow()

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from instep import _C
 _log = logging.getLogger("instep")
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "step": logging.DEBUG}
 _MOST_RECENT = 100
+_MOST_NAMES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Logger:
         self._recent: collections.deque[Event] = collections.deque(maxlen=_MOST_RECENT)
         self._rank = dist.get_rank() if dist.is_initialized() else None
         self._error = ""
+        self._output: logging.Logger | logging.LoggerAdapter[Any] = _log
         self._handle = _C.LoggerHandle(self)
         self._handle.set_wants_steps(_log.isEnabledFor(logging.DEBUG))
 
@@ -68,6 +70,9 @@ class Logger:
         """Record an error. torch's logger has the same method."""
         self._receive("error", error, {"cause": "argument"})
 
+    def set_runtime_stats_and_log(self) -> None:
+        """For subclasses that copy torch's forward. Every step is measured anyway."""
+
     def _raise(self, error: Exception, cause: str = "argument", **data: Any) -> NoReturn:
         self._receive("error", str(error), {"cause": cause, **data})
         raise error
@@ -79,7 +84,8 @@ class Logger:
         if kind != "step":
             self._recent.append(event)
         prefix = "" if self._rank is None else f"[instep on {self._rank}] "
-        _log.log(_LEVELS.get(kind, logging.INFO), "%s%s", prefix, message, extra={"event": event})
+        level = _LEVELS.get(kind, logging.INFO)
+        self._output.log(level, "%s%s", prefix, message, extra={"event": event})
         for callback in list(self._callbacks.values()):
             try:
                 callback(event)
@@ -87,17 +93,25 @@ class Logger:
                 _log.exception("%sa logger callback raised; training goes on", prefix)
 
 
+def list_names(names: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
 def adapt_logger(logger: object) -> Logger:
-    """Turn the ``logger=`` argument (ours, torch's or None) into one of ours."""
+    """Turn the ``logger=`` argument (ours, torch's, Python's or None) into one of ours."""
     if isinstance(logger, Logger):
         return logger
     ours = Logger()
-    if logger is not None:
+    if isinstance(logger, logging.Logger | logging.LoggerAdapter):
+        ours._output = logger
+    elif logger is not None:
         report = getattr(logger, "set_error_and_log", None)
         if report is None:
             raise TypeError(
-                "logger must be an instep.Logger, a torch.distributed.Logger or None, "
-                f"not {type(logger).__name__}."
+                "logger must be an instep.Logger, a torch.distributed.Logger, a logging.Logger or "
+                f"None, not {type(logger).__name__}."
             )
         ours.add_callback(lambda event: event.kind == "error" and report(event.message))
     return ours

@@ -30,6 +30,14 @@ def install(module: nn.Module, config: Any) -> None:
             child.register_forward_hook(stand_ins.leave, always_call=True)
 
 
+def restore(module: nn.Module) -> None:
+    """Put the real parameters back after a forward that was broken off."""
+    for hook in module._forward_hooks.values():
+        if isinstance(stand_ins := getattr(hook, "__self__", None), StandIns):
+            stand_ins.depth = 0
+            stand_ins.leave()
+
+
 class StandIns:
     """While a module runs, differentiable casts stand in for its parameters.
 

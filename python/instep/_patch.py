@@ -2,7 +2,8 @@
 
 Two things change. torch's ``__init__`` turns the object into one of ours, which reaches every
 reference to the class, however old, and its subclasses. And the public name is bound to the class
-of those objects, for code that tests ``type(model) is DistributedDataParallel``.
+of those objects, for code that tests ``type(model) is DistributedDataParallel``. Since those objects'
+``logger`` is instep's, torch's bucket and verify functions are made to accept it too.
 """
 
 from __future__ import annotations
@@ -15,11 +16,28 @@ from typing import Any
 import torch
 
 from instep._ddp import DistributedDataParallel
+from instep._functions import compute_bucket_assignment_by_size, verify_params_across_processes
+from instep._logger import Logger
 from instep._torch_private import TorchDDP
 
 _lock = threading.Lock()
 _active: set[Patch] = set()
 _torch_init = TorchDDP.__init__
+
+
+def _taking_our_logger(theirs: Any, ours: Any) -> tuple[Any, Any]:
+    @functools.wraps(theirs)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        is_ours = any(isinstance(value, Logger) for value in (*args, *kwargs.values()))
+        return (ours if is_ours else theirs)(*args, **kwargs)
+
+    return theirs, either
+
+
+_FUNCTIONS = {
+    f"_{ours.__name__}": _taking_our_logger(getattr(torch.distributed, f"_{ours.__name__}"), ours)
+    for ours in (compute_bucket_assignment_by_size, verify_params_across_processes)
+}
 
 
 class Patch:
@@ -55,6 +73,9 @@ def patch() -> Patch:
 def _install(init: Any, public: type) -> None:
     TorchDDP.__init__ = init
     vars(torch.nn.parallel)["DistributedDataParallel"] = public
+    for name, (theirs, either) in _FUNCTIONS.items():
+        for home in (torch.distributed, torch._C._distributed_c10d):
+            setattr(home, name, theirs if public is TorchDDP else either)
 
 
 @functools.wraps(_torch_init)
@@ -90,21 +111,6 @@ class StandIn(DistributedDataParallel, metaclass=_LikeTorch):
         kind = type(self)
         named = DistributedDataParallel if kind is StandIn else vars(kind).get("_origin", kind)
         return _blank, (named,), self.__getstate__()
-
-    # torch's forward is these two around the module's. Its subclasses often call them, and
-    # torch.distributed._composable.replicate calls nothing else.
-
-    _delay_all_reduce_all_params = False
-
-    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self._started = self._core.before_call(self, True)
-        prepared: tuple[Any, Any] = self._prepare_inputs(inputs, kwargs)
-        return prepared
-
-    def _post_forward(self, output: Any) -> Any:
-        if (started := self.__dict__.pop("_started", None)) is not None:
-            self._core.after_call(self, True, started, output)
-        return output
 
 
 StandIn.__name__ = TorchDDP.__name__

@@ -21,7 +21,7 @@ TorchDDP: Any = torch.nn.parallel.DistributedDataParallel
 
 
 class ReducerFacade:
-    """``ddp.reducer``, for Lightning's manual optimisation and torch's pipelining."""
+    """``ddp.reducer``, for Lightning, accelerate, mmcv and torch's pipelining."""
 
     def __init__(self, ddp: TorchPrivate) -> None:
         self._ddp = ddp
@@ -45,6 +45,9 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
 
     # torch's _sync_module_states helper is called with this.
     broadcast_bucket_size = 250 << 20
+    # For subclasses that copy torch's forward, and torch.distributed._composable.replicate.
+    _delay_all_reduce_all_params = False
+    _lazy_init_ran = True
     # For the inherited to_kwargs.
     use_side_stream_for_tensor_copies = True
 
@@ -115,7 +118,7 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
             self._core.log._raise(TypeError("expected a torch.distributed.BuiltinCommHookType."))
         self._core.claim_comm_hook(str(comm_hook_type))
         if comm_hook_type == c10d.BuiltinCommHookType.FP16_COMPRESS:
-            self._core.reducer.set_wire_dtype(torch.float16)
+            self._core.set_wire_dtype(torch.float16)
 
     def _register_buffer_comm_hook(
         self, state: object, hook: Callable[..., Any], comm_hook_location: Any = None
@@ -144,9 +147,33 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
         core = self._core
         core.tracker.update(self.module, shares_buffers=True)
         if core.buffer_hook is None:
-            core.reducer.share_buffers()
+            core.reducer.share_buffers(False)
         else:
             core.buffer_hook.run(core.tracker.buffers)
+
+    # For mmcv and its like, which sync buffers by hand around methods of their own.
+
+    def _check_sync_bufs_pre_fwd(self) -> bool:
+        hook = self._core.buffer_hook
+        return self.will_sync_module_buffers() and (hook is None or hook.runs_before_forward)
+
+    def _check_sync_bufs_post_fwd(self) -> bool:
+        return self.will_sync_module_buffers() and not self._check_sync_bufs_pre_fwd()
+
+    def _sync_module_buffers(self, authoritative_rank: int) -> None:
+        if (hook := self._core.buffer_hook) is None:
+            self._default_broadcast_coalesced(authoritative_rank=authoritative_rank)
+        else:
+            hook.run(list(self.named_module_buffers.items()))
+
+    def _assign_modules_buffers(self) -> None:
+        self._core.tracker.update_buffers(self.module)
+
+    def _lazy_init(self) -> None:
+        self._core.update(self)
+
+    def _clear_grad_buffer(self) -> None:
+        """Delayed parameters have no buffer to clear."""
 
     def _remove_autograd_hooks(self) -> None:
         """For scripts that go on to wrap the module again."""
@@ -157,10 +184,12 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
             self._core.log._raise(_C.Error("a backward is still in progress."))
 
     def _update_process_group(self, new_process_group: Any) -> None:
-        """For elastic training. Hooks must be registered again."""
+        """For elastic training. Hooks and sharding carry over, and the statistics start afresh."""
         if new_process_group != dist.GroupMember.NON_GROUP_MEMBER:
             self._group = _groups.resolve(new_process_group, self.logger)
+            old = self._core
             self._start()
+            self._core.take_over(old, self._group)
 
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
         """Every step is measured, so there is no rate to set."""
@@ -175,13 +204,14 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
 _INHERITED = {
     "_distributed_broadcast_coalesced",
     "_distributed_rank",
+    "_find_common_rank",
     "_get_active_ddp_module",
     "_get_data_parallel_params",
     "_get_parameters",
     "_inside_ddp_forward",
     "_log_and_throw",
+    "_passing_sync_batchnorm_handle",
     "_register_fused_optim",
-    "_run_ddp_forward",
     "_set_params_and_buffers_to_ignore_for_model",
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import datetime
 import functools
 import multiprocessing.util
 import os
@@ -11,7 +12,7 @@ import socket
 import sys
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from instep._version import __version__
 from instep._whereabouts import Locator
 
 _MOST_ERROR_CHARACTERS = 300
+_STORE_TIMEOUT = datetime.timedelta(seconds=40)
 
 
 class Watch:
@@ -46,9 +48,10 @@ class Watch:
             "pid_space": _namespace("pid"),
             "nonce": uuid.uuid4().hex,
         }
+        store = _groups.store_of(group)
         if not (devices := _groups.gloo_devices(group)):
             network = f"{socket.gethostname()} {_namespace('net')}"
-            mine["offer"] = dataclasses.asdict(make_offer(host, network, group.get_group_store()))
+            mine["offer"] = dataclasses.asdict(make_offer(host, network, store))
         members = gather(mine)
         if len(versions := {member["version"] for member in members}) > 1:
             error = _C.MismatchError(
@@ -58,7 +61,8 @@ class Watch:
             log._raise(error, "mismatch")
 
         # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
-        self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", group.get_group_store())
+        store = store or _new_store(group, members[0]["offer"]["addresses"], gather)
+        self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", store)
         self.pid = os.getpid()
         self.stoppers: list[Callable[[bool], None]] = []
         self._locator = Locator(group)
@@ -94,6 +98,20 @@ def watch_for(group: dist.ProcessGroup, host: str, log: Logger) -> Watch:
 def before_closing(group: dist.ProcessGroup, stop: Callable[[bool], None]) -> None:
     """Call ``stop(is_healthy)`` when the process ends, while the group's watcher still runs."""
     _watches[group].stoppers.append(stop)
+
+
+def _new_store(
+    group: dist.ProcessGroup, addresses: Sequence[str], gather: Callable[[object], list[Any]]
+) -> c10d.Store:
+    """Collective. Rank 0 keeps it, at the first of its ``addresses``."""
+    if group.size() == 1:
+        return c10d.HashStore()
+    address = addresses[0] if addresses else "localhost"
+    if group.rank() != 0:
+        return c10d.TCPStore(address, gather(None)[0], timeout=_STORE_TIMEOUT)
+    store = c10d.TCPStore(address, 0, None, True, _STORE_TIMEOUT, wait_for_workers=False)
+    gather(store.port)
+    return store
 
 
 def _namespace(kind: str) -> str:

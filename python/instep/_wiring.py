@@ -32,7 +32,9 @@ def wire(
     numbers = {name: number for number, name in enumerate(dict.fromkeys(hosts))}
     host_of = [numbers[name] for name in hosts]
     segment, obstacle = None, ""
-    if "c10d" in wishes:
+    if _groups.is_written_in_python(group):  # whose all-reduce may do anything
+        obstacle = "the process group is written in Python"
+    elif "c10d" in wishes:
         obstacle = "another rank has INSTEP_TRANSPORT=c10d"
     elif len(numbers) > 1 and ("shm" in wishes or len(numbers) == group.size()):
         first, second, *_ = numbers

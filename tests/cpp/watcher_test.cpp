@@ -58,7 +58,7 @@ class LocalCourier final : public Courier {
 
 struct Saving final : Interpreter {
   Whereabouts locate(uint64_t) override { return {.stack = "in save_checkpoint"}; }
-  void check_interrupt() override {}
+  void check_interrupt(bool) override {}
 };
 
 // All ranks but the last wait for a round that the last never posts.

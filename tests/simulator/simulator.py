@@ -39,7 +39,9 @@ def register():
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # As with CUDA, Module.to() then keeps the parameters, and so those that are tied.
     library.impl(
-        "_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, "AutogradPrivateUse1"
+        "_has_compatible_shallow_copy_type",
+        lambda a, b: a.layout == b.layout,
+        "AutogradPrivateUse1",
     )
     for kernel in _SYNC_BATCH_NORM:
         library.impl(kernel.__name__, kernel, "PrivateUse1")

@@ -22,7 +22,7 @@ class _Switch(threading.local):
 
 class _Holdings(NamedTuple):
     fingerprint: object
-    tensors: weakref.WeakValueDictionary[int, torch.Tensor]
+    tensors: dict[int, torch.Tensor]  # weak references would stop swap_tensors
 
 
 _switch = _Switch()
@@ -67,6 +67,6 @@ def _holds(ddp: DistributedDataParallel, tensor: torch.Tensor) -> bool:
     if known is None or known.fingerprint != fingerprint:
         named = [*synced_params(ddp.module, ddp.parameters_to_ignore)]
         buffers = synced_buffers(ddp.module, ddp.parameters_to_ignore) if shares_buffers else []
-        tensors = weakref.WeakValueDictionary({id(t): t for _, t in (*named, *buffers)})
+        tensors = {id(t): t for _, t in (*named, *buffers)}
         known = _holdings[ddp] = _Holdings(fingerprint, tensors)
     return known.tensors.get(id(tensor)) is tensor

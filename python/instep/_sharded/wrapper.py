@@ -65,7 +65,7 @@ class ShardedDataParallel(DistributedDataParallel):
         backlog = max(3 * int(reduce_buffer_size), _LEAST_BACKLOG)
         self._core.sharder = Sharder(optimizers, self.process_group, backlog)
         if reduce_fp16:
-            self._core.reducer.set_wire_dtype(torch.float16)
+            self._core.set_wire_dtype(torch.float16)
 
     def reduce(self) -> None:
         """Reduce now what was accumulated under ``no_sync()``. Every rank must call it."""
@@ -97,8 +97,12 @@ class Sharder:
             oss for oss in optimizers if oss.world_size > 1 and _groups.are_alike(oss.group, group)
         ]
         self.params: set[torch.Tensor] = set()
+        self._given = optimizers
         self._backlog = backlog
         self._seen: tuple[Any, ...] = ()
+
+    def on_group(self, group: dist.ProcessGroup) -> Sharder:
+        return Sharder(self._given, group, self._backlog)
 
     def update(self, core: Core, has_new_params: bool) -> None:
         digests = [oss._line.digest for oss in self.optimizers]
@@ -106,14 +110,13 @@ class Sharder:
             return
         if not has_new_params and self._seen == (core.reducer.model_digest(), digests):
             return
-        named = core.wrapper().module.named_parameters()
-        names: dict[torch.Tensor, str] = {param: name for name, param in named}
+        names = core.tracker.names()
         shardings = {}
         for oss in self.optimizers:
             oss.refresh_trainable()
             for index, member in enumerate(oss._members):
-                if member.param in names and member.param.requires_grad:
-                    member.name = names[member.param]
+                if id(member.param) in names and member.param.requires_grad:
+                    member.name = names[id(member.param)]
                     if member.stand_in is None:
                         member.stand_in = StandIn.of(member, index, oss)
                     shardings[member.param] = member.stand_in.shard, member.stand_in

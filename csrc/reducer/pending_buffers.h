@@ -1,0 +1,37 @@
+#pragma once
+
+#include "reducer/channel.h"
+
+namespace instep {
+
+// torch broadcasts the root's buffers at the first forward after a step, even one under no_grad.
+// Here such a forward communicates nothing, so that one rank can evaluate alone. Instead the step
+// ends by sending the root's values, which wait here while the rank's own stay in place for the user
+// to read. Sparse buffers are left out. Not thread safe.
+class PendingBuffers {
+ public:
+  // Collective. The ranks' buffers have the same shapes.
+  void receive(Channel& channel, const Replica& replica, int root);
+  // Overwrites each buffer that nothing has changed since. The host does not wait for a device.
+  void apply(const Replica& replica);
+  void clear();
+
+ private:
+  struct Entry {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    int64_t version;
+    size_t flat;
+    int64_t first;  // byte
+    int64_t bytes;
+  };
+  // The bytes of one device's buffers, end to end.
+  struct Flat {
+    at::Tensor own;  // version counters miss some writes, BatchNorm's among them
+    at::Tensor roots;
+  };
+
+  std::vector<Entry> entries_;
+  std::vector<Flat> flats_;
+};
+
+}  // namespace instep
