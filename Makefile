@@ -34,7 +34,7 @@ bench: $(VENV)/.extra-demo build
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build-tests
-	pytest -n 2 --full-soak tests/python/test_soak.py tests/python/test_random_loops.py
+	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py random_loops.py parity.py)
 
 gpu: gpu-build gpu-test gpu-bench
 

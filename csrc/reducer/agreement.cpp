@@ -26,6 +26,22 @@ struct PlanReport {
   void fields(auto& io) { io(digest, places); }
 };
 
+// `name_of` and each report's `places` take the same indices.
+void require_same_places(const std::vector<PlanReport>& reports, const auto& name_of,
+                         const char* problem, const char* advice, const Log& log) {
+  std::vector<std::string> places(reports.size());
+  for (size_t i = 0; i < reports.front().places.size(); ++i) {
+    std::ranges::transform(reports, places.begin(),
+                           [i](const PlanReport& report) { return report.places[i]; });
+    const std::vector<Faction> factions = factions_of(places);
+    if (factions.size() <= 1) continue;
+    const std::string& name = name_of(i);
+    log.raise<MismatchError>(
+        "mismatch", cat(problem, "\n  ", name, " is in\n", tabulate(factions, "    "), advice),
+        {{"names", std::vector{name}}, {"ranks", odd_ranks(factions)}});
+  }
+}
+
 }  // namespace
 
 uint64_t Agreement::digest() const {
@@ -69,6 +85,7 @@ void Agreement::settle(Channel& channel, const Headers& headers) {
   if (!comparison.warning.empty() && !std::exchange(has_warned_, true)) {
     warn_of_names(comparison, channel.log());
   }
+  if (copies_buffers) require_same_split(channel, copies_params);
   if (copies_params) return;
   replica_.set_trainable_somewhere(trainable);
   replan_();
@@ -86,24 +103,26 @@ std::vector<uint64_t> Agreement::require_same_plan(Channel& channel) const {
     }
   }
   const std::vector<PlanReport> reports = channel.gather(mine);
-  std::vector<std::string> places(reports.size());
-  for (size_t i = 0; i < mine.places.size(); ++i) {
-    std::ranges::transform(reports, places.begin(),
-                           [i](const PlanReport& report) { return report.places[i]; });
-    const std::vector<Faction> factions = factions_of(places);
-    if (factions.size() <= 1) continue;
-    const std::string& name = replica_.params()[i].name;
-    channel.log().raise<MismatchError>(
-        "mismatch",
-        cat("ranks would put different gradients in a bucket.\n  ", name, " is in\n",
-            tabulate(factions, "    "),
-            "Pass the same delay_all_reduce_named_params on every rank, and split the model\n"
-            "between devices in the same way."),
-        {{"names", std::vector{name}}, {"ranks", odd_ranks(factions)}});
-  }
+  require_same_places(
+      reports, [this](size_t i) { return replica_.params()[i].name; },
+      "ranks would put different gradients in a bucket.",
+      "Pass the same delay_all_reduce_named_params on every rank, and split the model\n"
+      "between devices in the same way.",
+      channel.log());
   std::vector<uint64_t> digests(reports.size());
   std::ranges::transform(reports, digests.begin(), &PlanReport::digest);
   return digests;
+}
+
+void Agreement::require_same_split(Channel& channel, bool with_params) const {
+  const std::vector<const HeldTensor*> tensors = replica_.tensors(with_params);
+  PlanReport mine;
+  for (const size_t part : parts_by_device(tensors)) mine.places.push_back(cat("part ", part + 1));
+  require_same_places(
+      channel.gather(mine), [&](size_t i) { return tensors[i]->name; },
+      "ranks split the model between devices differently.",
+      "Put the same layers together on every rank. The devices' numbers may differ.",
+      channel.log());
 }
 
 Headers Agreement::meet(Channel& channel, const Header& header) {

@@ -26,6 +26,8 @@ class Agreement {
  private:
   // Returns the ranks' digests.
   std::vector<uint64_t> require_same_plan(Channel& channel) const;
+  // A broadcast sends each device's tensors together.
+  void require_same_split(Channel& channel, bool with_params) const;
 
   Replica& replica_;
   const Planner& planner_;

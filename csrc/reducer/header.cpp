@@ -61,10 +61,7 @@ bool have_one_purpose(const Headers& headers) {
 
 bool has_withdrawals(const Headers& headers) {
   const auto is_tentative = [](const Header& header) { return header.has(Header::kTentative); };
-  return std::ranges::any_of(headers, is_tentative) &&
-         std::ranges::any_of(headers, [&](const Header& header) {
-           return !is_tentative(header) && header.purpose != Purpose::kFollow;
-         });
+  return std::ranges::any_of(headers, is_tentative) && !std::ranges::all_of(headers, is_tentative);
 }
 
 std::string describe_purposes(const Headers& headers, uint64_t steps) {

@@ -95,8 +95,8 @@ int leader_of(const Headers& headers);
 // Whether all ranks mean the same exchange. If all follow, that is a step without gradients.
 bool have_one_purpose(const Headers& headers);
 
-// A rank that only a dropped forward has armed begins a step tentatively. If another rank turns out to
-// be in earnest about anything, the tentative ones withdraw, and the others post their headers again.
+// A backward under no_sync() that a dropped forward has armed begins its step tentatively. Unless all
+// ranks do, those withdraw and stay local, and the others post their headers again.
 bool has_withdrawals(const Headers& headers);
 
 // Says what each rank was about to do.

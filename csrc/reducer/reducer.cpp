@@ -59,6 +59,7 @@ void Reducer::set_shardings(std::vector<Sharding> shardings, size_t backlog_byte
   if (step_) log_.raise("argument", "gradients cannot be sharded anew during backward.");
   replica_.set_shardings(std::move(shardings));
   destination_ = make_owners_destination();
+  calls_.rule_out_doubt();
   backlog_.set_allowance(backlog_bytes);
 }
 
@@ -108,6 +109,7 @@ void Reducer::set_manual_finalization(bool enabled) {
 void Reducer::set_weight(double weight) {
   const Lock lock(mutex_);
   weight_ = weight;
+  calls_.rule_out_doubt();
 }
 
 Stats Reducer::stats() const {

@@ -206,11 +206,10 @@ void Reducer::open_step(bool creates_graph, bool is_tentative) {
   if (holds) opening.hold = Hold::kSecondOrder;
   if (creates_graph_) opening.flags |= Header::kWhole;
   if (diversion_) opening.flags |= Header::kWhole | Header::kInContext;
-  if (weight_) {
-    opening.weight = *weight_;
+  if (const auto weight = std::exchange(weight_, std::nullopt)) {
+    opening.weight = *weight;
     opening.flags |= Header::kWeighted;
   }
-  if (!is_tentative) weight_.reset();
   calls_.disarm();
   searched_tasks_.clear();
   deferral_ = Deferral::kNone;
@@ -275,7 +274,6 @@ void Reducer::end_step() {
       if (is_withdrawn) return forget_step();
       step_->launch();
     }
-    if (step_->is_tentative()) weight_.reset();
     step_->finish();
     calls_.disarm();  // a checkpoint may have run the forward again
     if (creates_graph_) {

@@ -1,4 +1,5 @@
 // The exchanges that the wrapper asks of the Reducer outside a backward.
+#include "kernels/digest.h"
 #include "reducer/broadcast.h"
 #include "reducer/reducer.h"
 
@@ -24,14 +25,16 @@ int Reducer::share_state(bool is_candidate, bool is_constructing) {
   communicate([&](Channel& channel) {
     Header header = header_for(Purpose::kShareState);
     header.model = digest(replica_.manifest());  // with the buffers' names
+    const std::vector<const HeldTensor*> held = replica_.tensors(/*with_params=*/true);
+    for (const size_t part : parts_by_device(held)) header.model = mix(header.model, part);
     if (is_candidate) header.flags |= Header::kCandidate;
     if (is_constructing) header.flags |= Header::kConstructing;
     const Headers headers = agreement_.meet(channel, header);
     for (int rank = 0; rank < channel.size(); ++rank) {
       if (headers[rank].has(Header::kCandidate)) root = rank;
     }
-    Tensors tensors = buffers_of(replica_);
-    for (const Param& param : replica_.params()) add_values_of(param, tensors);
+    Tensors tensors;
+    for (const HeldTensor* one : held) add_values_of(*one, tensors);
     pending_buffers_.clear();
     broadcast(channel, tensors, root);
   });
@@ -85,6 +88,7 @@ bool Reducer::announce(uint64_t code) {
   const Lock lock(mutex_);
   Header header = header_for(Purpose::kAnnounce);
   header.detail = code;
+  calls_.rule_out_doubt();
   bool is_followed = false;
   communicate([&](Channel& channel) {
     const Headers headers = agreement_.meet(channel, header);
@@ -103,6 +107,7 @@ Followed Reducer::follow(double weight, bool has_joined) {
   const Lock lock(mutex_);
   if (step_) log_.raise("argument", "a rank cannot skip or join in the middle of a backward.");
   refresh();
+  calls_.rule_out_doubt();
   Followed followed{};
   communicate([&](Channel& channel) {
     Header header = header_for(Purpose::kFollow);

@@ -52,6 +52,18 @@ void add_values_of(const HeldTensor& held, Tensors& tensors) {
   tensors.insert(tensors.end(), held.inner.begin(), held.inner.end());
 }
 
+std::vector<size_t> parts_by_device(const std::vector<const HeldTensor*>& tensors) {
+  std::vector<c10::Device> devices;
+  std::vector<size_t> parts;
+  parts.reserve(tensors.size());
+  for (const HeldTensor* held : tensors) {
+    const c10::Device device = held->tensor().device();
+    parts.push_back(std::ranges::find(devices, device) - devices.begin());
+    if (parts.back() == devices.size()) devices.push_back(device);
+  }
+  return parts;
+}
+
 bool is_plain_block(const at::Tensor& tensor) {
   return is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
          !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python);
@@ -147,6 +159,16 @@ void Replica::describe_anew() {
   model_digest_ = digest(model);
 }
 
+std::vector<const HeldTensor*> Replica::tensors(bool with_params) const {
+  std::vector<const HeldTensor*> tensors;
+  tensors.reserve(buffers_.size());
+  for (const HeldTensor& buffer : buffers_) tensors.push_back(&buffer);
+  if (with_params) {
+    for (const Param& param : params_) tensors.push_back(&param);
+  }
+  return tensors;
+}
+
 std::vector<Item> Replica::planned_items() const {
   std::vector<Item> items;
   for (size_t i = 0; i < params_.size(); ++i) {
@@ -181,6 +203,7 @@ Manifest Replica::manifest() const {
 uint32_t Replica::buffer_digest() const {
   uint64_t state = 0;
   for (const HeldTensor& buffer : buffers_) state = mix_shape(state, buffer.tensor());
+  for (const size_t part : parts_by_device(tensors(false))) state = mix(state, part);
   return static_cast<uint32_t>(state ^ (state >> 32));
 }
 

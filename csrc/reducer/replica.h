@@ -21,6 +21,9 @@ struct HeldTensor {
 // Appends the plain tensors that hold its values.
 void add_values_of(const HeldTensor& held, Tensors& tensors);
 
+// For each tensor, the number of its device in the order in which the devices first appear.
+std::vector<size_t> parts_by_device(const std::vector<const HeldTensor*>& tensors);
+
 struct ParamSpec : HeldTensor {
   bool expects_sparse = false;  // its gradient is usually sparse
   bool is_delayed = false;      // it must not be averaged before backward ends
@@ -81,6 +84,8 @@ class Replica {
   std::vector<Param>& params() { return params_; }
   const std::vector<Param>& params() const { return params_; }
   const std::vector<HeldTensor>& buffers() const { return buffers_; }
+  // The buffers, and then the parameters if they are wanted.
+  std::vector<const HeldTensor*> tensors(bool with_params) const;
   std::vector<Item> planned_items() const;
   // That hold parameters, the CPU among them, as of the last refresh.
   const std::vector<c10::Device>& devices() const { return devices_; }
@@ -88,7 +93,7 @@ class Replica {
   Manifest manifest() const;
   // Of the planned parameters and the settings, as of the last refresh.
   uint64_t model_digest() const { return model_digest_; }
-  // Of the buffers' shapes now. Cheap enough for every step.
+  // Of the buffers' shapes, and their split between devices, now. Cheap enough for every step.
   uint32_t buffer_digest() const;
 
  private:

@@ -18,10 +18,13 @@ class SyncedCalls {
   // A call was made with syncing off. torch stays armed, but the forward that armed it may have
   // been one rank's alone.
   void note_local_call();
+  // The program uses weights, skips, joins or shards, where an early mean would change the result.
+  // From now on such a call disarms.
+  void rule_out_doubt() { allows_doubt_ = false; }
   // A step has begun or ended.
   void disarm();
-  bool is_armed() const { return arming_ != Arming::kNone; }
-  bool is_armed_in_doubt() const { return arming_ == Arming::kInDoubt; }
+  bool is_armed() const { return arming_ == Arming::kArmed || is_armed_in_doubt(); }
+  bool is_armed_in_doubt() const { return allows_doubt_ && arming_ == Arming::kInDoubt; }
 
   // The current task has reached a marked output.
   void reached_output();
@@ -31,6 +34,7 @@ class SyncedCalls {
   std::vector<NodeRange> ranges_;
   std::vector<std::shared_ptr<void>> leaf_marks_;
   enum class Arming : uint8_t { kNone, kArmed, kInDoubt } arming_ = Arming::kNone;
+  bool allows_doubt_ = true;
   int judged_task_ = task::kNone;
   bool judged_task_syncs_ = false;
 };

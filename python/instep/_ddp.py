@@ -147,6 +147,10 @@ class DistributedDataParallel(TorchPrivate):
         self._update_process_group(group)
 
     @property
+    def bucket_bytes_cap_default(self) -> bool:
+        return not self._bucket_limits
+
+    @property
     def broadcast_buffers(self) -> bool:
         return self.forward_sync_buffers
 
@@ -294,7 +298,7 @@ class DistributedDataParallel(TorchPrivate):
 
     @property
     def require_manual_backward_finalization(self) -> bool:
-        """Whether backward returns without waiting, and leaves the rest to ``finalize_backward``."""
+        """Whether backward returns without waiting, leaving the rest to ``finalize_backward``."""
         return self._core.finalizes_manually
 
     @require_manual_backward_finalization.setter

@@ -2,7 +2,7 @@
 
 Two things change. torch's ``__init__`` turns the object into one of ours, which reaches every
 reference to the class, however old, and its subclasses. And the public name is bound to the class
-of those objects, for code that tests ``type(model) is DistributedDataParallel``. Since those objects'
+of those objects, for code that tests ``type(model) is DistributedDataParallel``. Since their
 ``logger`` is instep's, torch's bucket and verify functions are made to accept it too.
 """
 

@@ -1,7 +1,7 @@
 """Decides which of the module's tensors the reducer follows, and keeps it told.
 
 A parameter is followed for as long as it can get a gradient, whatever the module lists: tensor
-parallelism takes parameters out of the module, and ``functional_call`` swaps in others for one call.
+parallelism takes parameters out of the module, and ``functional_call`` swaps in others for a call.
 Every decision rests on what the program does and not on when objects die, so ranks decide alike.
 """
 
@@ -41,7 +41,7 @@ def synced_buffers(module: nn.Module, ignored: Collection[str]) -> Named:
 
 
 def _inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors in which a subclass keeps its values. Copying the subclass may round them."""
+    """The plain tensors that hold a subclass's values. Copying the subclass may round them."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return []
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -92,7 +92,7 @@ class Tracker:
         return {id(followed.tensor): followed.latest_name for followed in self._followed}
 
     def wrapped(self, module: nn.Module) -> Named:
-        """The parameters that should be averaged: those that are followed, or that the module has."""
+        """The parameters that should be averaged: those followed, and those that the module has."""
         followed = [(known.latest_name, known.tensor) for known in self._followed]
         listed = synced_params(module, self._all_ignored(module))
         return _without([*followed, *listed], ())

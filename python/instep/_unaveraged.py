@@ -25,8 +25,8 @@ _CAUSES = {
     None: "the loop calls the module itself, and not the wrapper around it",
     "local": "the last backward, or every backward, was under no_sync()",
     "synced": (
-        "the gradient came from ddp.module, or from autograd.grad and not from backward(), as in a\n"
-        "zero-bubble pipeline schedule"
+        "the gradient came from ddp.module, or from autograd.grad and not from backward(), as in\n"
+        "a zero-bubble pipeline schedule"
     ),
 }
 _checks: list[weakref.ref[UnaveragedCheck]] = []
@@ -46,7 +46,7 @@ class _Overlap:
 
 
 class UnaveragedCheck:
-    """One for each wrapper. ``wrapped`` lists its parameters that are not ignored, if it matters."""
+    """One for each wrapper. ``wrapped`` lists the parameters that it should average."""
 
     def __init__(
         self, reducer: _C.Reducer, tracker: Tracker, wrapped: Callable[[], Named], log: Logger

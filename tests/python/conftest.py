@@ -7,7 +7,7 @@ for name in [name for name in os.environ if name.startswith("INSTEP_")]:
         del os.environ[name]
 
 import pytest  # noqa: E402
-import torch._dynamo  # noqa: E402, F401  # or every rank's first optimizer would import it
+import torch._dynamo  # noqa: E402  # or every rank's first optimizer would import it
 
 pytest.register_assert_rewrite("devices", "oracle", "ranks", "sharded")
 
@@ -28,3 +28,14 @@ def transport(request):
 )
 def transport_or_accelerator(request):
     return request.param
+
+
+def _refuse_backward(*_, **__):
+    pytest.fail("run backward on a rank: after one here, no rank could add the simulated device")
+
+
+_run_backward = torch.autograd._engine_run_backward
+torch.autograd._engine_run_backward = _refuse_backward
+os.register_at_fork(
+    after_in_child=lambda: setattr(torch.autograd, "_engine_run_backward", _run_backward)
+)

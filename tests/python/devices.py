@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import simulator
-
+_SIMULATOR = Path(__file__).parent.with_name("simulator")
 CARDS = torch.cuda.device_count()  # which leaves CUDA uninitialised, so ranks can still be forked
 KINDS = ("sim", "cuda")
 ACCELERATORS = KINDS if CARDS else ("sim",)
@@ -32,11 +31,17 @@ def case(*values, kind):
     return pytest.param(*values, marks=marks)
 
 
+def register_simulator():
+    import simulator  # only here, so that scripts can use the oracle without it
+
+    simulator.register()
+
+
 def enter(kind, rank, size, backend, *, set_device=True):
     """Makes an accelerator this rank's device. Returns what it calls ``backend``."""
     global _device
     if kind == "sim":
-        simulator.register()
+        register_simulator()
     elif size > CARDS:
         # NCCL refuses two ranks on one card, unless it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -78,6 +83,5 @@ def no_host_waits():
 
 def simulated_environment():
     """For a fresh interpreter, in which importing torch then adds the simulated accelerator."""
-    folder = Path(simulator.__file__).parent
-    folders = [os.environ.get("PYTHONPATH"), folder, folder / "autoload"]
+    folders = [os.environ.get("PYTHONPATH"), _SIMULATOR, _SIMULATOR / "autoload"]
     return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}

@@ -158,5 +158,13 @@ def descend(model):
             param.add_(param.grad, alpha=-0.05)
 
 
+@torch.no_grad()
+def evaluate(ddp):
+    """A forward that changes no statistics, after which all ranks should have the same."""
+    output = ddp.eval()(batch(0).to(next(ddp.parameters()).dtype))
+    ddp.train()
+    return output
+
+
 def events(ddp, kind):
     return [event for event in ddp.logger.events if event.kind == kind]

@@ -12,7 +12,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 
-import simulator
+from devices import register_simulator
 
 _EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 _FORK = multiprocessing.get_context("fork")
@@ -27,7 +27,7 @@ def _keep_store(pipe):
 
 def _run(command, rank, size, port, folder, is_simulated):
     if is_simulated:
-        simulator.register()
+        register_simulator()
     sys.argv = list(map(str, command))
     sys.path.insert(0, str(command[0].parent))
     os.chdir(folder)

@@ -280,12 +280,12 @@ def test_a_backward_that_ran_out_of_memory_needs_no_more_than_a_bucket_to_end(ra
     for _ in range(2):
         ddp(x).sum().backward()
     ddp.zero_grad()
-    model[6].weight.register_hook(lambda _: 1 / 0)
+    model[7].weight.register_hook(lambda _: 1 / 0)
     torch.sim.reset_peak_memory_stats()
     before = torch.sim.memory_allocated()
     with pytest.raises(ZeroDivisionError):
         ddp(x).sum().backward()
-    assert torch.sim.max_memory_allocated() - before < 3.5 * model[0].weight.nbytes
+    assert torch.sim.max_memory_allocated() - before < 2.5 * model[0].weight.nbytes
 
 
 @on_simulator(2)

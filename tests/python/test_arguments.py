@@ -13,6 +13,7 @@ from oracle import (
     batch,
     check,
     check_steps,
+    evaluate,
     events,
     mean_gradients,
     mlp,
@@ -114,6 +115,7 @@ def test_buffer_policies(rank, options, at_start, later):
     ddp = wrap(model, **options)
     assert (len(set(gathered(mean[0].item()))) == 1) == at_start
     check(ddp)
+    evaluate(ddp)
     assert (len(set(gathered(mean[0].item()))) == 1) == later
 
 

@@ -1,6 +1,7 @@
 """The model may change after it was wrapped."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -9,14 +10,22 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import instep
 from devices import here
-from oracle import assert_same_everywhere, batch, check, check_steps, mlp, ordinary, wrap
-from ranks import on_every_device
+from oracle import (
+    assert_same_everywhere,
+    batch,
+    check,
+    check_steps,
+    evaluate,
+    events,
+    mlp,
+    ordinary,
+    wrap,
+)
+from ranks import on_every_device, on_ranks, on_simulator
 
 CHANGES = {
-    "freeze": lambda m: m[0].requires_grad_(False),
     "cast": lambda m: m.double(),
     "add a layer": lambda m: m.append(nn.Linear(6, 2).to(here())),
-    "remove a layer": lambda m: m.pop(2),
     "resize": lambda m: m.__setitem__(4, nn.Linear(6, 3).to(here())),
     "restride": lambda m: setattr(m[0].weight, "data", m[0].weight.data.t()),
     "parametrize": lambda m: nn.utils.parametrizations.weight_norm(m[0]),
@@ -41,6 +50,107 @@ def test_a_change_is_a_mismatch_until_every_rank_has_made_it(rank, change):
         if rank == 0:
             change(ddp.module)
         check_steps(ddp, turn)
+
+
+@on_every_device(3)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_what_some_ranks_have_frozen_or_removed_counts_as_unused_there(rank, hooked):
+    def turn(model, rank, step):
+        layers = list(model.module)
+        for index in (0, 2, 4):
+            layers[index].requires_grad_(index == 4 or (rank + step + index // 2) % 3 == 0)
+        if (rank, step) == (1, 3):
+            del model.module[2]
+        ordinary(model, rank, step)
+        model.module._modules = {str(index): layer for index, layer in enumerate(layers)}
+
+    ddp = wrap(mlp(), gradient_as_bucket_view=hooked)
+    if hooked:
+        ddp.register_comm_hook(None, allreduce_hook)
+    check_steps(ddp, turn, steps=6)
+    assert events(ddp, "warning") == []
+
+
+@on_every_device(2)
+def test_what_all_ranks_have_frozen_may_differ_and_be_swapped(rank):
+    model = mlp()
+    model.table = nn.Parameter(torch.full([1 + rank], float(rank)).to(here()), False)
+    ddp = wrap(model, init_sync=False)
+    if rank == 0:
+        model.teacher = mlp().requires_grad_(False).get_parameter("0.weight")
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    for step in range(90):
+        if step < 3:
+            ddp.zero_grad()
+            ddp.load_state_dict(ddp.state_dict())
+            ddp.double().float()
+        ordinary(ddp, rank)
+    assert_same_everywhere({"gradient": model[0].weight.grad})
+    ddp.verify()
+    assert events(ddp, "warning") == []
+
+
+@on_every_device(2)
+def test_a_parameter_that_joins_later_is_averaged_and_named_once(rank):
+    ddp = wrap(mlp())
+    check(ddp)
+    ddp.module.append(nn.Linear(6, 6).to(here()))
+    check_steps(ddp)
+    (warning,) = events(ddp, "warning")
+    assert warning.data == {"cause": "added", "names": ["6.weight", "6.bias"]}
+
+    ddp.parameters_to_ignore |= {"7.weight", "7.bias"}
+    ddp.module.append(nn.Linear(6, 1 + rank).to(here()))
+    ordinary(ddp, rank)
+    assert len(events(ddp, "warning")) == 1
+
+
+@on_every_device(2)
+def test_a_replaced_parameter_is_let_go_after_a_step():
+    ddp = wrap(mlp())
+    check(ddp)
+    old = weakref.ref(ddp.module[0].weight)
+    ddp.load_state_dict(mlp().state_dict(), assign=True)
+    check(ddp)
+    assert old() is None
+    assert events(ddp, "warning") == []
+
+
+@on_ranks(2)
+def test_ranks_whose_buckets_would_differ_are_told(rank):
+    model = mlp()
+    delayed = list(model[2 * rank].named_parameters(str(2 * rank)))
+    ddp = wrap(model, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=model[4].bias)
+    with pytest.raises(
+        instep.MismatchError, match=r"(?s)0\.weight is in.*rank 0: .*after backward"
+    ):
+        ordinary(ddp, rank)
+
+
+@on_simulator(2)
+@pytest.mark.parametrize("moved", ["before wrapping", "after wrapping", "a buffer"])
+def test_also_if_that_comes_from_how_they_split_the_model(rank, moved):
+    def split():
+        for index in (0, 2, 4):
+            model[index].to(f"sim:{int(index > 2 * rank)}")
+
+    model = mlp()
+    for name in ("first", "second"):
+        model.register_buffer(name, torch.zeros(1, device=here()))
+    if moved == "before wrapping":
+        split()
+        with pytest.raises(instep.MismatchError, match=r"split the model .*\n.* is in"):
+            wrap(model)
+    elif moved == "after wrapping":
+        ddp = wrap(model, bucket_cap_mb=1)
+        split()
+        with pytest.raises(instep.MismatchError, match="different gradients in a bucket"):
+            ddp.verify()
+    else:
+        ddp = wrap(model)
+        model.second = model.second.to("sim:0")
+        with pytest.raises(instep.MismatchError, match=r"split the model .*\n  second is in"):
+            ordinary(ddp, rank)
 
 
 @on_every_device(2)
@@ -94,8 +204,7 @@ def test_functional_call_averages_into_the_real_parameters():
 def test_all_ranks_evaluate_with_the_same_buffers(rank):
     ddp = wrap(mlp(norm=True))
     check_steps(ddp)
-    with torch.no_grad():
-        assert_same_everywhere({"output": ddp.eval()(batch(0))})
+    assert_same_everywhere({"output": evaluate(ddp)})
 
 
 @on_every_device(2)
@@ -104,9 +213,11 @@ def test_one_rank_may_evaluate_and_copy_alone(rank, mode):
     ddp = wrap(mlp(norm=True))
     for _ in range(2):
         if rank == 1:
+            with mode():
+                output = ddp.eval()(batch(0))
             average = copy.deepcopy(ddp)
             with mode():
-                torch.testing.assert_close(ddp.eval()(batch(0)), average.eval()(batch(0)))
+                torch.testing.assert_close(output, average(batch(0)))
             del average
         check(ddp.train())
 
@@ -128,7 +239,7 @@ def test_a_buffer_that_forward_replaces_is_followed(rank):
     model = Queue(6, 6)
     model.register_buffer("seen", torch.empty(0))
     check_steps(wrap(model))
-    assert model.seen.tolist() == [batch(0, step)[0, 0].item() for step in range(3)]
+    assert model.seen.tolist() == [batch(r, s)[0, 0].item() for s, r in enumerate([0, 0, rank])]
 
 
 @on_every_device(2)

@@ -157,17 +157,23 @@ def accumulation_weights_and_skipping(rank, group):
         assert all(param.grad is None for param in ddp.parameters())
 
 
-@torch.jit.script
+# From torch 2.16 on there is no TorchScript, and these run as they are.
+script = getattr(torch.jit, "script", lambda function: function)
+
+
+@script
 def bent(x: Tensor) -> Tensor:
     return x.tanh() * 2
 
 
-@torch.jit.script
+@script
 def forked(x: Tensor, weight: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():
+        return x @ weight
     return torch.jit.wait(torch.jit.fork(torch.mm, x, weight))
 
 
-@torch.jit.script
+@script
 def sent(x: Tensor) -> Tensor:
     return rpc.rpc_async("worker0", bent, (x,)).wait()
 

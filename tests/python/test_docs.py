@@ -18,9 +18,10 @@ def program_of(page):
 
 
 @pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_of_a_page_is_a_program_for_two_ranks(page, tmp_path):
+def test_the_code_of_a_page_is_a_program(page, tmp_path):
     (tmp_path / "page.py").write_text(f"{program_of(page)}print('the end')\n")
-    assert output_of(tmp_path / "page.py").endswith("the end\n")
+    size = 4 if "program for four ranks" in page.read_text() else 2
+    assert output_of(tmp_path / "page.py", size=size).endswith("the end\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -208,11 +208,38 @@ def test_autograd_grad_and_the_bare_module_stay_local(rank):
     ddp.zero_grad()
     if rank == 0:
         local = mean_gradients(ddp.module, ordinary, [0])
-        (slope,) = torch.autograd.grad(ddp(batch(0)).square().mean(), ddp.module[0].weight)
-        torch.testing.assert_close(slope, local["0.weight"].float())
         ordinary(ddp.module, 0)
         assert_gradients(ddp.module, local)
+        (slope,) = torch.autograd.grad(ddp(batch(0)).square().mean(), ddp.module[0].weight)
+        torch.testing.assert_close(slope, local["0.weight"].float())
     check(ddp)
+
+
+@on_every_device(3)
+def test_a_forward_that_some_ranks_drop_leaves_their_no_sync_local():
+    def turn(model, rank, step):
+        if rank <= step % 2:
+            model(batch(rank))
+        for part in range(2):
+            with model.no_sync():
+                ordinary(model, rank, part)
+        ordinary(model, rank, step)
+
+    ddp = wrap(mlp())
+    check_steps(ddp, turn, steps=4)
+    assert ddp.stats()["steps"] == 4
+
+
+@on_every_device(2)
+def test_nor_does_one_that_all_drop_disturb_their_weights():
+    def turn(model, rank, step):
+        model.set_batch_weight(1 + 9 * rank)
+        model(batch(rank))
+        with model.no_sync():
+            ordinary(model, rank, 9)
+        ordinary(model, rank, step)
+
+    check_steps(wrap(mlp()), turn)
 
 
 @on_every_device(2, 3)

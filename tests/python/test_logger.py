@@ -52,7 +52,8 @@ def test_logging_data_follows_steps_and_errors(rank):
     check_steps(ddp, steps=2)
     data = ddp._get_ddp_logging_data()
     assert (data["iteration"], data["has_error"]) == (2, 0)
-    ddp.module[0].requires_grad_(rank == 0)
+    if rank == 0:
+        ddp.module.append(mlp(1))
     with pytest.raises(instep.MismatchError) as caught:
         ordinary(ddp, rank)
     data = ddp._get_ddp_logging_data()
@@ -83,8 +84,31 @@ def test_a_callback_that_refers_to_the_wrapper_does_not_keep_it_alive():
     assert [reference() for reference in references] == [None] * 3
 
 
+def test_pythons_logger_hears_errors_in_place_of_insteps(caplog):
+    mine = logging.getLogger("mine")
+    with pytest.raises(instep.Error, match="bucket_size is empty"):
+        instep.compute_bucket_assignment_by_size(tensors=[], bucket_size=[], logger=mine)
+    assert [(r.name, r.levelname) for r in caplog.records] == [("mine", "ERROR")]
+
+
+@on_ranks(2, transports=["auto"])
+def test_under_patch_torchs_functions_take_the_wrappers_logger(rank):
+    theirs = dist._compute_bucket_assignment_by_size
+    with instep.patch():
+        ddp = torch.nn.parallel.DistributedDataParallel(mlp())
+        params = list(ddp.parameters())
+        buckets = dist._compute_bucket_assignment_by_size(params, [100], logger=ddp.logger)
+        assert buckets == theirs(params, [100])
+        with pytest.raises(RuntimeError, match="appears not to match sizes"):
+            dist._verify_params_across_processes(
+                process_group=dist.group.WORLD, params=[torch.ones(1 + rank)], logger=ddp.logger
+            )
+    assert ddp._get_ddp_logging_data()["has_error"]
+    assert dist._compute_bucket_assignment_by_size is theirs
+
+
 def test_wrong_loggers_and_callbacks_are_refused():
     with pytest.raises(TypeError, match="logger must be"):
-        instep.compute_bucket_assignment_by_size([], [1], logger=logging.getLogger())
+        instep.compute_bucket_assignment_by_size([], [1], logger="instep")
     with pytest.raises(TypeError, match="must be callable"):
         instep.Logger().add_callback(None)

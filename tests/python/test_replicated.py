@@ -219,6 +219,7 @@ def test_groups_do_not_mix(rank):
     dist.barrier()
 
 
+@ranks(1)
 def test_gradients_flow_through_the_conversion():
     leaf = square().requires_grad_()
     x = ReplicatedTensor(leaf)
@@ -230,6 +231,7 @@ def test_gradients_flow_through_the_conversion():
     assert torch.autograd.gradgradcheck(lambda t: ReplicatedTensor(t.sin()).cos(), start)
 
 
+@ranks(1)
 def test_a_gradient_of_none_stays_none():
     class Block(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
@@ -241,6 +243,7 @@ def test_a_gradient_of_none_stays_none():
     assert leaf.grad is None and x.grad is None
 
 
+@ranks(1)
 def test_it_can_be_a_parameter():
     params = [nn.Parameter(ReplicatedTensor(square())), nn.Parameter(square())]
     optimizer = torch.optim.Adam(params)

@@ -14,7 +14,7 @@ import instep
 from devices import here
 from instep._sharded.kinds import _ELEMENTWISE
 from instep._sharded.partition import Ledger, Size
-from oracle import WIDTH, Layers, assert_same_everywhere, batch, mlp, ordinary
+from oracle import WIDTH, Layers, assert_same_everywhere, batch, evaluate, mlp, ordinary
 from ranks import die, gathered, meet, on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, state_elements, torchs
 
@@ -59,6 +59,7 @@ def test_twenty_steps_equal_plain_ddp_with_the_plain_optimizer(rank):
                 model(batch(rank, step).double()).square().mean().backward()
                 optimizer.step()
         torch.testing.assert_close(module.state_dict(), twin.state_dict(), atol=tolerance, rtol=0)
+        evaluate(sides[0][0])
         assert_same_everywhere(module.state_dict())
 
 

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import instep
 from devices import here, synchronize
-from oracle import Layers, batch, check_steps, mlp, wrap
-from ranks import on_simulator
+from oracle import Layers, batch, check_steps, evaluate, mlp, ordinary, wrap
+from ranks import gathered, on_simulator
 from sharded import sharded
 
 SOURCES = [path.read_text() for path in (Path(__file__).parents[2] / "csrc").rglob("*.cpp")]
@@ -146,7 +146,25 @@ def with_transposed_gradients():
 
 
 def with_temporaries(rank):
+    def forward(x):
+        ddp.module[2].weight.grad = torch.zeros(6, 6, device=here()).t()
+        return ddp(x)
+
+    ddp = wrap(mlp())
+    train_on_three_streams(ddp, rank, forward)
+
+
+def with_snapshots(rank):
     train_on_three_streams(wrap(with_transposed_gradients()), rank)
+
+
+def evaluating(rank):
+    ddp, side = wrap(mlp(norm=True)), torch.Stream(here())
+    ordinary(ddp, rank)
+    side.wait_stream(torch.accelerator.current_stream())
+    with side:
+        evaluate(ddp)
+    torch.empty(1, device=here())
 
 
 def with_late_parts(rank):
@@ -182,6 +200,8 @@ PROGRAMS = {
     "instep::free_bucket": replanned,
     "instep::free_copied": copied_into_views,
     "instep::free_temporary": with_temporaries,
+    "instep::free_snapshot": with_snapshots,
+    "instep::free_buffers": evaluating,
     "instep::free_late_part": with_late_parts,
     "instep::free_delivered": small_to_owners,
     "instep::free_gradient": temporaries_to_owners,
@@ -195,4 +215,4 @@ def test_without_any_one_of_insteps_orderings_there_is_a_finding(rank, scope):
     assert kinds_of_findings() == set()
     torch.sim.ignore_ordering_in(scope)
     PROGRAMS[scope](rank)
-    assert kinds_of_findings() & {"race", "reuse"}
+    assert set().union(*gathered(kinds_of_findings())) & {"race", "reuse"}

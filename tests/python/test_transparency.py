@@ -71,11 +71,12 @@ def test_syncing_is_read_at_the_end_of_forward(rank):
 
 @on_ranks(1, transports=["auto"])
 def test_torchs_own_machinery_refuses_to_half_work():
-    with pytest.raises(NotImplementedError, match="_pre_forward"):
-        wrap(mlp())._pre_forward()
+    with pytest.raises(NotImplementedError, match="_ddp_init_helper"):
+        wrap(mlp())._ddp_init_helper()
 
 
 @on_ranks(2)
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_module_trains(rank):
     model = mlp()

@@ -14,6 +14,7 @@ from oracle import (
     batch,
     check,
     check_steps,
+    evaluate,
     events,
     gradients,
     mlp,
@@ -79,8 +80,9 @@ def test_a_rank_that_skips_gets_the_others_mean(runs_forward, hooked):
     if hooked:
         ddp.register_comm_hook(None, allreduce_hook)
     check_steps(ddp, turn, steps=4)
-    assert_same_everywhere(ddp.state_dict())
     assert all(buffer.isfinite().all() for buffer in ddp.buffers())
+    evaluate(ddp)
+    assert_same_everywhere(ddp.state_dict())
 
 
 @on_every_device(2)
