@@ -83,8 +83,8 @@ py::object run_backward(const py::object& engine, const py::args& args, const py
   return result;
 }
 
-// torch does not export its classes of Python hooks, so they are known by name. Removing a hook only
-// empties their dict, whose size can be read without the GIL.
+// torch does not export its classes of Python hooks, so they are known by name. Removing a hook
+// only empties their dict, whose size can be read without the GIL.
 template <typename PythonHook, typename Hook>
 bool is_live(const std::unique_ptr<Hook>& hook) {
   const Hook* any = hook.get();
@@ -97,7 +97,8 @@ bool has_python_hooks(torch::autograd::Node& node) {
   namespace ag = torch::autograd;
   return std::ranges::any_of(node.tensor_pre_hooks(),
                              is_live<ag::PyFunctionTensorPreHook, ag::FunctionPreHook>) ||
-         std::ranges::any_of(node.pre_hooks(), is_live<ag::PyFunctionPreHook, ag::FunctionPreHook>) ||
+         std::ranges::any_of(node.pre_hooks(),
+                             is_live<ag::PyFunctionPreHook, ag::FunctionPreHook>) ||
          std::ranges::any_of(node.post_hooks(),
                              is_live<ag::PyFunctionPostHook, ag::FunctionPostHook>) ||
          is_live<ag::PyFunctionTensorPostAccGradHooks>(node.tensor_post_acc_grad_hooks());

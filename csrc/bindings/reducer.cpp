@@ -56,7 +56,8 @@ using BufferTuples = std::vector<std::tuple<std::string, py::object, Tensors>>;
 std::shared_ptr<const at::Tensor> handle_on(py::object tensor) {
   if (!is_tensor(tensor.ptr())) throw py::type_error("expected a tensor");
   PyObject* object = tensor.release().ptr();
-  return {&THPVariable_Unpack(object), [object](const at::Tensor*) { drop_from_any_thread(object); }};
+  return {&THPVariable_Unpack(object),
+          [object](const at::Tensor*) { drop_from_any_thread(object); }};
 }
 
 bool set_params(Reducer& reducer, const ParamTuples& tuples) {
@@ -72,7 +73,8 @@ bool set_params(Reducer& reducer, const ParamTuples& tuples) {
 void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
   std::vector<HeldTensor> buffers;
   buffers.reserve(tuples.size());
-  for (const auto& [name, tensor, inner] : tuples) buffers.push_back({name, handle_on(tensor), inner});
+  for (const auto& [name, tensor, inner] : tuples)
+    buffers.push_back({name, handle_on(tensor), inner});
   const py::gil_scoped_release release;
   reducer.set_buffers(std::move(buffers));
 }
@@ -96,7 +98,8 @@ RangeTuple begin_call(Reducer& reducer, bool syncs) {
   return {range.thread, range.first};
 }
 
-void end_call(Reducer& reducer, RangeTuple started, py::handle output, bool syncs, bool is_forward) {
+void end_call(Reducer& reducer, RangeTuple started, py::handle output, bool syncs,
+              bool is_forward) {
   const Tensors outputs = syncs ? find_outputs(output) : Tensors();
   const py::gil_scoped_release release;
   reducer.end_call({started.first, started.second, started.second}, outputs, syncs, is_forward);
@@ -173,8 +176,12 @@ void bind_reducer(py::module_& module) {
       .def("finalize", &Reducer::finalize, WithoutGil())
       .def("take_pending_buffers", &Reducer::take_pending_buffers, WithoutGil())
       .def("progress", &Reducer::progress, WithoutGil())
-      .def("fresh_params", [](const Reducer& self) { return self.params_where(&Param::is_fresh); }, WithoutGil())
-      .def("used_params", [](const Reducer& self) { return self.params_where(&Param::was_used); }, WithoutGil())
+      .def(
+          "fresh_params", [](const Reducer& self) { return self.params_where(&Param::is_fresh); },
+          WithoutGil())
+      .def(
+          "used_params", [](const Reducer& self) { return self.params_where(&Param::was_used); },
+          WithoutGil())
       .def("set_weight", &Reducer::set_weight, WithoutGil())
       .def("begin_call", begin_call, WithoutGil())
       .def("end_call", end_call)

@@ -337,8 +337,7 @@ bool task::may_reenter() {
   const auto* nodes = ag::get_current_graph_task_nodes_in_graph();
   return nodes != nullptr && std::ranges::any_of(*nodes, [](const ag::Node* node) {
            // Names are slow to make, so only Python functions are asked for theirs.
-           return is_python_function(*node) &&
-                  node->name().find("Checkpoint") != std::string::npos;
+           return is_python_function(*node) && node->name().find("Checkpoint") != std::string::npos;
          });
 }
 

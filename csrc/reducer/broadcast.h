@@ -13,7 +13,8 @@ void broadcast_from_each(Channel& channel, const std::vector<Tensors>& by_root);
 
 Tensors buffers_of(const Replica& replica);
 
-// An alias with a version counter of its own, in which each value of an expanded tensor stands once.
+// An alias with a version counter of its own, in which each value of an expanded tensor stands
+// once.
 at::Tensor writable_alias(const at::Tensor& tensor);
 // A strided tensor itself if it is a plain block, or else a copy of its writable alias.
 at::Tensor as_block(const at::Tensor& tensor);

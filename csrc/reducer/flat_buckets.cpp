@@ -16,7 +16,8 @@ void FlatBuckets::replan(const Plan& plan) {
 }
 
 void FlatBuckets::release() {
-  for (at::Tensor& buffer : buffers_) record_stream("instep::free_bucket", std::exchange(buffer, {}));
+  for (at::Tensor& buffer : buffers_)
+    record_stream("instep::free_bucket", std::exchange(buffer, {}));
   std::ranges::fill(views_, at::Tensor());
 }
 

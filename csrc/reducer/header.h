@@ -50,15 +50,15 @@ struct Suspect {
 
 struct Header {
   enum Flag : uint16_t {
-    kWeighted = 1,      // `weight` was set by the user
-    kFailed = 2,        // kEnd: backward raised
-    kAllRead = 4,       // kEnd: all started buckets have been read, so `suspect` is final
-    kCandidate = 8,     // kShareState: this rank's state may be the one
-    kJoined = 16,       // kFollow: out of data
-    kUnchecked = 32,    // kEnd: `checksum` means nothing
-    kInterleaved = 64,  // kEnd: the user issued a collective during this backward
-    kWhole = 128,       // kBegin: this rank needs whole gradients, even of sharded parameters
-    kInContext = 256,   // kBegin: the backward is torch.distributed.autograd's
+    kWeighted = 1,        // `weight` was set by the user
+    kFailed = 2,          // kEnd: backward raised
+    kAllRead = 4,         // kEnd: all started buckets have been read, so `suspect` is final
+    kCandidate = 8,       // kShareState: this rank's state may be the one
+    kJoined = 16,         // kFollow: out of data
+    kUnchecked = 32,      // kEnd: `checksum` means nothing
+    kInterleaved = 64,    // kEnd: the user issued a collective during this backward
+    kWhole = 128,         // kBegin: this rank needs whole gradients, even of sharded parameters
+    kInContext = 256,     // kBegin: the backward is torch.distributed.autograd's
     kConstructing = 512,  // kShareState: ranks must also agree on what is frozen
     kEvaluated = 1024,    // kBuffers: a forward under no_grad has taken the root's already
     kTentative = 2048,    // kBegin: see has_withdrawals
@@ -95,8 +95,8 @@ int leader_of(const Headers& headers);
 // Whether all ranks mean the same exchange. If all follow, that is a step without gradients.
 bool have_one_purpose(const Headers& headers);
 
-// A backward under no_sync() that a dropped forward has armed begins its step tentatively. Unless all
-// ranks do, those withdraw and stay local, and the others post their headers again.
+// A backward under no_sync() that a dropped forward has armed begins its step tentatively. Unless
+// all ranks do, those withdraw and stay local, and the others post their headers again.
 bool has_withdrawals(const Headers& headers);
 
 // Says what each rank was about to do.

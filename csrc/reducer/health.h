@@ -38,7 +38,7 @@ class DriftCheck {
  private:
   bool enabled_ = true;
   std::vector<const at::Tensor*> tensors_;  // the replica's, until it next changes
-  std::vector<size_t> ends_;  // of each, in bytes laid end to end
+  std::vector<size_t> ends_;                // of each, in bytes laid end to end
   std::optional<uint64_t> sampled_step_;
   std::optional<uint64_t> checksum_;
   DeviceChecksum on_devices_;

@@ -69,7 +69,8 @@ void Means::start() {
   if (parcels_.empty()) return;
   std::vector<Parcel> parcels = std::exchange(parcels_, {});
   // A lone rank still uses the user's group, which may stand for more than it says.
-  if (channel_.size() == 1 && channel_.transport().is_private(parcels.front().tensor.device())) return;
+  if (channel_.size() == 1 && channel_.transport().is_private(parcels.front().tensor.device()))
+    return;
   if (parcels.front().owner != kEverybody) parcels = by_owner(std::move(parcels), channel_.size());
   channel_.transport().start_mean(std::move(parcels), shares_, wire_);
 }

@@ -34,7 +34,8 @@ void PendingBuffers::receive(Channel& channel, const Replica& replica, int root)
   std::vector<int64_t> lengths;
   for (const at::Tensor& buffer : strided_buffers(replica)) {
     const auto device_of = [](const Tensors& tensors) { return tensors.front().device(); };
-    const size_t flat = std::ranges::find(by_device, buffer.device(), device_of) - by_device.begin();
+    const size_t flat =
+        std::ranges::find(by_device, buffer.device(), device_of) - by_device.begin();
     by_device.resize(std::max(by_device.size(), flat + 1));
     lengths.resize(by_device.size());
     const at::Tensor& bytes = by_device[flat].emplace_back(flat_view(as_block(buffer), at::kByte));

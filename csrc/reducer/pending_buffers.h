@@ -6,8 +6,8 @@ namespace instep {
 
 // torch broadcasts the root's buffers at the first forward after a step, even one under no_grad.
 // Here such a forward communicates nothing, so that one rank can evaluate alone. Instead the step
-// ends by sending the root's values, which wait here while the rank's own stay in place for the user
-// to read. Sparse buffers are left out. Not thread safe.
+// ends by sending the root's values, which wait here while the rank's own stay in place for the
+// user to read. Sparse buffers are left out. Not thread safe.
 class PendingBuffers {
  public:
   // Collective. The ranks' buffers have the same shapes.

@@ -172,8 +172,8 @@ std::optional<CollectiveCounts> Reducer::count_collectives() const {
 }
 
 Workshop Reducer::workshop() {
-  return {replica_, planner_, agreement_, *destination_, drift_, non_finite_,
-          interleaving_, backlog_, pending_buffers_, record_, wire_dtype_};
+  return {replica_,      planner_, agreement_,       *destination_, drift_,     non_finite_,
+          interleaving_, backlog_, pending_buffers_, record_,       wire_dtype_};
 }
 
 Header Reducer::header_for(Purpose purpose) const {
@@ -195,9 +195,10 @@ void Reducer::refuse_if_broken() const {
 
 void Reducer::refuse_if_unfinalized() const {
   if (!step_ || deferral_ == Deferral::kNone) return;
-  log_.raise("argument",
-             "the last backward has not been finalized. Under require_manual_backward_finalization, "
-             "call finalize_backward() once for each backward that synchronises.");
+  log_.raise(
+      "argument",
+      "the last backward has not been finalized. Under require_manual_backward_finalization, "
+      "call finalize_backward() once for each backward that synchronises.");
 }
 
 void Reducer::communicate(const std::function<void(Channel&)>& exchange) {

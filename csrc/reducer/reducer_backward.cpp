@@ -12,8 +12,8 @@ namespace {
 // Autograd may keep `incoming` itself as the gradient. If that is a view of a tensor that is still
 // on its way to other nodes, or that a hook has kept, averaging in place would change it for them.
 void unshare(at::Tensor& gradient, const at::Tensor& incoming) {
-  if (!gradient.defined() || !incoming.defined() || !gradient.has_storage() || !incoming.has_storage() ||
-      !gradient.is_alias_of(incoming)) {
+  if (!gradient.defined() || !incoming.defined() || !gradient.has_storage() ||
+      !incoming.has_storage() || !gradient.is_alias_of(incoming)) {
     return;
   }
   // The gradient, the engine's handle on `incoming`, and a base that only `incoming` refers to.
@@ -123,7 +123,9 @@ void Reducer::look_for_hooks() {
   const task::PythonCode found = task::find_python_code();
   // A reentrant checkpoint's graph does not exist yet, so go by its parameters and the last step.
   const bool is_first = searched_tasks_.empty();
-  const auto has_hooks = [](const Param& param) { return param.tap && param.tap->has_python_hooks(); };
+  const auto has_hooks = [](const Param& param) {
+    return param.tap && param.tap->has_python_hooks();
+  };
   if (found.hooks || (is_first && found.functions &&
                       (python_code_.hooks || std::ranges::any_of(replica_.params(), has_hooks)))) {
     step_->use_snapshots();
@@ -154,11 +156,12 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool cont
   if (python_code_.hooks || python_code_.functions) postpone_end();
   if (!owner.grad().defined() && owner.tensor().requires_grad() && !contested &&
       !std::exchange(has_warned_of_clearing_, true)) {
-    log_.warn("unaveraged",
-              cat("a hook cleared the gradient of ", owner.name,
-                  " before it was averaged. If the hook steps an\noptimizer, each rank trains alone "
-                  "and the replicas drift apart. Step after backward."),
-              {{"names", std::vector{owner.name}}});
+    log_.warn(
+        "unaveraged",
+        cat("a hook cleared the gradient of ", owner.name,
+            " before it was averaged. If the hook steps an\noptimizer, each rank trains alone "
+            "and the replicas drift apart. Step after backward."),
+        {{"names", std::vector{owner.name}}});
   }
   try {
     // Two wrappers must not average one tensor at the same time; at the end they take turns.
@@ -244,7 +247,8 @@ void Reducer::on_backward_end() {
 void Reducer::finalize() {
   const Lock lock(mutex_);
   if (!is_manual_) {
-    log_.raise("argument", "finalize_backward() needs require_manual_backward_finalization = True.");
+    log_.raise("argument",
+               "finalize_backward() needs require_manual_backward_finalization = True.");
   }
   if (deferral_ == Deferral::kNothing) {
     deferral_ = Deferral::kNone;
@@ -256,9 +260,10 @@ void Reducer::finalize() {
                "synchronises, and not under no_sync().");
   }
   if (deferral_ == Deferral::kNone && !step_->has_all_gradients()) {
-    log_.raise("argument",
-               "finalize_backward() was called in backward before all gradients were ready. Call it "
-               "from a later hook, or after backward returns.");
+    log_.raise(
+        "argument",
+        "finalize_backward() was called in backward before all gradients were ready. Call it "
+        "from a later hook, or after backward returns.");
   }
   finalized_task_ = task::id();
   end_step();

@@ -32,7 +32,8 @@ uint64_t mix_shape(uint64_t state, const at::Tensor& tensor) {
 
 uint64_t form_of(const Param& param) {
   const at::Tensor& tensor = param.tensor();
-  const uint64_t place = mix(static_cast<uint64_t>(tensor.device().type()), tensor.device().index());
+  const uint64_t place =
+      mix(static_cast<uint64_t>(tensor.device().type()), tensor.device().index());
   return param.is_planned() ? mix_shape(mix(place, 1), tensor) : place;
 }
 
@@ -76,7 +77,7 @@ at::ScalarType Param::grad_dtype() const {
 at::Tensor Param::new_gradient(at::ScalarType dtype) const {
   const auto options = at::TensorOptions(tensor().device()).dtype(dtype);
   return is_dense(tensor()) ? at::empty_strided(tensor().sizes(), tensor().strides(), options)
-                          : at::empty(tensor().sizes(), options);
+                            : at::empty(tensor().sizes(), options);
 }
 
 bool Param::is_laid_out(const at::Tensor& gradient) const {

@@ -171,7 +171,8 @@ void Step::make_room() {
 void Step::pump() {
   const bool has_headers = phase_ == Phase::kOpening || phase_ == Phase::kRunning;
   if (has_headers && shop_.backlog.is_worth_a_wait() && next_may_start()) make_room();
-  while (phase_ == Phase::kOpening && next_may_start() && (is_shared(started_) || channel_->poll())) {
+  while (phase_ == Phase::kOpening && next_may_start() &&
+         (is_shared(started_) || channel_->poll())) {
     hear_openings(channel_->vigil());
   }
   if (phase_ != Phase::kRunning || (!next_may_start() && channel_->transport().has_read_all()))

@@ -61,8 +61,8 @@ class Step {
   Step& operator=(const Step&) = delete;
   ~Step();
 
-  // The user's code may read or edit `.grad` before the step ends. From now on a copy of each gradient
-  // is averaged, and replaces it only then.
+  // The user's code may read or edit `.grad` before the step ends. From now on a copy of each
+  // gradient is averaged, and replaces it only then.
   void use_snapshots() { uses_snapshots_ = shop_.destination.sends_snapshots(); }
   bool has_all_gradients() const;
   bool is_tentative() const { return opening_.has(Header::kTentative); }
@@ -71,8 +71,8 @@ class Step {
   // `may_leave` says that the gradient may be exchanged before backward ends.
   void after_gradient(size_t param, bool may_leave);
 
-  // These three end a step, in this order. `open` and `launch` throw MismatchError or FailedStepError
-  // with the channel in good order; after any other exception, call `abandon`.
+  // These three end a step, in this order. `open` and `launch` throw MismatchError or
+  // FailedStepError with the channel in good order; after any other exception, call `abandon`.
   //
   // Waits for all ranks to have begun. Returns false if this rank's tentative step is withdrawn.
   bool open(Channel& channel);

@@ -18,7 +18,6 @@ class LateGroup final : public Group {
   int rank() const override { return 0; }
   int size() const override { return 2; }
   bool is_private() const override { return true; }
-  bool is_stream_ordered(c10::Device) const override { return false; }
 
   std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
     issued.push_back(tensor);
