@@ -43,7 +43,7 @@ int Reducer::share_state(bool is_candidate, bool is_constructing) {
 
 void Reducer::share_buffers(bool has_evaluated) {
   const Lock lock(mutex_);
-  if (task::id() != task::kNone) return;  // a checkpoint is running the forward again
+  if (step_ && task::id() != task::kNone) return;  // a checkpoint is running the forward again
   refuse_if_unfinalized();
   const Seconds start = now();
   communicate([&](Channel& channel) {

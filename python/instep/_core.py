@@ -146,12 +146,7 @@ class Core:
         self.has_trained = True
         syncs = ddp.require_backward_grad_sync
         self._started[threading.get_ident()] = self.reducer.begin_call(syncs and is_forward)
-        # A forward inside backward is a checkpoint running it again.
-        if (
-            is_forward
-            and (self.tracker.buffers or announcer)
-            and torch._C._current_graph_task_id() == -1
-        ):
+        if is_forward and (self.tracker.buffers or announcer) and not self._is_recomputing():
             is_due = ddp.require_forward_param_sync or self.has_evaluated
             shares_buffers = bool(is_due and ddp.forward_sync_buffers and self.tracker.buffers)
             if announcer is not None:
@@ -175,6 +170,10 @@ class Core:
         if self._has_due_buffer_hook and self.buffer_hook is not None:
             self._has_due_buffer_hook = False
             self.buffer_hook.run(self.tracker.buffers)
+
+    def _is_recomputing(self) -> bool:
+        """A forward inside this wrapper's own step is a checkpoint running it again."""
+        return torch._C._current_graph_task_id() != -1 and self.reducer.is_stepping()
 
     def _take_pending_buffers(self, ddp: DistributedDataParallel, is_forward: bool) -> None:
         """For a call that must not communicate, where torch's forward would broadcast them."""

@@ -84,8 +84,8 @@ class Program:
             find_unused_parameters=self.finds_unused,
             gradient_as_bucket_view=self.has_views,
         )
-        refused = ("armed_through_the_module", "armed_before_no_sync") * self.finds_unused
-        self.turns = [turn for turn in self.TURNS if turn.__name__ not in refused]
+        refused = ("armed_through_the_module", "armed_before_no_sync", "with_a_teacher")
+        self.turns = [t for t in self.TURNS if t.__name__ not in refused * self.finds_unused]
         self.batches = iter(range(1000))
 
     def see(self, what, tensors):
@@ -222,6 +222,7 @@ class Program:
         self.net.state = torch.zeros_like(self.net.state)
 
     def choose_adapters(self):
+        self.plain()  # torch fails if one was last used under no_sync()
         chosen = self.ours.choices([0, 1], k=dist.get_world_size())[self.rank]
         for index, adapter in enumerate(self.net.adapters):
             adapter.requires_grad_(index == chosen or not self.finds_unused)
@@ -295,7 +296,8 @@ def test_stages_of_torchs_pipelining_are_averaged_as_under_torchs_wrapper(rank, 
 
     def train(wrapper):
         torch.manual_seed(rank % 2)
-        ddp = wrapper(mlp(), device_mesh=mesh["dp"])
+        # Without the flag, torch's wrapper fails an internal assertion in GPipe's second step.
+        ddp = wrapper(mlp(), device_mesh=mesh["dp"], find_unused_parameters=kind == "GPipe")
         stage = pipelining.PipelineStage(ddp, rank % 2, 2, here(), group=mesh["pp"].get_group())
         schedule = getattr(pipelining, f"Schedule{kind}")(
             [stage] if is_zero_bubble else stage, 4, loss_fn=nn.functional.mse_loss
