@@ -305,8 +305,9 @@ int task::id() {
 bool task::is_in_function() {
   const NodePtr node = ag::get_current_node();
   if (!node) return false;
-  if (is_python_function(*node)) return python_probes.is_called_from_function();
-  return std::string_view(typeid(*node).name()).find("CppNode") != std::string_view::npos;
+  const ag::Node& current = *node;
+  if (is_python_function(current)) return python_probes.is_called_from_function();
+  return std::string_view(typeid(current).name()).find("CppNode") != std::string_view::npos;
 }
 
 bool task::accumulates_everywhere() {

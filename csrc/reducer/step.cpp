@@ -53,7 +53,7 @@ bool Step::has_all_gradients() const {
   });
 }
 
-void Step::take_snapshot(const Param& param) {
+void Step::take_snapshot(const Param& param) const {
   if (opening_.weight == 0) return;
   if (!param.snapshot.defined()) param.snapshot = param.new_gradient(param.grad_dtype());
   param.snapshot.copy_(param.grad());

@@ -115,7 +115,7 @@ class Step {
   void run();
   void start_bucket(std::span<const size_t> members);
   void take_back_gradients();
-  void take_snapshot(const Param& param);
+  void take_snapshot(const Param& param) const;
   void put_back_snapshots();
   void drop_own_contribution();
   void note_states();

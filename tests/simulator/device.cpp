@@ -67,7 +67,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override {
     return is_in_ignored_scope || query(sim::record(id_of(stream)));
   }
-  // NOLINTNEXTLINE(modernize-use-override): torch 2.11 has no such method
+  // NOLINTNEXTLINE(*-override): torch 2.11 has no such method
   bool isStreamCapturing(const c10::Stream&) const { return is_capturing(); }
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronize(sim::record(id_of(stream)));
@@ -130,7 +130,7 @@ StreamId current_stream(c10::Device device) {
 }
 
 StreamId id_of(c10::Stream stream) {
-  return (stream.device_index() * kStreamsPerDevice) + stream.id();
+  return (stream.device_index() * kStreamsPerDevice) + static_cast<StreamId>(stream.id());
 }
 
 c10::Stream stream_of(StreamId id) {
