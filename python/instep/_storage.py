@@ -12,12 +12,38 @@ from instep import _C
 
 VERSION = 1
 _PREFIX = "module."
+# Format 1: these attributes, nn.Module's own, and any that the user has added, as torch keeps them.
+# An attribute that joins the list needs a default on the class, for the files that lack it.
+STORED = {
+    "_bucket_limits",
+    "_delay_all_reduce_params",
+    "_has_shared_state",
+    "batched_grad_copy",
+    "bucket_bytes_cap",
+    "bucket_bytes_cap_list",
+    "device",
+    "device_ids",
+    "device_type",
+    "dim",
+    "find_unused_parameters",
+    "forward_sync_buffers",
+    "gradient_as_bucket_view",
+    "is_multi_device_module",
+    "lazy_bucket_allocation",
+    "mixed_precision",
+    "output_device",
+    "parameters_to_ignore",
+    "require_backward_grad_sync",
+    "require_forward_param_sync",
+    "skip_all_reduce_unused_params",
+    "static_graph",
+}
 # A copy starts afresh: it has its own reducer and logger, no hooks, and is not inside join().
-_NOT_STORED = ("_core", "_group", "_join_config", "_compiled_call_impl", "logger", "device_mesh")
+NOT_STORED = {"_core", "_group", "_join_config", "_compiled_call_impl", "logger", "device_mesh"}
 
 
 def pack(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in attributes.items() if name not in _NOT_STORED}
+    kept = {name: value for name, value in attributes.items() if name not in NOT_STORED}
     return {"instep_version": VERSION, "attributes": kept}
 
 

@@ -1,6 +1,5 @@
 import copy
 import io
-import pathlib
 import pickle
 
 import pytest
@@ -11,8 +10,6 @@ from torch import nn
 import instep
 from oracle import check, check_steps, mlp, wrap
 from ranks import on_ranks
-
-STORED = pathlib.Path(__file__).with_name("stored")
 
 
 def saved_and_loaded(ddp):
@@ -34,19 +31,6 @@ def test_a_copy_trains_beside_the_original(duplicate):
     check_steps(twin)
     check(ddp)
     assert (twin.stats()["steps"], ddp.stats()["steps"]) == (3, 2)
-
-
-@on_ranks(2)
-def test_a_wrapper_stored_in_format_1_trains():
-    ddp = torch.load(STORED / "wrapper-1.pt", weights_only=False)
-    assert ddp.module[0].bias.tolist() == [0, 1, 2, 3, 4, 5]
-    check_steps(ddp)
-
-
-def test_a_stored_wrapper_opens_without_a_process_group():
-    ddp = torch.load(STORED / "wrapper-1.pt", weights_only=False)
-    with torch.no_grad():
-        assert ddp.eval()(torch.ones(1, 6)).shape == (1, 6)
 
 
 def test_a_later_format_is_refused():

@@ -52,7 +52,10 @@ def boxes(shape: Sequence[int], start: int, end: int) -> Iterator[Box]:
 
 
 class Scattered(torch.Tensor):
-    """A tensor of the optimizer's state, of which this rank has only ``chunks``, by offset."""
+    """A tensor of the optimizer's state, of which this rank has only ``chunks``, by offset.
+
+    Pickles refer to this class and module by name.
+    """
 
     chunks: dict[tuple[int, ...], torch.Tensor]
 
@@ -102,6 +105,9 @@ class Scattered(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Scattered, (tuple(self.shape), self.dtype), {"chunks": self.chunks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.chunks = state["chunks"]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
