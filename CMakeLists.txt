@@ -34,54 +34,54 @@ instep_add_plain_library(instep_plain)
 # The rest of the core. It needs torch's C++ libraries, but not Python.
 add_library(instep_core STATIC
   csrc/plan/tensors.cpp
-  csrc/transport/accelerator.cpp
-  csrc/transport/c10d_group.cpp
-  csrc/transport/c10d_mailbox.cpp
-  csrc/transport/c10d_transport.cpp
-  csrc/transport/device_transport.cpp
-  csrc/transport/engine_transport.cpp
-  csrc/transport/finite_check.cpp
-  csrc/transport/future_wait.cpp
-  csrc/transport/gloo_courier.cpp
-  csrc/transport/loads.cpp
-  csrc/transport/packing.cpp
   csrc/transport/router.cpp
-  csrc/transport/streams.cpp
   csrc/transport/transport.cpp
-  csrc/transport/wiring.cpp
-  csrc/verify/verify.cpp
+  csrc/transport/c10d/batch.cpp
+  csrc/transport/c10d/c10d_control.cpp
+  csrc/transport/c10d/c10d_group.cpp
+  csrc/transport/c10d/c10d_transport.cpp
+  csrc/transport/c10d/device_transport.cpp
+  csrc/transport/c10d/future_wait.cpp
+  csrc/transport/c10d/gloo_peer_channel.cpp
+  csrc/transport/device/device_ops.cpp
+  csrc/transport/device/finite_check.cpp
+  csrc/transport/device/packing.cpp
+  csrc/transport/device/streams.cpp
+  csrc/transport/shm/host_transport.cpp
+  csrc/autograd/backward_call.cpp
+  csrc/autograd/engine.cpp
+  csrc/autograd/synced_calls.cpp
+  csrc/model/grad_shard.cpp
+  csrc/model/replica.cpp
+  csrc/model/verify.cpp
+  csrc/comm/broadcast.cpp
+  csrc/comm/collective_counts.cpp
+  csrc/comm/communicator.cpp
+  csrc/comm/optimizer_communicator.cpp
+  csrc/comm/sparse.cpp
+  csrc/comm/topology.cpp
+  csrc/reductions/averaging.cpp
+  csrc/reductions/backpressure.cpp
+  csrc/reductions/comm_hook.cpp
+  csrc/reductions/flat_buckets.cpp
+  csrc/reductions/gradient_averager.cpp
+  csrc/reductions/second_order.cpp
+  csrc/checks/device_checksum.cpp
+  csrc/checks/health.cpp
   csrc/reducer/agreement.cpp
-  csrc/reducer/autograd.cpp
-  csrc/reducer/backlog.cpp
-  csrc/reducer/backward_call.cpp
-  csrc/reducer/broadcast.cpp
-  csrc/reducer/channel.cpp
-  csrc/reducer/collective_counts.cpp
-  csrc/reducer/context.cpp
-  csrc/reducer/device_checksum.cpp
-  csrc/reducer/flat_buckets.cpp
-  csrc/reducer/health.cpp
-  csrc/reducer/hook_destination.cpp
-  csrc/reducer/mean_destination.cpp
-  csrc/reducer/means.cpp
-  csrc/reducer/optimizer_line.cpp
+  csrc/reducer/dist_autograd.cpp
   csrc/reducer/pending_buffers.cpp
   csrc/reducer/planner.cpp
   csrc/reducer/reducer.cpp
   csrc/reducer/reducer_backward.cpp
   csrc/reducer/reducer_collectives.cpp
-  csrc/reducer/replica.cpp
-  csrc/reducer/second_order.cpp
-  csrc/reducer/shard.cpp
-  csrc/reducer/sparse.cpp
   csrc/reducer/step.cpp
   csrc/reducer/step_ending.cpp
-  csrc/reducer/synced_calls.cpp
   csrc/backend/arguments.cpp
   csrc/backend/backend.cpp
-  csrc/backend/call.cpp
-  csrc/backend/line.cpp
-  csrc/backend/moves.cpp)
+  csrc/backend/backend_communicator.cpp
+  csrc/backend/call_signature.cpp
+  csrc/backend/collectives.cpp)
 target_link_libraries(instep_core PUBLIC instep_plain instep_device torch::core ${CMAKE_DL_LIBS})
 
 Python_add_library(_C MODULE WITH_SOABI

@@ -3,31 +3,31 @@
 function(instep_add_plain_library name)
   set(src "${PROJECT_SOURCE_DIR}/csrc")
   add_library(${name} STATIC
-    ${src}/log/logger.cpp
-    ${src}/log/text.cpp
+    ${src}/base/digest.cpp
+    ${src}/base/logger.cpp
+    ${src}/base/text.cpp
+    ${src}/kernels/dispatch.cpp
     ${src}/plan/arrivals.cpp
     ${src}/plan/assign.cpp
     ${src}/plan/plan.cpp
-    ${src}/kernels/digest.cpp
-    ${src}/kernels/dispatch.cpp
-    ${src}/transport/bell.cpp
-    ${src}/transport/driver.cpp
-    ${src}/transport/exchange.cpp
-    ${src}/transport/mailbox.cpp
-    ${src}/transport/relayed_mailbox.cpp
-    ${src}/transport/ring.cpp
-    ${src}/transport/segment.cpp
-    ${src}/transport/shares.cpp
-    ${src}/transport/shm_mailbox.cpp
-    ${src}/transport/two_level.cpp
-    ${src}/verify/manifest.cpp
-    ${src}/watch/breakdown.cpp
-    ${src}/watch/judge.cpp
-    ${src}/watch/process.cpp
-    ${src}/watch/vigil.cpp
-    ${src}/watch/watcher.cpp
-    ${src}/reducer/header.cpp
-    ${src}/reducer/interleaving.cpp
+    ${src}/transport/control_channel.cpp
+    ${src}/transport/weights.cpp
+    ${src}/transport/hierarchical/hierarchical_algorithm.cpp
+    ${src}/transport/hierarchical/hierarchical_control.cpp
+    ${src}/transport/shm/collective_op.cpp
+    ${src}/transport/shm/executor.cpp
+    ${src}/transport/shm/futex_event.cpp
+    ${src}/transport/shm/segment.cpp
+    ${src}/transport/shm/shm_algorithm.cpp
+    ${src}/transport/shm/shm_control.cpp
+    ${src}/monitor/diagnose.cpp
+    ${src}/monitor/fatal_error.cpp
+    ${src}/monitor/peer_monitor.cpp
+    ${src}/monitor/process.cpp
+    ${src}/monitor/watchdog.cpp
+    ${src}/model/manifest.cpp
+    ${src}/comm/header.cpp
+    ${src}/reducer/order_guard.cpp
     ${src}/reducer/stats.cpp
     ${src}/backend/queue.cpp)
   target_link_libraries(${name} PUBLIC Threads::Threads)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Cross-compiles the kernels and the ring for aarch64, counts the vector instructions in them, and
+# Cross-compiles the kernels and algorithms for aarch64, counts their vector instructions, and
 # runs their tests under emulation. Needs g++-aarch64-linux-gnu, qemu-user and googletest's sources.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -14,7 +14,8 @@ aarch64-linux-gnu-objdump -d $out/lanes.o | grep -oP '\s\K(fadd|fmul|fdiv)\sv\d+
   sed -E 's/\sv[0-9]+//' | sort | uniq -c
 
 compile -O1 -static -I"$gtest" -I"$gtest/include" "$gtest"/src/gtest{-all,_main}.cc $out/lanes.o \
-  csrc/kernels/{digest,dispatch}.cpp csrc/log/text.cpp \
-  csrc/transport/{bell,driver,exchange,ring,segment,shares,two_level}.cpp \
-  tests/cpp/{engine,kernels}_test.cpp -o $out/tests
+  csrc/base/{digest,text}.cpp csrc/kernels/dispatch.cpp csrc/transport/weights.cpp \
+  csrc/transport/shm/{collective_op,executor,futex_event,segment,shm_algorithm}.cpp \
+  csrc/transport/hierarchical/hierarchical_algorithm.cpp \
+  tests/cpp/{algorithm,kernels}_test.cpp -o $out/tests
 qemu-aarch64 $out/tests --gtest_brief=1

@@ -41,7 +41,7 @@ def separately(entry):
     if pathlib.Path(joined).parent.name != "Unity":
         return [entry]
     names = re.findall(
-        r'#include ".*?(csrc/[^/]+/[^/]+|tests/simulator/[^/]+)"', pathlib.Path(joined).read_text()
+        r'#include ".*?(csrc/[^"]+|tests/simulator/[^/]+)"', pathlib.Path(joined).read_text()
     )
     command = entry["command"].replace("-Wno-subobject-linkage", "")
     return [

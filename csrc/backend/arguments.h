@@ -3,7 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "backend/moves.h"
+#include "backend/collectives.h"
 
 namespace instep {
 

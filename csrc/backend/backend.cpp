@@ -4,7 +4,7 @@
 
 #include "backend/arguments.h"
 #include "backend/work.h"
-#include "transport/c10d_group.h"
+#include "transport/c10d/c10d_group.h"
 
 namespace instep {
 namespace {

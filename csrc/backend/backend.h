@@ -3,7 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "backend/line.h"
+#include "backend/backend_communicator.h"
 
 namespace instep {
 

@@ -3,8 +3,8 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "backend/queue.h"
-#include "log/clock.h"
-#include "log/errors.h"
+#include "base/clock.h"
+#include "base/errors.h"
 
 namespace instep {
 

@@ -4,12 +4,12 @@
 #include "backend/backend.h"
 #include "bindings/grad_bucket.h"
 #include "bindings/python.h"
+#include "comm/topology.h"
+#include "monitor/process.h"
 #include "plan/tensors.h"
-#include "reducer/destination.h"
-#include "transport/c10d.h"
-#include "transport/c10d_group.h"
-#include "transport/wiring.h"
-#include "watch/process.h"
+#include "reductions/bucket_reduction.h"
+#include "transport/c10d/c10d_group.h"
+#include "transport/c10d/factories.h"
 
 namespace instep {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <csignal>
 
+#include "autograd/backward_call.h"
 #include "bindings/python.h"
-#include "reducer/backward_call.h"
 
 namespace instep {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bindings/python.h"
-#include "reducer/destination.h"
+#include "reductions/bucket_reduction.h"
 
 namespace instep {
 

@@ -1,7 +1,7 @@
+#include "autograd/engine.h"
 #include "bindings/python.h"
 #include "kernels/device.h"
-#include "reducer/autograd.h"
-#include "transport/streams.h"
+#include "transport/device/streams.h"
 
 namespace instep {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <memory>
 
-#include "log/logger.h"
+#include "base/logger.h"
 
 namespace instep {
 

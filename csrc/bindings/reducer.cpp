@@ -2,7 +2,7 @@
 
 #include "bindings/grad_bucket.h"
 #include "bindings/python.h"
-#include "reducer/optimizer_line.h"
+#include "comm/optimizer_communicator.h"
 
 namespace instep {
 namespace {

@@ -1,8 +1,8 @@
 // Walks over Python objects that happen on every forward, and would be too slow in Python.
 #include <algorithm>
 
+#include "base/digest.h"
 #include "bindings/python.h"
-#include "kernels/digest.h"
 
 namespace instep {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "kernels/tiles.h"
-#include "log/errors.h"
+#include "base/errors.h"
 
 namespace instep {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "log/text.h"
+#include "base/text.h"
 
 namespace instep {
 

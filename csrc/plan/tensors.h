@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "log/logger.h"
+#include "base/logger.h"
 #include "plan/assign.h"
 
 namespace instep {

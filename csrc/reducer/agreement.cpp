@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/digest.h"
+#include "base/digest.h"
 
 namespace instep {
 namespace {

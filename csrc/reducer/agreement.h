@@ -1,7 +1,7 @@
 // What ranks do when the headers that open an exchange differ.
 #pragma once
 
-#include "reducer/channel.h"
+#include "comm/communicator.h"
 #include "reducer/planner.h"
 
 namespace instep {

@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "reducer/broadcast.h"
-#include "transport/packing.h"
+#include "comm/broadcast.h"
+#include "transport/device/packing.h"
 
 namespace instep {
 namespace {

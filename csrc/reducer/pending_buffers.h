@@ -1,6 +1,6 @@
 #pragma once
 
-#include "reducer/channel.h"
+#include "comm/communicator.h"
 
 namespace instep {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/digest.h"
+#include "base/digest.h"
 
 namespace instep {
 namespace {

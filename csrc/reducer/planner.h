@@ -1,7 +1,7 @@
 #pragma once
 
+#include "comm/communicator.h"
 #include "plan/arrivals.h"
-#include "reducer/channel.h"
 
 namespace instep {
 

@@ -1,7 +1,7 @@
 // The Reducer's settings, and what it does when communication fails.
 #include "reducer/reducer.h"
 
-#include "watch/breakdown.h"
+#include "monitor/fatal_error.h"
 
 namespace instep {
 namespace {

@@ -3,9 +3,9 @@
 #include <mutex>
 #include <set>
 
-#include "reducer/context.h"
+#include "autograd/synced_calls.h"
+#include "reducer/dist_autograd.h"
 #include "reducer/step.h"
-#include "reducer/synced_calls.h"
 
 namespace instep {
 

@@ -2,9 +2,9 @@
 #include <ATen/core/grad_mode.h>
 #include <pthread.h>
 
-#include "reducer/backward_call.h"
+#include "autograd/backward_call.h"
 #include "reducer/reducer.h"
-#include "reducer/second_order.h"
+#include "reductions/second_order.h"
 
 namespace instep {
 namespace {

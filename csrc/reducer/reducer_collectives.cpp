@@ -1,6 +1,6 @@
 // The exchanges that the wrapper asks of the Reducer outside a backward.
-#include "kernels/digest.h"
-#include "reducer/broadcast.h"
+#include "base/digest.h"
+#include "comm/broadcast.h"
 #include "reducer/reducer.h"
 
 namespace instep {

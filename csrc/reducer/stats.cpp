@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "log/text.h"
+#include "base/text.h"
 
 namespace instep {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "log/clock.h"
-#include "log/logger.h"
-#include "reducer/header.h"
+#include "base/clock.h"
+#include "base/logger.h"
+#include "comm/header.h"
 
 namespace instep {
 

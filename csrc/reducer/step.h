@@ -17,15 +17,15 @@
 
 #include <map>
 
+#include "checks/health.h"
 #include "reducer/agreement.h"
-#include "reducer/backlog.h"
-#include "reducer/destination.h"
-#include "reducer/health.h"
-#include "reducer/interleaving.h"
+#include "reducer/order_guard.h"
 #include "reducer/pending_buffers.h"
 #include "reducer/planner.h"
 #include "reducer/stats.h"
-#include "transport/streams.h"
+#include "reductions/backpressure.h"
+#include "reductions/bucket_reduction.h"
+#include "transport/device/streams.h"
 
 namespace instep {
 

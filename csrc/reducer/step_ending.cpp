@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "kernels/digest.h"
-#include "reducer/sparse.h"
+#include "base/digest.h"
+#include "comm/sparse.h"
 #include "reducer/step.h"
 
 namespace instep {

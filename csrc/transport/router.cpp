@@ -1,4 +1,4 @@
-#include "transport/c10d.h"
+#include "transport/transport.h"
 
 namespace instep {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "kernels/kernels.h"
-#include "transport/shares.h"
 #include "transport/waiter.h"
+#include "transport/weights.h"
 
 namespace instep {
 
@@ -57,6 +57,10 @@ class Transport {
   // last call. From an accelerator the news may come some steps late.
   virtual std::optional<int64_t> take_suspect() = 0;
 };
+
+// Sends CPU tensors through `cpu` and all others through `accelerator`.
+std::unique_ptr<Transport> route_by_device(std::unique_ptr<Transport> cpu,
+                                           std::unique_ptr<Transport> accelerator);
 
 // The numbers that make up a tensor of this dtype; a complex one counts as two.
 std::optional<Number> number_of(at::ScalarType dtype);

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "log/clock.h"
+#include "base/clock.h"
 
 namespace instep {
 

@@ -10,12 +10,12 @@ from instep._version import __version__
 if TYPE_CHECKING:
     from instep import functional, pipeline
     from instep._C import DesyncError, Error, MismatchError, PeerLostError
-    from instep._ddp import DistributedDataParallel
-    from instep._functions import (
+    from instep._ddp.direct_calls import (
         compute_bucket_assignment_by_size,
         verify_model_across_ranks,
         verify_params_across_processes,
     )
+    from instep._ddp.wrapper import DistributedDataParallel
     from instep._logger import Logger
     from instep._patch import patch
     from instep._replicated import ReplicatedTensor, replicated_parameters
@@ -30,8 +30,8 @@ _FUNCTIONS = (
 )
 _CORE = {
     "_C": ("DesyncError", "Error", "MismatchError", "PeerLostError"),
-    "_ddp": ("DistributedDataParallel",),
-    "_functions": _FUNCTIONS,
+    "_ddp.wrapper": ("DistributedDataParallel",),
+    "_ddp.direct_calls": _FUNCTIONS,
     "_logger": ("Logger",),
 }
 # What only some programs use is imported when they first name it.
@@ -95,7 +95,7 @@ def _start() -> None:
     names.update({f"_{function}": names[function] for function in _FUNCTIONS})
     # Pickles name a class by its module, which must stay the public one.
     names["DistributedDataParallel"].__module__ = names["Logger"].__module__ = __name__
-    _import("_backend").register()
+    _import("_comm.backend").register()
 
 
 def _is_the_command() -> bool:

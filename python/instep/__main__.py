@@ -88,7 +88,7 @@ def _run(arguments: list[str]) -> int:
     if arguments and arguments[0] not in ("-h", "--help"):
         # If there is a build to do, it is better done before any rank waits for another.
         instep._start()
-    from instep._run import main as run
+    from instep._cli.run import main as run
 
     return run(arguments)
 
@@ -109,14 +109,14 @@ def _build(force: bool) -> int:
 
 def _doctor() -> int:
     instep._start()
-    from instep._doctor import doctor
+    from instep._cli.doctor import doctor
 
     return 0 if doctor() else 1
 
 
 def _report(folder: Path) -> int:
     instep._start()
-    from instep._report import report
+    from instep._cli.report import report
 
     try:
         print(report(folder))

@@ -15,10 +15,13 @@ from typing import Any
 
 import torch
 
-from instep._ddp import DistributedDataParallel
-from instep._functions import compute_bucket_assignment_by_size, verify_params_across_processes
+from instep._ddp.direct_calls import (
+    compute_bucket_assignment_by_size,
+    verify_params_across_processes,
+)
+from instep._ddp.torch_private import TorchDDP
+from instep._ddp.wrapper import DistributedDataParallel
 from instep._logger import Logger
-from instep._torch_private import TorchDDP
 
 _lock = threading.Lock()
 _active: set[Patch] = set()

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from instep._collectives import claims, traced
-from instep._collectives.claims import Call
 from instep._collectives.eager import Deal
-from instep._collectives.wire import Route
-from instep._dynamo import not_compiled
+from instep._collectives.linear_maps import Route
+from instep._collectives.signatures import Call
+from instep._compat.dynamo import not_compiled
 
 __all__ = [
     "all_gather",

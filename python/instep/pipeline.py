@@ -10,7 +10,7 @@ from torch._C._distributed_rpc import PyRRef
 from torch.distributed import rpc
 
 from instep._pipeline import held, layout, result, worker
-from instep._pipeline.crew import Crew, method
+from instep._pipeline.worker_set import Crew, method
 
 __all__ = ["DistributedLoss", "MultiProcessPipe", "RemoteModuleParams", "create_sequence_pipeline"]
 

@@ -7,9 +7,9 @@ function(instep_add_test name library)
   add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${name}>)
 endfunction()
 
-set(concurrent engine_test.cpp mailbox_test.cpp queue_test.cpp watcher_test.cpp)
+set(concurrent algorithm_test.cpp control_channel_test.cpp queue_test.cpp peer_monitor_test.cpp)
 instep_add_test(plain_test instep_plain ${concurrent}
-  header_test.cpp judge_test.cpp kernels_test.cpp manifest_test.cpp plan_test.cpp segment_test.cpp
+  header_test.cpp diagnose_test.cpp kernels_test.cpp manifest_test.cpp plan_test.cpp segment_test.cpp
   text_test.cpp)
 instep_add_test(core_test instep_core c10d_transport_test.cpp device_test.cpp tiles_test.cpp)
 

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "ranks.h"
-#include "transport/c10d.h"
-#include "transport/packing.h"
+#include "transport/c10d/factories.h"
+#include "transport/device/packing.h"
 
 namespace instep {
 namespace {

@@ -6,11 +6,11 @@
 
 #include <deque>
 
+#include "checks/device_checksum.h"
 #include "kernels/device.h"
 #include "ranks.h"
-#include "reducer/device_checksum.h"
-#include "transport/c10d.h"
-#include "transport/packing.h"
+#include "transport/c10d/factories.h"
+#include "transport/device/packing.h"
 
 namespace instep {
 namespace {

@@ -1,4 +1,4 @@
-#include "reducer/header.h"
+#include "comm/header.h"
 
 #include <gmock/gmock.h>
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <random>
 
-#include "kernels/digest.h"
+#include "base/digest.h"
 
 namespace instep {
 namespace {

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "transport/two_level.h"
+#include "transport/hierarchical/hierarchical_algorithm.h"
 
 namespace instep {
 

@@ -1,4 +1,4 @@
-#include "verify/manifest.h"
+#include "model/manifest.h"
 
 #include <gmock/gmock.h>
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <random>
 
-#include "log/errors.h"
+#include "base/errors.h"
 
 namespace instep {
 namespace {

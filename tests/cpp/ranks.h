@@ -6,8 +6,8 @@
 #include <thread>
 #include <vector>
 
-#include "log/errors.h"
-#include "transport/segment.h"
+#include "base/errors.h"
+#include "transport/shm/segment.h"
 #include "transport/waiter.h"
 
 namespace instep {

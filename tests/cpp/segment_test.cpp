@@ -1,8 +1,8 @@
-#include "transport/segment.h"
+#include "transport/shm/segment.h"
 
 #include <gtest/gtest.h>
 
-#include "log/errors.h"
+#include "base/errors.h"
 
 namespace instep {
 namespace {

@@ -1,10 +1,10 @@
-#include "log/text.h"
+#include "base/text.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 
-#include "log/logger.h"
+#include "base/logger.h"
 
 namespace instep {
 namespace {

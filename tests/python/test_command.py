@@ -48,7 +48,7 @@ def test_a_users_script_that_is_called_instep_starts_it_on_first_use(without_tor
 def test_run_is_given_its_arguments_untouched_and_sets_the_status(monkeypatch, arguments):
     seen = []
     launcher = types.SimpleNamespace(main=lambda given: seen.append(given) or 7)
-    monkeypatch.setitem(sys.modules, "instep._run", launcher)
+    monkeypatch.setitem(sys.modules, "instep._cli.run", launcher)
     assert main(["run", *arguments]) == 7
     assert seen == [arguments]
 

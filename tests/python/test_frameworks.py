@@ -18,7 +18,7 @@ import pytest
 import torch
 
 import instep
-from instep import _census
+from instep._ddp import registry
 from oracle import assert_same_everywhere
 from ranks import die, launch
 from scripts import output_of_example
@@ -84,8 +84,8 @@ def final_weights(job, options, folder, patched):
         steps = []
         if patched:
             instep.patch()
-            count = _census.count
-            _census.count = lambda ddp: (count(ddp), ddp.logger.add_callback(steps.append))
+            count = registry.count
+            registry.count = lambda ddp: (count(ddp), ddp.logger.add_callback(steps.append))
         module = getattr(frameworks, job)(str(folder), **options)
         assert any(event.kind == "step" for event in steps) == patched
         assert_same_everywhere(dict(module.named_parameters()))

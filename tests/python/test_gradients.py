@@ -208,7 +208,7 @@ def test_half_precision_does_not_overflow_in_the_sum(device):
 def test_a_worker_thread_gives_the_same_bits(rank, monkeypatch):
     results = []
     for spare in (False, True, rank == 0):
-        monkeypatch.setattr(instep._wiring, "has_spare_cores", lambda _, spare=spare: spare)
+        monkeypatch.setattr(instep._comm.topology, "has_spare_cores", lambda _, spare=spare: spare)
         torch.manual_seed(0)
         ddp = wrap(Zoo())
         for step in range(4):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
-from instep._addresses import matches_nccl_pattern
+from instep._comm.addresses import matches_nccl_pattern
 from network import two_hosts
 from oracle import check, events, mlp, ordinary, wrap
 from ranks import die, flag, launch, meet
@@ -145,7 +145,7 @@ def test_a_connection_that_cannot_be_made_is_the_same_error_on_every_rank(
             wrap(mlp())
         return str(caught.value)
 
-    monkeypatch.setattr(instep._gloo, "_CONNECT_SECONDS", 2)
+    monkeypatch.setattr(instep._comm.gloo, "_CONNECT_SECONDS", 2)
     hosts.add_dead_end("eth0", is_silent)
     (message,) = set(launch_on_debian(hosts, tmp_path, run, **{name: value}))
     for part in (words, "ranks 0-1: host node0", "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"):

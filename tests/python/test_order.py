@@ -38,7 +38,9 @@ class Branches(nn.Module):
 
 def on_the_users_group(hooked=False):
     if here().type == "cpu":
-        pytest.MonkeyPatch().setattr(instep._groups, "carries_cpu_without_gloo", lambda _: True)
+        pytest.MonkeyPatch().setattr(
+            instep._comm.groups, "carries_cpu_without_gloo", lambda _: True
+        )
     ddp = wrap(Branches())
     if hooked:
         ddp.register_comm_hook(None, allreduce_hook)

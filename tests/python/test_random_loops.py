@@ -111,7 +111,7 @@ def test_random_loops(rank, size, monkeypatch, request):
         print("seed", seed)
         rng = random.Random(seed)
         monkeypatch.setattr(
-            instep._wiring, "has_spare_cores", lambda _, s=seed: (s + rank) % 3 == 0
+            instep._comm.topology, "has_spare_cores", lambda _, s=seed: (s + rank) % 3 == 0
         )
         if here().type == "sim":
             torch.sim.set_blocking_launches(seed % 2 == 1)

@@ -14,10 +14,10 @@ import textwrap
 import pytest
 
 import instep
-from instep import _allocator, _run, _worker
+from instep._cli import allocator, worker
 from ranks import on_simulator, python, wait_until
 
-STARTUP = pathlib.Path(instep.__file__).with_name("_startup")
+STARTUP = pathlib.Path(instep.__file__).with_name("_cli") / "startup"
 LOCAL = ["--standalone", "--local-addr=127.0.0.1"]
 WARNING = "none on this host wrapped a model"
 IS_PATCHED = """
@@ -93,7 +93,7 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
 
 @on_simulator(1)
 def test_beside_an_accelerator_the_allocator_is_left_alone():
-    assert list(_run._for_workers(argparse.Namespace(no_allocator_tuning=False))) == ["PYTHONPATH"]
+    assert list(run._for_workers(argparse.Namespace(no_allocator_tuning=False))) == ["PYTHONPATH"]
 
 
 def test_several_ranks_that_never_wrap_get_one_warning(script):
@@ -116,7 +116,7 @@ def test_a_failed_rank_fails_the_command_with_its_own_traceback(script):
     result = run(script("raise KeyError('lost')"))
     assert result.returncode == 1
     assert "KeyError: 'lost'" in result.stderr and "train.py FAILED" in result.stderr
-    assert "_run.py" not in result.stderr and WARNING not in result.stderr
+    assert "run.py" not in result.stderr and WARNING not in result.stderr
 
 
 def test_a_signal_ends_the_ranks_and_leaves_no_files(script, tmp_path):
@@ -159,15 +159,15 @@ def test_a_signal_ends_the_ranks_and_leaves_no_files(script, tmp_path):
 )
 def test_bad_arguments_are_refused_before_any_rank_starts(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
-        _run.main(arguments)
+        run.main(arguments)
     assert re.search(f"instep run: error: .*{message}", capsys.readouterr().err)
 
 
 def test_the_help_names_only_options_that_exist(capsys):
-    assert _run.main(["--help"]) == 0
+    assert run.main(["--help"]) == 0
     named = set(re.findall(r" (--?[a-z][a-z-]*)", capsys.readouterr().out)) - {"--epochs"}
     with pytest.raises(SystemExit, match="0"):
-        _run.main(["--standalone", "--help"])
+        run.main(["--standalone", "--help"])
     assert "--no-allocator-tuning" in named
     assert named <= set(re.findall(r"--?[a-z][a-z-]*", capsys.readouterr().out))
 
@@ -203,7 +203,7 @@ def fork(target):
     child.join()
     assert child.exitcode == 0
 {ending}"""
-    as_a_worker("-c", code, **{_worker.MARKS: str(tmp_path)})
+    as_a_worker("-c", code, **{worker.MARKS: str(tmp_path)})
     assert bool(os.listdir(tmp_path)) == may_have_wrapped
 
 
@@ -219,7 +219,7 @@ def fork(target):
     ],
 )
 def test_the_users_own_allocator_settings_win(environment, is_tuned):
-    assert bool(_allocator.additions_to(environment)) == is_tuned
+    assert bool(allocator.additions_to(environment)) == is_tuned
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="they are glibc's settings")
@@ -233,5 +233,5 @@ def faults():
 print(faults(), faults())"""
     first, again = map(int, python("-c", code, LD_PRELOAD="").stdout.split())
     assert again > first / 4
-    first, again = map(int, python("-c", code, **_allocator.additions_to({})).stdout.split())
+    first, again = map(int, python("-c", code, **allocator.additions_to({})).stdout.split())
     assert again < first / 10

@@ -12,7 +12,7 @@ from torch import nn, optim
 
 import instep
 from devices import here
-from instep._sharded.kinds import _ELEMENTWISE
+from instep._sharded.optimizer_traits import _ELEMENTWISE
 from instep._sharded.partition import Ledger, Size
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, evaluate, mlp, ordinary
 from ranks import die, gathered, meet, on_every_device, on_ranks

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as dsd
 
 import instep
-from instep import _storage
+from instep._ddp import storage
 from oracle import assert_gradients, batch, check_steps, mean_gradients, mlp, ordinary, wrap
 from ranks import on_ranks
 from sharded import Pair
@@ -56,9 +56,9 @@ def test_a_wrapper_keeps_its_mixed_precision(rank, size):
 def test_every_attribute_of_a_wrapper_is_listed_as_stored_or_not():
     ddp = wrap(mlp())
     ours = vars(ddp).keys() - vars(nn.Module()).keys()
-    assert ours - _storage.NOT_STORED == _storage.STORED
+    assert ours - storage.NOT_STORED == storage.STORED
     ddp.note = "a user's own attribute"
-    assert ddp.__getstate__()["attributes"].keys() >= {"note", *_storage.STORED}
+    assert ddp.__getstate__()["attributes"].keys() >= {"note", *storage.STORED}
 
 
 def trained_in_one_process():

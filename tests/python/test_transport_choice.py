@@ -96,5 +96,5 @@ def test_waiting_for_a_slow_rank_keeps_no_core_busy(rank):
 def test_a_group_without_gloo_needs_none_from_the_user(monkeypatch, interface):
     """As with NCCL alone."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
-    monkeypatch.setattr(instep._groups, "gloo_devices", lambda group: None)
+    monkeypatch.setattr(instep._comm.groups, "gloo_devices", lambda group: None)
     check_steps(wrap(mlp(norm=True)))

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from instep import _groups
 from instep._collectives import claims, wire
-from instep._collectives.claims import Call, Claim
+from instep._collectives.signatures import Call, Claim
+from instep._comm import groups
+from instep._comm.check_in import RollCall
 from instep._logger import Logger
-from instep._roll_call import RollCall
 
 _LENGTH_BYTES = 4
 _USUAL_BYTES = 252  # longer claims take a second round
@@ -76,7 +76,7 @@ def _compare(claim: Claim, group: dist.ProcessGroup, hint: torch.device | None) 
 def _exchange(
     mine: object, group: dist.ProcessGroup, hint: torch.device | None, what: str
 ) -> list[Any]:
-    device = _groups.device_for_messages(group, hint)
+    device = groups.device_for_messages(group, hint)
     text = json.dumps(mine, separators=(",", ":")).encode()
     record = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     room = _USUAL_BYTES

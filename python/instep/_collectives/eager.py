@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep import _groups
 from instep._collectives import agreement, claims, wire
-from instep._collectives.claims import Call
-from instep._collectives.wire import Route
-from instep._dynamo import not_compiled
+from instep._collectives.linear_maps import Route
+from instep._collectives.signatures import Call
+from instep._comm import groups
+from instep._compat.dynamo import not_compiled
 from instep._logger import Logger
 
 
@@ -21,7 +21,7 @@ class Deal:
 
     @not_compiled
     def __init__(self, call: Call, group: dist.ProcessGroup | None) -> None:
-        self._group = group = _groups.resolve(group, Logger())
+        self._group = group = groups.resolve(group, Logger())
         ranks = dist.get_process_group_ranks(group)
         self.rank, self.size = group.rank(), group.size()
         self._name = call.name

@@ -16,8 +16,8 @@ from torch._C import _distributed_c10d as c10d
 from torch._library.effects import EffectType
 
 from instep._collectives import agreement, claims, wire
-from instep._collectives.claims import Call
-from instep._collectives.wire import Route
+from instep._collectives.linear_maps import Route
+from instep._collectives.signatures import Call
 
 
 def can_trace(call: Call) -> bool:

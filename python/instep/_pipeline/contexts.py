@@ -13,7 +13,7 @@ from torch._C import _distributed_autograd
 
 from instep import _C
 from instep._pipeline import links, service
-from instep._pipeline.crew import Crew, method
+from instep._pipeline.worker_set import Crew, method
 
 
 @dataclasses.dataclass

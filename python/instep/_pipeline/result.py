@@ -14,9 +14,9 @@ from torch.futures import Future
 
 from instep import _C
 from instep._pipeline import contexts, held, links, parcels, service
-from instep._pipeline.crew import Crew, Request, method, new_key
-from instep._pipeline.parcels import Gradients
+from instep._pipeline.payloads import Gradients
 from instep._pipeline.worker import Plan
+from instep._pipeline.worker_set import Crew, Request, method, new_key
 
 
 class _Call:

@@ -16,7 +16,7 @@ from torch._C import _distributed_rpc
 from torch.distributed import rpc
 from torch.futures import Future
 
-from instep._pipeline.parcels import on_cpu
+from instep._pipeline.payloads import on_cpu
 
 # Requests wait for each other, so on RPC's few threads they could leave none to deliver with.
 _threads = ThreadPoolExecutor(256, "instep-pipeline")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from instep._pipeline import parcels, service
 from instep._pipeline.layout import Layer, Place
-from instep._pipeline.parcels import Gradients, Parcel
+from instep._pipeline.payloads import Gradients, Parcel
 from instep._pipeline.service import Failure, Mode
 
 

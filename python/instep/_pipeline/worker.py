@@ -13,9 +13,9 @@ from torch.distributed import rpc
 from torch.futures import Future
 
 from instep._pipeline import links, parcels, service
-from instep._pipeline.held import Held
 from instep._pipeline.layout import Layer, Place
-from instep._pipeline.parcels import Gradients, Parcel
+from instep._pipeline.payloads import Gradients, Parcel
+from instep._pipeline.remote_value import Held
 from instep._pipeline.service import Failure, Mode
 from instep._pipeline.stage import Record, Stage
 

@@ -8,10 +8,11 @@ import hashlib
 import torch
 import torch.distributed as dist
 
-from instep import _C, _factions
+from instep import _C
+from instep._comm import rank_tables
+from instep._comm.all_gather import all_gather
+from instep._comm.check_in import RollCall
 from instep._logger import Logger
-from instep._rendezvous import all_gather
-from instep._roll_call import RollCall
 
 _PIECE = 1 << 22  # elements, so that the copies stay small
 
@@ -20,14 +21,14 @@ def require_same(tensor: torch.Tensor, group: dist.ProcessGroup, log: Logger) ->
     with RollCall(group, "the validation of a ReplicatedTensor", log) as roll_call:
         summaries = all_gather(group, _summary(tensor), roll_call)
     ranks = dist.get_process_group_ranks(group)
-    factions = _factions.factions_of(summaries, ranks)
+    factions = rank_tables.factions_of(summaries, ranks)
     if len(factions) > 1:
         most = max(factions.values(), key=len)
         odd = sorted(set(ranks) - set(most))
         error = ValueError(
             f"the replicated tensors have different values: {_C.name_ranks(odd)} "
             f"differ{'s' * (len(odd) == 1)} from {_C.name_ranks(most)}.\n"
-            f"{_factions.tabulate(summaries, ranks)}\n"
+            f"{rank_tables.tabulate(summaries, ranks)}\n"
             "Look for a seed that differs, or a change in place that not every rank made."
         )
         log._raise(error, "mismatch", ranks=odd)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from instep import _C, _groups
+from instep import _C
+from instep._comm import groups
 
 
 class Stored(NamedTuple):
@@ -30,7 +31,7 @@ def checked(group: object) -> Group:
 def current(group: Group) -> Group:
     """The form in which equal groups compare equal."""
     if isinstance(group, Stored):
-        alike = [g for g in _groups.all_groups() if dist.get_process_group_ranks(g) == group.ranks]
+        alike = [g for g in groups.all_groups() if dist.get_process_group_ranks(g) == group.ranks]
         name = group.name
         group = min(alike, key=lambda found: found.group_name != name, default=group)
     return None if group is dist.group.WORLD else group

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from instep import _C, _census
-from instep._ddp import DistributedDataParallel
+from instep import _C
+from instep._ddp import registry
+from instep._ddp.tracker import synced_buffers, synced_params
+from instep._ddp.wrapper import DistributedDataParallel
 from instep._replicated import membership
-from instep._tracker import synced_buffers, synced_params
 
 
 class _Switch(threading.local):
@@ -53,7 +54,7 @@ def groups_of(tensor: torch.Tensor) -> list[membership.Group]:
         return []
     return [
         membership.current(ddp._group)
-        for ddp in list(_census.alive)
+        for ddp in list(registry.alive)
         if any(_holds(ddp, candidate) for candidate in candidates)
     ]
 

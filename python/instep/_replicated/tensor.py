@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch._C import DisableTorchFunctionSubclass
 
-from instep import _C, _groups
-from instep._dynamo import not_compiled
+from instep import _C
+from instep._comm import groups
+from instep._compat.dynamo import not_compiled
 from instep._logger import Logger
 from instep._replicated import comparison, membership, operations, parameters, sharded
 
@@ -64,7 +65,7 @@ class ReplicatedTensor(torch.Tensor):
                 f"this tensor was saved for {membership.describe(group)}, and this rank is in no "
                 "group of those ranks. Make one, or wrap the tensor again with another."
             )
-        return _groups.resolve(group, Logger())
+        return groups.resolve(group, Logger())
 
     def validate(self) -> bool:
         """Returns True if all ranks have the same shape, dtype and values. Every rank must call it.

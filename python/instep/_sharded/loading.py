@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from instep._sharded import kinds
-from instep._sharded.member import Member
 from instep._sharded.scattered import Scattered
+from instep._sharded.sharded_param import Member
 
 if TYPE_CHECKING:
     from instep._sharded.optimizer import OSS

@@ -11,15 +11,17 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from instep import _C, _census, _groups
+from instep import _C
+from instep._comm import groups
+from instep._compat.checkpoint_caller import checkpoint_caller
+from instep._ddp import registry
 from instep._logger import Logger
 from instep._sharded import kinds, loading, saving, update
-from instep._sharded.joining import Briefer, Follower
-from instep._sharded.line import CHECKPOINT_ADVICE, Call, Line
-from instep._sharded.member import Member, memory_order
+from instep._sharded.communicator import CHECKPOINT_ADVICE, Call, Line
+from instep._sharded.join import Briefer, Follower
 from instep._sharded.partition import Ledger, Piece, Size
-from instep._sharded.scattered import checkpoint_caller
-from instep._sharded.stand_in import StandIn
+from instep._sharded.sharded_grad import StandIn
+from instep._sharded.sharded_param import Member, memory_order
 
 # What each collective call runs, on every rank: f(oss, the active ranks' own values, *terms).
 _BODIES: dict[str, Callable[..., Any]] = {
@@ -58,7 +60,7 @@ class OSS(torch.optim.Optimizer, Joinable):
         **defaults: Any,
     ) -> None:
         self._log = Logger()
-        self.group = _groups.resolve(group, self._log)
+        self.group = groups.resolve(group, self._log)
         self.rank, self.world_size = self.group.rank(), self.group.size()
         self._factory = optim
         self._is_halved = bool(broadcast_fp16)
@@ -78,7 +80,7 @@ class OSS(torch.optim.Optimizer, Joinable):
         self.optim = inner
         self.defaults = inner.defaults
         self._adopt_settings()
-        self._serial = _census.count_optimizer(self)
+        self._serial = registry.count_optimizer(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add it on every rank. The parameters already there keep their owners."""
@@ -98,9 +100,9 @@ class OSS(torch.optim.Optimizer, Joinable):
                     member.param.grad = member.stand_in = StandIn.of(member, number, self)
                     member.stand_in.take_over(gradient)
 
-    def _share_out(self, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _share_out(self, added: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """Find owners for the groups' parameters, and return the inner optimizer's groups."""
-        params = [param for group in groups for param in group["params"]]
+        params = [param for group in added for param in group["params"]]
         may_split = kinds.is_elementwise(self._factory)
         pieces: dict[torch.Tensor, tuple[Piece, ...]] = {}
         for is_trainable, ledger in self._ledgers.items():
@@ -111,7 +113,7 @@ class OSS(torch.optim.Optimizer, Joinable):
             ]
             pieces.update(zip(alike, ledger.deal(sizes), strict=True))
         inner = []
-        for group in groups:
+        for group in added:
             first = len(self._members)
             for place, param in enumerate(group["params"]):
                 name = group["param_names"][place] if "param_names" in group else None
@@ -279,7 +281,7 @@ class OSS(torch.optim.Optimizer, Joinable):
     @property
     def join_device(self) -> torch.device:
         hint = self._members[0].param.device if self._members else None
-        return _groups.device_for_messages(self.group, hint)
+        return groups.device_for_messages(self.group, hint)
 
     @property
     def join_process_group(self) -> dist.ProcessGroup:

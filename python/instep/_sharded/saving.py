@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from instep._sharded.member import Member
 from instep._sharded.scattered import Scattered
+from instep._sharded.sharded_param import Member
 from instep._sharded.update import broadcast_pieces
 
 if TYPE_CHECKING:

@@ -3,34 +3,15 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from instep import _C
-from instep._sharded.member import Member
+from instep._sharded.sharded_param import Member
 
-_PACKAGE = "torch.distributed.checkpoint."
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets and sizes
-
-
-def checkpoint_caller() -> Literal["save", "load"] | None:
-    """Whether that package is asking for the state dict, and can take it in pieces.
-
-    It calls the same method as everybody else does, with no arguments, so only the stack can tell.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith(_PACKAGE):
-            if getattr(frame.f_locals.get("info"), "full_state_dict", False):
-                return None
-            return "load" if module.endswith("loader") else "save"
-        frame = frame.f_back
-    return None
 
 
 def boxes(shape: Sequence[int], start: int, end: int) -> Iterator[Box]:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from instep import _C
-from instep._sharded.kinds import settings_of
-from instep._sharded.member import Member
-from instep._sharded.stand_in import StandIn
+from instep._sharded.optimizer_traits import settings_of
+from instep._sharded.sharded_grad import StandIn
+from instep._sharded.sharded_param import Member
 
 if TYPE_CHECKING:
     from instep._sharded.optimizer import OSS

@@ -9,16 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from instep import _C, _groups
-from instep._arguments import CPU_LIMITS
-from instep._connect import refuse_on_all_ranks
-from instep._ddp import DistributedDataParallel
+from instep import _C
+from instep._comm import groups
+from instep._comm.bootstrap import refuse_on_all_ranks
+from instep._ddp.arguments import CPU_LIMITS
+from instep._ddp.wrapper import DistributedDataParallel
 from instep._logger import Logger
 from instep._sharded.optimizer import OSS
-from instep._sharded.stand_in import StandIn
+from instep._sharded.sharded_grad import StandIn
 
 if TYPE_CHECKING:
-    from instep._core import Core
+    from instep._ddp.adapter import Core
 
 _MIB = 1 << 20
 _LEAST_BACKLOG = 2 * _MIB
@@ -52,7 +53,7 @@ class ShardedDataParallel(DistributedDataParallel):
             limits = _bucket_limits(reduce_buffer_size, module)
         except (TypeError, ValueError) as error:
             log = Logger()
-            group = _groups.resolve(process_group, log) if sync_models_at_startup else None
+            group = groups.resolve(process_group, log) if sync_models_at_startup else None
             refuse_on_all_ranks(error, group, log)
         super().__init__(
             module,
@@ -94,7 +95,7 @@ class Sharder:
     def __init__(self, optimizers: list[OSS], group: dist.ProcessGroup, backlog: int) -> None:
         # An optimizer that is shared out among other ranks needs whole gradients from these.
         self.optimizers = [
-            oss for oss in optimizers if oss.world_size > 1 and _groups.are_alike(oss.group, group)
+            oss for oss in optimizers if oss.world_size > 1 and groups.are_alike(oss.group, group)
         ]
         self.params: set[torch.Tensor] = set()
         self._given = optimizers

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "autograd/engine.h"
+
+namespace instep {
+
+// Decides which backwards synchronise. As in torch, a forward with syncing on arms the next one,
+// whatever its graph. So does any other that runs through a graph made by a call with syncing on.
+//
+// Marks on a call's outputs catch nearly all of those, even on a rank that used no parameter. A
+// tensor that left the call some other way (kept on the module, or inside a foreign object) is
+// caught by the sequence numbers of the nodes that recent calls made. Not thread safe.
+class SyncedCalls {
+ public:
+  void add(NodeRange nodes);
+  void mark(const Tensors& outputs, const std::weak_ptr<BackwardListener>& listener);
+  void arm() { arming_ = Arming::kArmed; }
+  // A call was made with syncing off. torch stays armed, but the forward that armed it may have
+  // been one rank's alone.
+  void note_local_call();
+  // The program uses weights, skips, joins or shards, where an early mean would change the result.
+  // From now on such a call disarms.
+  void rule_out_doubt() { allows_doubt_ = false; }
+  // A step has begun or ended.
+  void disarm();
+  bool is_armed() const { return arming_ == Arming::kArmed || is_armed_in_doubt(); }
+  bool is_armed_in_doubt() const { return allows_doubt_ && arming_ == Arming::kInDoubt; }
+
+  // The current task has reached a marked output.
+  void reached_output();
+  bool is_in_synced_graph();
+
+ private:
+  std::vector<NodeRange> ranges_;
+  std::vector<std::shared_ptr<void>> leaf_marks_;
+  enum class Arming : uint8_t { kNone, kArmed, kInDoubt } arming_ = Arming::kNone;
+  bool allows_doubt_ = true;
+  int judged_task_ = task::kNone;
+  bool judged_task_syncs_ = false;
+};
+
+}  // namespace instep

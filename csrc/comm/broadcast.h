@@ -1,0 +1,22 @@
+#pragma once
+
+#include "comm/communicator.h"
+
+namespace instep {
+
+// Gives every rank the root's values of `tensors`, which the ranks have found to match. It leaves
+// the version counters of dense tensors alone, so graphs that saved them stay valid. Completes all
+// of the transport's exchanges.
+void broadcast(Channel& channel, const Tensors& tensors, int root);
+// The same, with each rank as the root of one list.
+void broadcast_from_each(Channel& channel, const std::vector<Tensors>& by_root);
+
+Tensors buffers_of(const Replica& replica);
+
+// An alias with a version counter of its own, in which each value of an expanded tensor stands
+// once.
+at::Tensor writable_alias(const at::Tensor& tensor);
+// A strided tensor itself if it is a plain block, or else a copy of its writable alias.
+at::Tensor as_block(const at::Tensor& tensor);
+
+}  // namespace instep

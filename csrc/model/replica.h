@@ -1,0 +1,114 @@
+#pragma once
+
+#include "autograd/engine.h"
+#include "model/grad_shard.h"
+#include "model/verify.h"
+#include "plan/assign.h"
+
+namespace instep {
+
+// A parameter or a buffer.
+struct HeldTensor {
+  const at::Tensor& tensor() const { return *handle; }
+
+  std::string name;
+  // The user's own handle, and not another reference, which would stop torch.utils.swap_tensors.
+  std::shared_ptr<const at::Tensor> handle;
+  // Of a tensor subclass: the plain tensors that hold its values.
+  Tensors inner;
+};
+
+// Appends the plain tensors that hold its values.
+void add_values_of(const HeldTensor& held, Tensors& tensors);
+
+// For each tensor, the number of its device in the order in which the devices first appear.
+std::vector<size_t> parts_by_device(const std::vector<const HeldTensor*>& tensors);
+
+struct ParamSpec : HeldTensor {
+  bool expects_sparse = false;  // its gradient is usually sparse
+  bool is_delayed = false;      // it must not be averaged before backward ends
+};
+
+// Empty unless the gradient goes to its owners alone.
+struct Sharding {
+  std::shared_ptr<Shard> shard;
+  at::Tensor stand_in;
+};
+
+struct Param : ParamSpec {
+  at::Tensor& grad() const { return diverted ? *diverted : tensor().mutable_grad(); }
+  // What this rank contributes to the mean, and where the result arrives.
+  at::Tensor& outgoing() const { return snapshot.defined() ? snapshot : grad(); }
+  at::ScalarType grad_dtype() const;
+  // Uninitialised, in the one layout that all ranks use for this parameter's dense gradient.
+  at::Tensor new_gradient(at::ScalarType dtype) const;
+  // Whether `gradient` is plain memory in that layout.
+  bool is_laid_out(const at::Tensor& gradient) const;
+
+  // Whether it is in the plan. Where it is frozen, it then counts as unused.
+  bool is_planned() const { return is_trainable || is_trainable_somewhere; }
+  // Here: it requires grad, or was frozen with a gradient that has yet to be averaged.
+  bool is_trainable = false;
+  // On any rank, when the ranks last found that they differ in what they train.
+  bool is_trainable_somewhere = false;
+  // The gradient may hold something that the other ranks have not had.
+  bool is_fresh = false;
+  // By any rank, in the last step.
+  bool was_used = false;
+
+  // During a step in which the user's code may look at `.grad`: a copy, made when it arrived.
+  mutable at::Tensor snapshot;
+  mutable std::optional<at::Tensor> diverted;  // see Diversion
+  Sharding sharding;
+  std::unique_ptr<Tap> tap;
+  uint64_t form = 0;  // changes when it enters or leaves the plan, or there is cast or reshaped
+};
+
+// One rank's copy of the model: the tensors that are kept in step, and their description. Frozen
+// parameters are included, so that freezing does not renumber the rest. Not thread safe.
+class Replica {
+ public:
+  void set_params(std::vector<ParamSpec> specs);
+  void set_buffers(std::vector<HeldTensor> buffers) { buffers_ = std::move(buffers); }
+  void set_setting(const std::string& name, const std::string& value);
+  void set_shardings(std::vector<Sharding> shardings);
+
+  // Catches up with changes to the parameters, tapping each trainable one for `listener`. Returns
+  // whether there were any since the last call.
+  bool refresh(const std::weak_ptr<BackwardListener>& listener);
+  // Whether a graph that exists now could reach a parameter that was frozen at the last refresh.
+  bool may_thaw() const { return may_thaw_; }
+  // Plans for these parameters too, because some rank trains them.
+  void set_trainable_somewhere(const std::vector<bool>& by_param);
+
+  std::vector<Param>& params() { return params_; }
+  const std::vector<Param>& params() const { return params_; }
+  const std::vector<HeldTensor>& buffers() const { return buffers_; }
+  // The buffers, and then the parameters if they are wanted.
+  std::vector<const HeldTensor*> tensors(bool with_params) const;
+  std::vector<Item> planned_items() const;
+  // That hold parameters, the CPU among them, as of the last refresh.
+  const std::vector<c10::Device>& devices() const { return devices_; }
+
+  Manifest manifest() const;
+  // Of the planned parameters and the settings, as of the last refresh.
+  uint64_t model_digest() const { return model_digest_; }
+  // Of the buffers' shapes, and their split between devices, now. Cheap enough for every step.
+  uint32_t buffer_digest() const;
+
+ private:
+  void describe_anew();
+
+  std::vector<Param> params_;
+  std::vector<HeldTensor> buffers_;
+  std::vector<Setting> settings_;
+  std::vector<c10::Device> devices_;
+  uint64_t model_digest_ = 0;
+  bool is_stale_ = true;
+  bool may_thaw_ = false;
+};
+
+// Whether the tensor's values lie in its own storage just as they read, with no gaps or overlaps.
+bool is_plain_block(const at::Tensor& tensor);
+
+}  // namespace instep

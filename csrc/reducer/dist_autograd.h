@@ -1,0 +1,62 @@
+// torch.distributed.autograd keeps gradients in a context, and not in `.grad`.
+#pragma once
+
+#include <ATen/core/Dict.h>
+
+#include <optional>
+
+#include "model/replica.h"
+
+namespace torch::distributed::autograd {
+class DistAutogradContext;
+}  // namespace torch::distributed::autograd
+
+namespace instep {
+
+// Refers to a context without keeping it alive.
+class Context {
+ public:
+  // The one that a gradient is being put into. Known only inside a parameter's hooks.
+  static std::optional<Context> of_gradient();
+  // The one that this thread has entered, or is serving a call from.
+  static std::optional<Context> of_thread();
+
+  bool operator==(const Context& other) const { return id_ == other.id_; }
+
+  // Lets `change` see and replace the gradient of `param`, which must have one.
+  void update(const at::Tensor& param, const std::function<void(at::Tensor&)>& change) const;
+
+ private:
+  friend class Diversion;
+  using Native = torch::distributed::autograd::DistAutogradContext;
+
+  explicit Context(const std::shared_ptr<Native>& native);
+
+  std::weak_ptr<Native> native_;
+  int64_t id_;
+};
+
+// While this lives, the replica's gradients are the context's, and `.grad` is out of reach.
+class Diversion {
+ public:
+  // With `copies`, neither the results nor `.grad` are left as views of a bucket.
+  Diversion(Replica& replica, Context context, bool copies);
+  Diversion(const Diversion&) = delete;
+  Diversion& operator=(const Diversion&) = delete;
+  ~Diversion();
+
+  const Context& context() const { return context_; }
+  // These two are for the end of a backward that succeeded, when no other thread adds to the
+  // context. One fetches what earlier backwards left there, and the other stores the results.
+  void take_the_rest();
+  void give_back();
+
+ private:
+  Replica& replica_;
+  const Context context_;
+  const bool copies_;
+  c10::Dict<at::Tensor, at::Tensor> gradients_;  // the context's own, shared
+  std::vector<bool> were_fresh_;
+};
+
+}  // namespace instep

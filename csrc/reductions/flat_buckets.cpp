@@ -1,0 +1,73 @@
+#include "reductions/flat_buckets.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "reductions/gradient_averager.h"
+
+namespace instep {
+
+void FlatBuckets::replan(const Plan& plan) {
+  release();
+  buffers_.resize(plan.buckets.size());
+  views_.resize(plan.bucket_of.size());
+  offsets_.resize(views_.size());
+}
+
+void FlatBuckets::release() {
+  for (at::Tensor& buffer : buffers_)
+    record_stream("instep::free_bucket", std::exchange(buffer, {}));
+  std::ranges::fill(views_, at::Tensor());
+}
+
+void FlatBuckets::allocate(const Replica& replica, const Plan& plan, size_t bucket) {
+  const std::vector<size_t>& members = plan.buckets[bucket].members;
+  int64_t length = 0;
+  for (const size_t index : members) {
+    offsets_[index] = length;
+    length += replica.params()[index].tensor().numel();
+  }
+  const Param& first = replica.params()[members.front()];
+  buffers_[bucket] =
+      at::empty({length}, at::TensorOptions(first.tensor().device()).dtype(first.grad_dtype()));
+}
+
+at::Tensor FlatBuckets::make_view(const at::Tensor& param, size_t bucket, int64_t offset) const {
+  const at::Tensor piece = buffers_[bucket].narrow(0, offset, param.numel());
+  const at::Tensor view = as_gradients_ && is_plain_block(param)
+                              ? piece.as_strided(param.sizes(), param.strides())
+                              : piece.view(param.sizes());
+  // Not a view to autograd, so that optimizers can call detach_() on it.
+  return view.variable_data();
+}
+
+void FlatBuckets::load(Replica& replica, const Plan& plan, size_t param) {
+  const size_t bucket = plan.bucket_of[param];
+  if (!buffers_[bucket].defined()) allocate(replica, plan, bucket);
+  // `grad.data = ...`, which Module.to() does too, points a view that was lent out elsewhere.
+  if (!views_[param].defined() || !views_[param].has_storage() ||
+      !views_[param].is_alias_of(buffers_[bucket])) {
+    views_[param] = make_view(replica.params()[param].tensor(), bucket, offsets_[param]);
+  }
+  at::Tensor& gradient = replica.params()[param].outgoing();
+  if (gradient.is_same(views_[param])) return;
+  fill_from(views_[param], gradient);
+  if (!as_gradients_ || !gradient.defined()) return;
+  record_stream("instep::free_copied", std::exchange(gradient, views_[param]));
+}
+
+void FlatBuckets::store(Replica& replica, size_t param) const {
+  const Param& owner = replica.params()[param];
+  at::Tensor& gradient = owner.outgoing();
+  if (as_gradients_) {
+    gradient = views_[param];
+    return;
+  }
+  if (!gradient.defined() || gradient.layout() != at::kStrided) {
+    gradient = owner.new_gradient(owner.grad_dtype());
+  }
+  gradient.copy_(views_[param]);
+}
+
+}  // namespace instep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "transport/c10d/group.h"
+#include "transport/transport.h"
+
+namespace instep {
+
+// Tensors of `in_place_bytes` or more travel where they lie. Smaller ones are packed.
+struct LoadShape {
+  size_t in_place_bytes;
+  size_t buffer_bytes;  // at least in_place_bytes
+  bool pads = false;    // whether each packed tensor takes up its `padded` length
+};
+
+// What one collective carries.
+struct Load {
+  std::vector<Parcel> parcels;
+  at::ScalarType dtype = at::kByte;  // on the wire
+  size_t bytes = 0;                  // on the wire
+  std::optional<double> scale;       // a mean with this share, or else a broadcast from `root`
+  int root = kEverybody;             // of a mean: the owner of its parcels
+  bool has_padding = false;
+
+  c10::Device device() const { return parcels.front().tensor.device(); }
+  bool is_in_place() const;
+  bool is_read_by(int rank) const { return scale || root == rank; }
+  bool is_written_by(int rank) const {
+    return root == kEverybody || (scale ? root == rank : root != rank);
+  }
+  // Starts the collective on `flat`, which holds the parcels.
+  std::unique_ptr<Pending> issue(Group& group, const at::Tensor& flat) const;
+};
+
+// These depend on sizes alone, so that all ranks cut an exchange into the same loads. Scaling comes
+// before the sum, so that 16-bit numbers do not overflow. NCCL has no complex numbers, so they
+// travel as pairs, and a broadcast as bytes.
+std::vector<Load> loads_of_mean(std::vector<Parcel> parcels, double share, at::ScalarType wire,
+                                LoadShape shape);
+std::vector<Load> loads_of_broadcast(std::vector<Parcel> parcels, int root, LoadShape shape);
+
+}  // namespace instep

@@ -1,0 +1,181 @@
+#include "transport/c10d/c10d_group.h"
+
+#include <ATen/record_function.h>
+
+#include <atomic>
+
+#include "transport/c10d/future_wait.h"
+#include "transport/device/packing.h"
+#include "transport/shm/collective_op.h"
+
+namespace instep {
+namespace {
+
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+class C10dPending final : public Pending {
+ public:
+  C10dPending(Work work, std::shared_ptr<std::atomic<bool>> abandoned)
+      : work_(std::move(work)), abandoned_(std::move(abandoned)) {
+    try {
+      if (work_) future_ = work_->getFuture();
+    } catch (const std::exception&) {
+      future_ = nullptr;  // futures are optional for a backend
+    }
+  }
+  ~C10dPending() override {
+    if (!is_done()) abandoned_->store(true);
+  }
+
+  bool is_done() override {
+    return !work_ || (future_ ? future_->completed() : work_->isCompleted());
+  }
+
+  void wait(Waiter& waiter) override {
+    // NCCL completes the future as soon as the collective is queued, and its `wait` only orders the
+    // current stream, so the host does not wait for the device here.
+    if (future_) await(*future_, waiter);
+    try {
+      RECORD_USER_SCOPE("instep::wait_for_collective");
+      if (work_) work_->wait();
+    } catch (const std::exception& error) {
+      waiter.failed(error.what());
+    }
+  }
+
+  void then(std::function<void()> callback) override {
+    if (future_)
+      future_->addCallback([call = std::move(callback)](c10::ivalue::Future&) { call(); });
+  }
+
+ private:
+  const Work work_;
+  const std::shared_ptr<std::atomic<bool>> abandoned_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+// ProcessGroup and Backend spell their collectives alike but share no base class.
+template <typename C10d>
+class C10dGroup : public Group {
+ public:
+  explicit C10dGroup(c10::intrusive_ptr<C10d> c10d) : c10d_(std::move(c10d)) {}
+
+  int rank() const override { return c10d_->getRank(); }
+  int size() const override { return c10d_->getSize(); }
+  bool is_private() const override { return std::is_same_v<C10d, c10d::Backend>; }
+  std::string backend_name(c10::Device device) const override {
+    if constexpr (std::is_same_v<C10d, c10d::ProcessGroup>) {
+      if (std::ranges::count(c10d_->getDeviceTypes(), device.type(), &c10::Device::type) > 0) {
+        return c10d_->getBackend(device.type())->getBackendName();
+      }
+    }
+    return {};
+  }
+
+  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
+    std::vector<at::Tensor> tensors{tensor};
+    const OwnCollective own;
+    return pending(c10d_->allreduce(tensors));
+  }
+
+  std::unique_ptr<Pending> sum_at(const at::Tensor& tensor, int root) override {
+    // Gloo's reduce is no quicker than its all-reduce, and other backends may have none.
+    if (!is_stream_ordered(tensor.device())) return reduce(tensor, Op::kSum);
+    std::vector<at::Tensor> tensors{tensor};
+    c10d::ReduceOptions options;
+    options.rootRank = root;
+    const OwnCollective own;
+    return pending(c10d_->reduce(tensors, options));
+  }
+
+  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) override {
+    std::vector<at::Tensor> tensors{tensor};
+    c10d::BroadcastOptions options;
+    options.rootRank = root;
+    const OwnCollective own;
+    return pending(c10d_->broadcast(tensors, options));
+  }
+
+  std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor& mine) override {
+    std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
+    std::vector<at::Tensor> inputs{mine};
+    const OwnCollective own;
+    return pending(c10d_->allgather(outputs, inputs));
+  }
+
+ protected:
+  std::unique_ptr<Pending> pending(Work work) {
+    return std::make_unique<C10dPending>(std::move(work), abandoned_);
+  }
+
+  c10::intrusive_ptr<C10d> c10d_;
+  const std::shared_ptr<std::atomic<bool>> abandoned_ = std::make_shared<std::atomic<bool>>();
+};
+
+class OwnGroup final : public C10dGroup<c10d::Backend> {
+ public:
+  OwnGroup(Backend backend, Backend in_order)
+      : C10dGroup(std::move(backend)), in_order_(std::move(in_order)) {}
+  ~OwnGroup() override {
+    if (!abandoned_->load()) return;
+    (void)c10d_.release();
+    (void)in_order_.release();
+  }
+
+  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op op) override {
+    // Gloo rounds after each addition, which is once if there are only two ranks.
+    const at::ScalarType dtype = tensor.scalar_type();
+    const bool suits_gloo =
+        op == Op::kSum && at::isFloatingType(dtype) && (tensor.element_size() > 2 || size() <= 2);
+    return suits_gloo ? C10dGroup::reduce(tensor, op) : pending(reduce_by_slices(tensor, op));
+  }
+
+ private:
+  // Each rank receives everybody's copy of one slice, combines them, and sends the result to all.
+  // The backend's only thread runs the callback between the two collectives.
+  Work reduce_by_slices(const at::Tensor& tensor, Op op) {
+    const at::Tensor whole = flat_view(tensor, at::kByte);
+    const std::vector<size_t> lanes = even_lanes(whole.nbytes(), size(), size());
+    const size_t bytes = lanes[rank()];
+    const std::vector<int64_t> slices(lanes.begin(), lanes.end());
+    const std::vector<int64_t> copies(size(), slices[rank()]);
+    const at::Tensor mine = at::empty({size() * slices[rank()]}, at::kByte);
+    swap(mine, whole, copies, slices)
+        ->getFuture()
+        ->addCallback([mine, bytes, op, count = lanes.size(),
+                       number = number_of(tensor.scalar_type()).value()](c10::ivalue::Future&) {
+          if (bytes == 0) return;
+          auto* first = static_cast<std::byte*>(mine.data_ptr());
+          std::vector<Term> terms(count);
+          for (size_t i = 0; i < count; ++i) terms[i] = {first + (i * bytes), 1};
+          kernels().combine({number, op, terms.data(), count, 1, first, nullptr, bytes});
+          for (size_t i = 1; i < count; ++i) std::memcpy(first + (i * bytes), first, bytes);
+        });
+    return swap(whole, mine, slices, copies);
+  }
+
+  // Gloo takes the lists of sizes away from its caller.
+  Work swap(at::Tensor to, at::Tensor from, std::vector<int64_t> to_sizes,
+            std::vector<int64_t> from_sizes) {
+    return in_order_->alltoall_base(to, from, to_sizes, from_sizes);
+  }
+
+  Backend in_order_;
+};
+
+}  // namespace
+
+std::shared_ptr<Group> borrow_group(c10::intrusive_ptr<c10d::ProcessGroup> group) {
+  return std::make_shared<C10dGroup<c10d::ProcessGroup>>(std::move(group));
+}
+
+std::shared_ptr<Group> own_group(Backend backend, Backend in_order) {
+  return std::make_shared<OwnGroup>(std::move(backend), std::move(in_order));
+}
+
+std::unique_ptr<Pending> pending_of(Work work) {
+  return std::make_unique<C10dPending>(std::move(work), std::make_shared<std::atomic<bool>>());
+}
+
+}  // namespace instep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "transport/c10d/group.h"
+#include "transport/peer_channel.h"
+
+namespace instep {
+
+// The user's own process group, with whatever backends it has.
+std::shared_ptr<Group> borrow_group(c10::intrusive_ptr<c10d::ProcessGroup> group);
+
+// Gloo backends made for instep alone. `in_order` has a single thread, and serves the reductions
+// that Gloo lacks or would round too often; it may be null if there will be none. If collectives
+// are still pending when the Group is dropped, the backends are leaked, because their destructors
+// would wait for ranks that may never come.
+std::shared_ptr<Group> own_group(c10::intrusive_ptr<c10d::Backend> backend,
+                                 c10::intrusive_ptr<c10d::Backend> in_order = {});
+
+std::unique_ptr<Pending> pending_of(c10::intrusive_ptr<c10d::Work> work);
+
+// `backend` is a Gloo backend that nothing else uses.
+std::unique_ptr<Courier> make_gloo_courier(c10::intrusive_ptr<c10d::Backend> backend);
+
+}  // namespace instep

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+
+#include "kernels/kernels.h"
+#include "transport/work.h"
+
+namespace instep {
+
+// While one lives, the collectives that its thread issues are instep's own, and not the user's.
+class OwnCollective {
+ public:
+  OwnCollective() { ++depth; }
+  OwnCollective(const OwnCollective&) = delete;
+  OwnCollective& operator=(const OwnCollective&) = delete;
+  ~OwnCollective() { --depth; }
+
+  static bool is_being_issued() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
+// The little that instep asks of a c10d process group. Tensors are contiguous. It keeps torch's
+// slow-to-compile headers in one file, and lets tests stand in for a backend.
+class Group {
+ public:
+  virtual ~Group() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  // Whether nothing but instep uses it.
+  virtual bool is_private() const = 0;
+
+  // What the backend for that device calls itself. Empty if there is none, or it is not known.
+  virtual std::string backend_name(c10::Device /*device*/) const { return {}; }
+  // Whether waiting for a collective on that device is known to order a stream, and not to block
+  // the host. From torch 2.15 on, "nccl" makes a backend called nccl2 or nccl-lazy, and "xccl"
+  // xccl2.
+  bool is_stream_ordered(c10::Device device) const {
+    const std::string name = backend_name(device);
+    return name.starts_with("nccl") || name.starts_with("rccl") || name.starts_with("xccl");
+  }
+
+  // The user's own group is asked only for sums.
+  virtual std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op op) = 0;
+  // Only `root` needs the result.
+  virtual std::unique_ptr<Pending> sum_at(const at::Tensor& tensor, int /*root*/) {
+    return reduce(tensor, Op::kSum);
+  }
+  virtual std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) = 0;
+  // Row r of `all` becomes rank r's `mine`.
+  virtual std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor& mine) = 0;
+};
+
+}  // namespace instep

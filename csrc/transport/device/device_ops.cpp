@@ -1,0 +1,123 @@
+#include "transport/device/device_ops.h"
+
+#include <ATen/ops/zeros.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+
+#include "kernels/device.h"
+#include "transport/device/finite_check.h"
+#include "transport/device/packing.h"
+
+namespace instep {
+namespace {
+
+class TorchAccelerator final : public Accelerator {
+ public:
+  void aside(c10::Device device, const std::function<void()>& queue_work) override {
+    auto side = std::ranges::find(sides_, device, [](const Side& s) { return s.stream.device(); });
+    if (side == sides_.end()) {
+      // With priority, or the short kernels here would queue behind backward's long ones.
+      const c10::impl::VirtualGuardImpl streams(device.type());
+      side =
+          sides_.insert(side, {streams.getStreamFromGlobalPool(device, /*isHighPriority=*/true)});
+    }
+    wait_stream("instep::wait_for_inputs", side->stream, current_stream(device));
+    side->is_ahead = true;
+    const c10::StreamGuard guard(side->stream);
+    queue_work();
+  }
+
+  void rejoin() override {
+    for (auto& [stream, is_ahead] : sides_) {
+      if (!std::exchange(is_ahead, false)) continue;
+      wait_stream("instep::wait_for_results", current_stream(stream.device()), stream);
+      send_flags(stream);
+    }
+  }
+
+  void drain(Waiter& waiter) override {
+    for (auto& [stream, is_ahead] : sides_) {
+      if (!is_ahead || is_capturing(stream.device())) continue;
+      poll_stream("instep::wait_on_host", stream, waiter);
+      is_ahead = false;
+      send_flags(stream);
+    }
+  }
+
+  bool becomes_idle(Seconds limit) const override {
+    StreamSet streams;
+    for (const Side& side : sides_) streams.add(side.stream);
+    return streams.become_idle(limit);
+  }
+
+  void pack(std::span<const Parcel> parcels, std::optional<double> scale,
+            const at::Tensor& flat) override {
+    // A replayed graph would report the tags of the step that was captured.
+    const bool checks =
+        scale.value_or(0) != 0 && parcels.front().tag >= 0 && !is_capturing(flat.device());
+    if (try_kernel(/*packs=*/true, checks, parcels, scale, flat)) return;
+    if (checks) finite_.inspect(parcels);
+    kAtenPacker.pack(parcels, scale, flat);
+  }
+
+  void unpack(const at::Tensor& flat, std::span<const Parcel> parcels) override {
+    if (!try_kernel(/*packs=*/false, /*checks=*/false, parcels, {}, flat)) {
+      kAtenPacker.unpack(flat, parcels);
+    }
+  }
+
+  std::optional<int64_t> take_suspect() override { return finite_.take_suspect(); }
+
+ private:
+  struct Side {
+    c10::Stream stream;
+    bool is_ahead = false;
+  };
+
+  void send_flags(c10::Stream side) {
+    const c10::StreamGuard guard(side);
+    finite_.send(side.device());
+  }
+
+  bool try_kernel(bool packs, bool checks, std::span<const Parcel> parcels,
+                  std::optional<double> scale, const at::Tensor& flat) {
+    if (!flat.is_cuda() || !has_kernels_for(flat.device().index())) return false;
+    const at::ScalarType own = dtype_behind(flat, parcels.front().tensor);
+    const size_t width = c10::elementSize(own);
+    std::vector<Extent> extents;
+    std::vector<int64_t> tags;
+    for (const auto& [tensor, tag, owner] : parcels) {
+      auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
+      const size_t count = tensor.nbytes() / width;
+      for (size_t done = 0; done < count; done += kLongestExtent) {
+        extents.push_back({data + (done * width), std::min(kLongestExtent, count - done)});
+        tags.push_back(tag);
+      }
+    }
+    const at::Tensor flags =
+        checks ? at::zeros({std::ssize(tags)}, flat.options().dtype(at::kBool)) : at::Tensor();
+    const PackJob job{packs,
+                      number_of(own).value(),
+                      number_of(flat.scalar_type()).value(),
+                      extents,
+                      static_cast<std::byte*>(flat.mutable_data_ptr()),
+                      scale.value_or(1),
+                      checks ? flags.mutable_data_ptr<bool>() : nullptr};
+    if (!launch(job, current_stream(flat.device()).native_handle())) return false;
+    if (checks) finite_.add(flags, std::move(tags));
+    return true;
+  }
+
+  std::vector<Side> sides_;
+  FiniteCheck finite_;
+};
+
+}  // namespace
+
+std::unique_ptr<Accelerator> make_accelerator() {
+  return std::make_unique<TorchAccelerator>();
+}
+
+}  // namespace instep

@@ -1,0 +1,55 @@
+#include "transport/shm/futex_event.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <ctime>
+
+namespace instep {
+namespace {
+
+constexpr Seconds kSpin = 3e-6;
+
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+void Bell::ring() {
+  if (sleepers_.load() == 0) return;
+  rings_.fetch_add(1);
+  syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Bell::wait(const std::function<bool()>& ready, Waiter& waiter, Seconds vigilance) {
+  if (ready()) return;
+  const Seconds since = now();
+  Seconds reported = since;
+  while (!ready()) {
+    const Seconds time = now();
+    if (time - since < kSpin) {
+      relax();
+    } else if (time - since < vigilance) {
+      sched_yield();
+    } else if (time - reported >= kTick) {
+      waiter.still_waiting(since);
+      reported = now();
+    } else {
+      sleepers_.fetch_add(1);
+      const uint32_t rings = rings_.load();
+      const timespec tick{0, static_cast<long>(kTick * 1e9)};
+      if (!ready()) syscall(SYS_futex, &rings_, FUTEX_WAIT, rings, &tick, nullptr, 0);
+      sleepers_.fetch_sub(1);
+    }
+  }
+}
+
+}  // namespace instep

@@ -1,0 +1,68 @@
+#include "transport/shm/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <random>
+#include <system_error>
+
+#include "base/errors.h"
+#include "base/text.h"
+
+namespace instep {
+namespace {
+
+[[noreturn]] void fail(const std::string& action, int code = errno) {
+  throw Error(cat("cannot ", action, ": ", std::generic_category().message(code)));
+}
+
+}  // namespace
+
+std::shared_ptr<Segment> Segment::create(size_t bytes) {
+  std::random_device random;
+  const std::string label = cat("instep-", std::hex, random(), random(), random(), random());
+  const int file = memfd_create(label.c_str(), MFD_CLOEXEC);
+  if (file < 0) fail("create shared memory");
+  std::shared_ptr<Segment> segment(new Segment(file, bytes));
+  if (const int code = posix_fallocate(file, 0, static_cast<off_t>(bytes)); code != 0) {
+    fail(cat("reserve ", bytes, " bytes of shared memory"), code);
+  }
+  segment->map();
+  segment->ticket_ = cat("/proc/", getpid(), "/fd/", file, " ", label);
+  return segment;
+}
+
+std::shared_ptr<Segment> Segment::attach(const std::string& ticket, size_t bytes) {
+  const size_t space = ticket.find(' ');
+  const std::string path = ticket.substr(0, space);
+  // On another host the same path is some stranger's file. The random label, which the link shows,
+  // tells them apart before anything is opened.
+  std::error_code error;
+  const std::string target = std::filesystem::read_symlink(path, error);
+  if (error) fail(cat("reach shared memory at ", path), error.value());
+  if (!target.starts_with("/memfd:" + ticket.substr(space + 1))) {
+    throw Error(cat(path, " is not the shared memory that was offered"));
+  }
+  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (file < 0) fail(cat("open shared memory at ", path));
+  std::shared_ptr<Segment> segment(new Segment(file, bytes));
+  segment->map();
+  return segment;
+}
+
+void Segment::map() {
+  void* address = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
+  if (address == MAP_FAILED) fail(cat("map ", bytes_, " bytes of shared memory"));
+  data_ = static_cast<std::byte*>(address);
+  madvise(address, bytes_, MADV_DONTFORK);
+}
+
+Segment::~Segment() {
+  if (data_ != nullptr) munmap(data_, bytes_);
+  close(file_);
+}
+
+}  // namespace instep

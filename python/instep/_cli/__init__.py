@@ -1,0 +1,1 @@
+"""The subcommands of ``instep``. Importing this package imports no torch."""

@@ -1,0 +1,146 @@
+"""``instep run``: torchrun, with every process of the job patched as it imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from instep._cli import allocator
+
+_OPT_OUT = "--no-allocator-tuning"
+_NEW_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+_USAGE = f"instep run [{_OPT_OUT}] [torchrun's options] SCRIPT [its arguments]"
+_HELP = f"""\
+usage: {_USAGE}
+
+Launch a script as torchrun does, with instep's DistributedDataParallel in place of torch's.
+
+  instep run --standalone --nproc-per-node 2 train.py --epochs 3
+
+options:
+  {_OPT_OUT}  leave glibc's allocator alone. On a host with no accelerator it is
+                         told to keep freed memory, which is faster and takes a little more.
+
+All other options are torchrun's. `torchrun --help` lists them; the usual ones are:
+  --standalone           one host, on a free port
+  --nproc-per-node N     ranks on this host
+  --nnodes N             hosts
+  --rdzv-backend c10d --rdzv-endpoint HOST:PORT
+                         where the hosts meet
+  --max-restarts N       start the job again after a failure, up to N times
+  -m                     SCRIPT is a module"""
+_NEVER_WRAPPED = """\
+instep run: warning: several ranks ran, and none on this host wrapped a model.
+Unless something else kept them in step, such as FSDP, each trained a separate copy.
+  Hugging Face Trainer on a CPU needs use_cpu=True, and accelerate Accelerator(cpu=True).
+  Lightning needs strategy="ddp", and devices equal to --nproc-per-node.
+  A launch script must add to PYTHONPATH, not replace it, and not give Python -E, -I or -S."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    if arguments and arguments[0] in ("-h", "--help"):
+        print(_HELP)
+        return 0
+    # Only now, so that the help does not wait for torch.
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+
+    from instep._cli.worker import MARKS
+
+    options, ranks = _parse(arguments)
+    settings = {**_for_workers(options), **_arrange_restarts(options)}
+    with tempfile.TemporaryDirectory(prefix="instep-run-", ignore_cleanup_errors=True) as marks:
+        try:
+            with _environment({**settings, MARKS: marks}):
+                record(torchrun.run)(options)
+        except ChildFailedError as error:  # its text is the report; our stack would bury it
+            print(error, file=sys.stderr)
+            return 1
+        except SignalException as error:
+            return 128 + error.sigval
+        if ranks > 1 and os.path.isdir(marks) and not os.listdir(marks):
+            print(_NEVER_WRAPPED, file=sys.stderr)
+    return 0
+
+
+def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, int]:
+    """The options, and the fewest ranks that they allow. Exits if they are wrong."""
+    from torch.distributed import run as torchrun
+
+    parser = torchrun.get_args_parser()
+    parser.prog, parser.usage = "instep run", _USAGE
+    parser.add_argument(_OPT_OUT, action="store_true", help="leave glibc's allocator alone")
+    if not arguments:
+        parser.error("name the script to run.")
+    options = parser.parse_args(arguments)
+    try:
+        hosts, most_hosts = torchrun.parse_min_max_nnodes(options.nnodes)
+    except (RuntimeError, ValueError):
+        hosts = most_hosts = 0
+    if not 0 < hosts <= most_hosts:
+        parser.error(f"--nnodes is {options.nnodes!r}. Use a positive number, or MIN:MAX.")
+    try:
+        ranks_here = torchrun.determine_local_world_size(options.nproc_per_node)
+    except ValueError as error:
+        parser.error(f"--nproc-per-node: {error}")
+    if ranks_here < 1:
+        parser.error(f"--nproc-per-node is {options.nproc_per_node!r}, which gives no ranks.")
+    if options.max_restarts < 0:
+        parser.error("--max-restarts must not be negative.")
+    script = options.training_script
+    if options.no_python and not options.run_path:
+        if options.module:
+            parser.error("-m needs Python, so it cannot go with --no-python.")
+        if shutil.which(script) is None:
+            parser.error(f"there is no program called {script}, or it is not executable.")
+    elif not options.module and not os.path.exists(script):
+        parser.error(f"there is no script at {script}.")
+    # It matters only with --run-path. A fork would miss the settings, which are read at start-up.
+    options.start_method = "spawn"
+    return options, hosts * ranks_here
+
+
+def _for_workers(options: argparse.Namespace) -> dict[str, str]:
+    import torch
+
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    # Beside an accelerator it gains little, and a rank that loads on the CPU stays at its peak.
+    is_tuned = not options.no_allocator_tuning and torch.accelerator.device_count() == 0
+    tuning = allocator.additions_to(os.environ) if is_tuned else {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), **tuning}
+
+
+def _arrange_restarts(options: argparse.Namespace) -> dict[str, str]:
+    """Gives each attempt a store of its own, by changing the options and returning settings.
+
+    In the store that torchrun would reuse, a new rank may find a dead peer's address, and then
+    ``init_process_group`` fails or hangs. A static rendezvous has no way to change stores.
+    """
+    from torch.distributed.run import parse_min_max_nnodes
+
+    hosts, most_hosts = parse_min_max_nnodes(options.nnodes)
+    if not options.max_restarts and hosts == most_hosts:
+        return {}
+    if options.rdzv_backend == "static" and most_hosts == 1 and not options.standalone:
+        options.standalone = True
+        options.local_addr = options.local_addr or options.master_addr
+    return {} if _NEW_STORE in os.environ else {_NEW_STORE: "1"}
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """torchrun's workers inherit the environment, and take no other."""
+    before = dict(os.environ)
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

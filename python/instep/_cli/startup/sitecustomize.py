@@ -1,0 +1,80 @@
+"""Python runs this first in each process under ``instep run``. It patches torch once imported.
+
+Waiting for the import lets a script set the variables that torch reads then, and costs processes
+that never use torch nothing. Those may run on another Python, with or without instep.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+
+class _AfterTorch:
+    """Finds nothing itself. It acts when the outermost import of torch or instep has ended."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in ("torch", "instep"):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if spec.loader is not None:
+                    self._follow(spec.loader)
+                return spec
+        return None
+
+    def _follow(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            if self not in sys.meta_path:
+                execute(module)
+                return
+            sys.meta_path.remove(self)
+            try:
+                execute(module)
+            except BaseException:  # the program may try again
+                sys.meta_path.insert(0, self)
+                raise
+            _enter()
+
+        loader.exec_module = exec_module
+
+
+def _enter() -> None:
+    if importlib.util.find_spec("instep") is None:
+        message = f"instep run: {sys.executable} has no instep, so torch's wrapper stays in place."
+        print(message, file=sys.stderr)
+    else:
+        importlib.import_module("instep")._start()  # which the instep command would put off
+        importlib.import_module("instep._cli.worker").enter()
+
+
+def _run_the_next_sitecustomize() -> None:
+    """Python runs only the first that it finds, and the installation may have its own."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    this = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__) is not None:
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    try:
+        _run_the_next_sitecustomize()
+    finally:
+        if "torch" in sys.modules:
+            _enter()
+        else:
+            sys.meta_path.insert(0, _AfterTorch())

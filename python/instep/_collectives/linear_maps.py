@@ -1,0 +1,149 @@
+"""The linear maps that all the collectives and their gradients are made of.
+
+Each takes one flat tensor from every rank and gives one back. They use only the c10d calls that
+Gloo, NCCL and instep's backend all have, and move bytes wherever nothing is added.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from instep import _C
+from instep._comm import groups
+from instep._comm.check_in import RollCall
+from instep._logger import Logger
+
+# torch 2.13 renamed these two.
+gather_evenly: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_scatter_sums = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+_ADJOINTS = {
+    "broadcast": "reduce",
+    "reduce": "broadcast",
+    "all_reduce": "all_reduce",
+    "all_gather": "reduce_scatter",
+    "reduce_scatter": "all_gather",
+    "all_to_all": "all_to_all",
+}
+
+
+class Route(NamedTuple):
+    """``sent`` and ``received`` count elements, and add up to the input's and the output's."""
+
+    kind: str
+    sent: list[int]
+    received: list[int]
+    root: int = 0  # within the group
+
+    def adjoint(self) -> Route:
+        """The route that the gradient takes."""
+        return Route(_ADJOINTS[self.kind], self.received, self.sent, self.root)
+
+
+def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return isinstance(groups.backend_for(group, device), dist.ProcessGroupGloo)
+
+
+@contextlib.contextmanager
+def naming_the_lost(group: dist.ProcessGroup, device: torch.device, what: str) -> Iterator[None]:
+    """Gloo reports a lost rank by its address at best."""
+    try:
+        yield
+    except RuntimeError as error:
+        is_loss = "gloo/transport" in str(error) and not isinstance(error, _C.Error)
+        if is_loss and is_gloo(group, device):
+            RollCall(group, what, Logger()).failed(str(error))
+        raise
+
+
+def carry(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+    """Returns a new tensor, and leaves ``flat`` as it is."""
+    flat = flat.detach().resolve_conj().resolve_neg()
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    with naming_the_lost(group, flat.device, route.kind):
+        return _MAPS[route.kind](flat, route, group)
+
+
+def _empty(like: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=like.dtype, device=like.device)
+
+
+def _copy(flat: torch.Tensor) -> torch.Tensor:
+    return _empty(flat, len(flat)).copy_(flat)  # clone() would keep a subclass
+
+
+def _bytes(flat: torch.Tensor) -> torch.Tensor:
+    return flat.view(torch.uint8)
+
+
+def _reals(flat: torch.Tensor) -> torch.Tensor:
+    return flat.view(flat.dtype.to_real())
+
+
+def _broadcast(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+    result = _copy(flat) if group.rank() == route.root else _empty(flat, route.received[0])
+    dist.broadcast(_bytes(result), group=group, group_src=route.root)
+    return result
+
+
+def _reduce(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+    result = _copy(flat)
+    dist.reduce(_reals(result), group=group, group_dst=route.root)
+    return result if group.rank() == route.root else _empty(flat, 0)
+
+
+def _all_reduce(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+    result = _copy(flat)
+    dist.all_reduce(_reals(result), group=group)
+    return result
+
+
+def _padded(parts: list[torch.Tensor], longest: int) -> torch.Tensor:
+    padding = _empty(parts[0], longest).zero_()
+    return torch.cat([piece for part in parts for piece in (part, padding[len(part) :])])
+
+
+def _all_gather(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+    longest = max(route.received)
+    result = _empty(flat, longest * group.size())
+    if longest:
+        mine = flat if len(flat) == longest else _padded([flat], longest)
+        gather_evenly(_bytes(result), _bytes(mine), group=group)
+    if min(route.received) == longest:
+        return result
+    return torch.cat(
+        [row[:n] for row, n in zip(result.split(longest), route.received, strict=True)]
+    )
+
+
+def _reduce_scatter(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+    longest = max(route.sent)
+    result = _empty(flat, longest)
+    if min(route.sent) != longest:
+        flat = _padded(list(flat.split_with_sizes(route.sent)), longest)
+    if longest:
+        _scatter_sums(_reals(result), _reals(flat), group=group)
+    return result.resize_(route.received[0])
+
+
+def _all_to_all(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+    result = _empty(flat, sum(route.received))
+    received, sent = ([n * flat.itemsize for n in side] for side in (route.received, route.sent))
+    dist.all_to_all_single(_bytes(result), _bytes(flat), received, sent, group=group)
+    return result
+
+
+_MAPS = {
+    "broadcast": _broadcast,
+    "reduce": _reduce,
+    "all_reduce": _all_reduce,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+    "all_to_all": _all_to_all,
+}

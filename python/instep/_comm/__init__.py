@@ -1,0 +1,1 @@
+"""Connecting ranks: settings, rendezvous, the choice of transport, and the c10d backend."""

@@ -1,0 +1,96 @@
+"""Connects a wrapper, or a backend, to its twins on the other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import weakref
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from instep import _C
+from instep._comm import groups, topology
+from instep._comm.gloo import GlooFactory
+from instep._comm.monitor import watch_for
+from instep._comm.settings import Settings
+from instep._comm.store_rendezvous import Meeting
+from instep._logger import Logger
+
+_serials = itertools.count()
+_unconnected: weakref.WeakSet[Connector] = weakref.WeakSet()
+
+
+class Connector:
+    """Connects one wrapper, at the moment when it first has to communicate."""
+
+    def __init__(self, log: Logger) -> None:
+        self.settings = Settings.from_environment()
+        self.transport: str | None = None
+        self.wrapper = 0
+        self._log = log
+        self._serial = next(_serials)
+        _unconnected.add(self)
+
+    def connect(self, group: dist.ProcessGroup) -> tuple[_C.Wiring, _C.Vigil]:
+        """Collective."""
+        watch = watch_for(group, self.settings.host, self._log)
+        timeout = groups.timeout_of(group)
+        patience = self.settings.patience_within(timeout)
+        vigil = _C.Vigil(watch.watcher, patience, timeout, self._log._handle)
+        self.wrapper = vigil.wrapper()
+        meeting = Meeting(group, c10d.PrefixStore(str(self.wrapper), watch.store), vigil)
+        try:
+            wiring = self._open(meeting, watch.gloo)
+        except BaseException:
+            vigil.leave("failed to set up the wrapper")
+            raise
+        _unconnected.discard(self)
+        message = f"CPU tensors travel over {self.transport}"
+        self._log._receive("transport", message, {"transport": self.transport})
+        return wiring, vigil
+
+    def _open(self, meeting: Meeting, gloo: GlooFactory) -> _C.Wiring:
+        offers = meeting.gather(
+            {
+                "problem": self.settings.problem,
+                "transport": self.settings.transport,
+                "host": self.settings.host,
+                "serial": self._serial,
+                "unconnected": sorted(connector._serial for connector in _unconnected),
+            }
+        )
+        self._check(offers)
+        hosts = [offer["host"] for offer in offers]
+        wishes = {offer["transport"] for offer in offers}
+        self.transport, wiring = topology.wire(meeting, gloo, hosts, wishes, self._log)
+        return wiring
+
+    def _check(self, offers: list[Any]) -> None:
+        if ranks := [rank for rank, offer in enumerate(offers) if offer["problem"]]:
+            problem = offers[ranks[0]]["problem"]
+            ranks = [rank for rank in ranks if offers[rank]["problem"] == problem]
+            self._log._raise(_C.Error(f"on {_C.name_ranks(ranks)}, {problem}"), ranks=ranks)
+        # Wrappers pair up in the order they connect. A copy made on one rank alone shifts that
+        # rank's serial numbers, so they are evidence only if all ranks hold the same ones.
+        first = offers[0]
+        ranks = [rank for rank, offer in enumerate(offers) if offer["serial"] != first["serial"]]
+        if ranks and all(offer["unconnected"] == first["unconnected"] for offer in offers):
+            error = _C.DesyncError(
+                f"{_C.name_ranks(ranks)} began to train another wrapper than rank 0 did. Run the "
+                "wrappers' forwards and backwards in the same order on every rank."
+            )
+            self._log._raise(error, "crossed", ranks=ranks)
+
+
+def refuse_on_all_ranks(error: Exception, group: dist.ProcessGroup | None, log: Logger) -> NoReturn:
+    """Raise a constructor's error, after telling the ranks of ``group`` that wait for this one."""
+    if group is not None:
+        connector = Connector(log)
+        connector.settings = dataclasses.replace(connector.settings, problem=str(error))
+        with contextlib.suppress(_C.Error):  # which logs it, and is what the other ranks raise
+            connector.connect(group)
+        raise error
+    log._raise(error)

@@ -1,0 +1,134 @@
+"""Makes the Gloo backends that carry instep's own traffic between hosts."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import datetime
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from instep import _C
+from instep._comm import addresses, groups
+from instep._comm.addresses import Offer
+from instep._logger import Logger
+
+# Gloo connects each rank to every other, so a large group gets longer.
+_CONNECT_SECONDS = 40.0
+_CONNECT_SECONDS_PER_RANK = 0.1
+_TICK_SECONDS = 0.05
+_MOST_ERROR_CHARACTERS = 500
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True)
+class GlooFactory:
+    devices: Sequence[Any]  # one for each network interface
+    timeout: float  # the group's
+
+    def make(self, store: c10d.Store, threads: int, rank: int, size: int) -> dist.ProcessGroupGloo:
+        """A new backend among ``size`` of the group's ranks, which they alone set up."""
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        # One thread is a promise of order, which a thread for each interface would break.
+        options._devices = self.devices[:1] if threads == 1 else self.devices
+        options._threads = threads * len(options._devices)
+        # instep keeps the deadlines itself, so that it can explain them. Gloo's must come later.
+        options._timeout = datetime.timedelta(seconds=2 * self.timeout + 60)
+        backend: dist.ProcessGroupGloo = gloo(store, rank, size, options)
+        return backend
+
+
+def connect_on_new_addresses(
+    group: dist.ProcessGroup,
+    store: c10d.Store,
+    offers: Sequence[Offer],
+    gather: Callable[[Any], list[Any]],
+    log: Logger,
+) -> tuple[GlooFactory, dist.ProcessGroupGloo]:
+    """The group's first Gloo backend, on addresses that nothing has tried yet. Collective.
+
+    If any two ranks cannot connect, every rank raises. ``gather`` is an all-gather of JSON values.
+    """
+    mine = addresses.revise(offers[group.rank()], offers)
+    offers = [Offer(**fields) for fields in gather(dataclasses.asdict(mine))]
+
+    def refuse(problem: str) -> NoReturn:
+        table = _C.tabulate([offer.describe() for offer in offers], "  ")
+        error = _C.Error(
+            f"ranks cannot make instep's own connections, because {problem}.\n{table}"
+            + addresses.CURE
+        )
+        log._raise(error, "network")
+
+    if ranks := [rank for rank, offer in enumerate(offers) if not offer.addresses]:
+        refuse(f"there is no address to listen on for {_C.name_ranks(ranks)}")
+    ranks = [rank for rank, offer in enumerate(offers) if addresses.is_loopback(offer)]
+    if ranks and len({offer.network for offer in offers}) > 1:
+        refuse(f"other hosts cannot reach the loopback address of {_C.name_ranks(ranks)}")
+
+    # Gloo may block in the store, and this thread must still be able to use it.
+    own_store = store
+    with contextlib.suppress(RuntimeError):  # a store written in Python need not have the method
+        own_store = store.clone()  # type: ignore[attr-defined, unused-ignore]
+
+    def connect() -> tuple[GlooFactory, dist.ProcessGroupGloo]:
+        gloo: Any = dist.ProcessGroupGloo
+        devices = [gloo.create_device(hostname=address) for address in mine.addresses]
+        factory = GlooFactory(devices, groups.timeout_of(group))
+        return factory, factory.make(own_store, 1, group.rank(), group.size())
+
+    attempt = _in_background(connect)
+    if problem := _await_all_ranks(attempt, store, group.rank(), group.size()):
+        refuse(problem)
+    return attempt.result()
+
+
+def _in_background(function: Callable[[], _T]) -> concurrent.futures.Future[_T]:
+    """On a thread that does not keep the process alive, as an executor's would."""
+    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="instep-connect", daemon=True).start()
+    return future
+
+
+def _await_all_ranks(
+    attempt: concurrent.futures.Future[Any], store: c10d.Store, rank: int, size: int
+) -> str:
+    """The first problem that any rank has met, or nothing once all have connected."""
+    limit = _CONNECT_SECONDS + size * _CONNECT_SECONDS_PER_RANK
+    since = time.monotonic()
+    has_counted, problem = False, ""
+    try:
+        while not store.check(["outcome"]):
+            waited = time.monotonic() - since
+            if attempt.done() and (error := attempt.exception()):
+                problem = f"on rank {rank} Gloo said: {str(error)[:_MOST_ERROR_CHARACTERS].strip()}"
+            elif attempt.done() and not has_counted:
+                has_counted = True
+                if store.add("connected", 1) == size:
+                    store.compare_set("outcome", "", "connected")
+            elif waited > limit:
+                problem = f"some were still trying after {limit:.0f} s"
+            else:
+                time.sleep(min(waited / 4, _TICK_SECONDS))
+            if problem:
+                store.compare_set("outcome", "", problem)
+        outcome = store.get("outcome").decode()
+    except dist.DistError:
+        return problem or "the rank that keeps the store gave up"
+    if outcome != "connected" and rank == 0:
+        time.sleep(10 * _TICK_SECONDS)  # the store may end with this process, and all must read it
+    return "" if outcome == "connected" else outcome

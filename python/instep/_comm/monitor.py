@@ -1,0 +1,150 @@
+"""Starts one watcher for each process group, and ends it with the process."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import datetime
+import functools
+import multiprocessing.util
+import os
+import socket
+import sys
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from instep import _C
+from instep._comm import groups
+from instep._comm.addresses import Offer, make_offer
+from instep._comm.all_gather import all_gather
+from instep._comm.check_in import RollCall
+from instep._comm.gloo import GlooFactory, connect_on_new_addresses
+from instep._comm.stack_sampler import Locator
+from instep._logger import Logger
+from instep._version import __version__
+
+_MOST_ERROR_CHARACTERS = 300
+_STORE_TIMEOUT = datetime.timedelta(seconds=40)
+
+
+class Watch:
+    """What the wrappers of one group share. Making it is collective."""
+
+    def __init__(self, group: dist.ProcessGroup, host: str, log: Logger) -> None:
+        def gather(mine: object) -> list[Any]:
+            with RollCall(group, "the set-up of the wrapper", log) as roll_call:
+                return all_gather(group, mine, roll_call)
+
+        mine: dict[str, Any] = {
+            "version": __version__,
+            "host": host,
+            "pid": os.getpid(),
+            "started": _C.process_start(os.getpid()),
+            "pid_space": _namespace("pid"),
+            "nonce": uuid.uuid4().hex,
+        }
+        store = groups.store_of(group)
+        if not (devices := groups.gloo_devices(group)):
+            network = f"{socket.gethostname()} {_namespace('net')}"
+            mine["offer"] = dataclasses.asdict(make_offer(host, network, store))
+        members = gather(mine)
+        if len(versions := {member["version"] for member in members}) > 1:
+            error = _C.MismatchError(
+                f"ranks run different versions of instep: {', '.join(sorted(versions))}. "
+                "Install the same one on every host."
+            )
+            log._raise(error, "mismatch")
+
+        # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
+        store = store or _new_store(group, members[0]["offer"]["addresses"], gather)
+        self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", store)
+        self.pid = os.getpid()
+        self.stoppers: list[Callable[[bool], None]] = []
+        self._locator = Locator(group)
+        store = c10d.PrefixStore("watch", self.store)
+        if devices:
+            self.gloo = GlooFactory(devices, groups.timeout_of(group))
+            backend = self.gloo.make(store, 1, group.rank(), group.size())
+        else:
+            offers = [Offer(**member["offer"]) for member in members]
+            self.gloo, backend = connect_on_new_addresses(group, store, offers, gather, log)
+        here = (mine["host"], mine["pid_space"])
+        self.watcher = _C.Watcher(
+            backend,
+            [
+                (m["host"], m["pid"], m["started"], (m["host"], m["pid_space"]) == here)
+                for m in members
+            ],
+            self._locator,
+        )
+        _close_all_at_exit(self.pid)
+
+
+_watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
+
+
+def watch_for(group: dist.ProcessGroup, host: str, log: Logger) -> Watch:
+    """Collective the first time for each group."""
+    if group not in _watches:
+        _watches[group] = Watch(group, host, log)
+    return _watches[group]
+
+
+def before_closing(group: dist.ProcessGroup, stop: Callable[[bool], None]) -> None:
+    """Call ``stop(is_healthy)`` when the process ends, while the group's watcher still runs."""
+    _watches[group].stoppers.append(stop)
+
+
+def _new_store(
+    group: dist.ProcessGroup, addresses: Sequence[str], gather: Callable[[object], list[Any]]
+) -> c10d.Store:
+    """Collective. Rank 0 keeps it, at the first of its ``addresses``."""
+    if group.size() == 1:
+        return c10d.HashStore()
+    address = addresses[0] if addresses else "localhost"
+    if group.rank() != 0:
+        return c10d.TCPStore(address, gather(None)[0], timeout=_STORE_TIMEOUT)
+    store = c10d.TCPStore(address, 0, None, True, _STORE_TIMEOUT, wait_for_workers=False)
+    gather(store.port)
+    return store
+
+
+def _namespace(kind: str) -> str:
+    """Equal for processes that share a kernel, and its namespace of that kind."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink(f'/proc/self/ns/{kind}')}"
+    except OSError:
+        return uuid.uuid4().hex
+
+
+@functools.cache
+def _close_all_at_exit(pid: int) -> None:
+    # The watcher's thread calls Python, so it must end before the interpreter does.
+    atexit.register(_close_all)
+    if multiprocessing.parent_process() is not None:  # which may skip atexit
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+
+
+def _close_all() -> None:
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    how = "exited"
+    if error is not None:
+        text = str(error).partition("\n")[0][:_MOST_ERROR_CHARACTERS]
+        how = f"crashed with {type(error).__name__}: {text}".encode(errors="replace").decode()
+    watches = [watch for watch in _watches.values() if watch.pid == os.getpid()]
+    try:
+        for watch in watches:
+            for stop in watch.stoppers:
+                stop(error is None)
+    finally:
+        for watch in watches:
+            watch.watcher.close(how, error is not None)

@@ -1,0 +1,1 @@
+"""What relies on torch's internals in Python. A test fails if torch changes under any of it."""

@@ -1,0 +1,1 @@
+"""``DistributedDataParallel``, with one module for each feature around it."""

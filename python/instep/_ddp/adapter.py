@@ -1,0 +1,299 @@
+"""The reducer, and the pieces that act around its calls and steps."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from instep import _C, _trace
+from instep._comm.bootstrap import Connector
+from instep._compat import engine
+from instep._compat.dynamo import not_compiled
+from instep._ddp.arguments import CPU_LIMITS, DEFAULT_LIMITS
+from instep._ddp.buffer_hook import BufferHook
+from instep._ddp.comm_hooks import (
+    Hook,
+    HookRunner,
+    check_hook,
+    compression_of,
+    keeps_replicas_equal,
+    name_of,
+)
+from instep._ddp.in_backward import InBackwardOptimizers
+from instep._ddp.join import Announcer
+from instep._ddp.python_reducer import TracedMeans
+from instep._ddp.tracker import Named, Tracker
+from instep._ddp.unaveraged import UnaveragedCheck
+from instep._logger import Logger
+
+if TYPE_CHECKING:
+    from instep._ddp.wrapper import DistributedDataParallel
+    from instep._sharded.wrapper import Sharder
+
+
+class Core:
+    """Everything about a wrapper that is not copied or pickled with it.
+
+    It refers to the wrapper weakly, so that dropping the wrapper tells the other ranks at once.
+    """
+
+    reducer: _C.Reducer
+    has_trained: bool
+
+    def __init__(self, ddp: DistributedDataParallel, log: Logger) -> None:
+        self.log = log
+        self.connector = Connector(log)
+        # Hooks, whose results may depend on the buckets, get the ones that torch would give them.
+        self._hook_limits = ddp._bucket_limits or DEFAULT_LIMITS
+        is_on_cpu = ddp.device_type == "cpu" and not ddp.is_multi_device_module
+        limits = ddp._bucket_limits or (CPU_LIMITS if is_on_cpu else DEFAULT_LIMITS)
+        self.reducer = _C.Reducer(ddp.gradient_as_bucket_view, self, log._handle)
+        self.reducer.set_bucket_limits(limits)
+        self.tracker = Tracker(self.reducer, ddp.parameters_to_ignore, ddp._delay_all_reduce_params)
+        self.comm_hook_name: str | None = None
+        self.buffer_hook: BufferHook | None = None
+        self.announcer: Announcer | None = None
+        self.sharder: Sharder | None = None
+        self.traced: TracedMeans | None = None
+        self.has_trained = False
+        # A forward under no_grad has stood in for the broadcast of buffers that was due.
+        self.has_evaluated = False
+        self.finalizes_manually = False
+        self.has_warned_of_attribute = False
+        self._ddp = weakref.ref(ddp)
+        self._comm_hook: tuple[object, Hook] | None = None
+        self._hook_runner: HookRunner | None = None
+        self._wire_dtype: torch.dtype | None = None
+        self._optimizers = InBackwardOptimizers()
+        self._has_due_buffer_hook = False
+        # What `before_call` leaves for `after_call`, by thread.
+        self._started: dict[int, tuple[int, int]] = {}
+        wrapped = functools.partial(_wrapped_params, self._ddp)
+        self._unaveraged = UnaveragedCheck(self.reducer, self.tracker, wrapped, log)
+        self.reducer.set_lazy_buckets(ddp.lazy_bucket_allocation)
+        if ddp.mixed_precision is not None:
+            self.set_wire_dtype(ddp.mixed_precision.reduce_dtype)
+
+    def take_over(self, old: Core, group: dist.ProcessGroup) -> None:
+        """Keep all that was set up on the reducer of an earlier process group."""
+        self.tracker.take_over(old.tracker)
+        old.tracker.release()
+        self.set_wire_dtype(old._wire_dtype)
+        self.set_manual_finalization(old.finalizes_manually)
+        self.traced = old.traced
+        if old._comm_hook is not None:
+            self.set_comm_hook(*old._comm_hook)
+        self.comm_hook_name = old.comm_hook_name
+        if old.buffer_hook is not None:
+            self.set_buffer_hook(old.buffer_hook)
+        if old.sharder is not None:
+            self.sharder = old.sharder.on_group(group)
+
+    def wrapper(self) -> DistributedDataParallel:
+        ddp = self._ddp()
+        assert ddp is not None, "the wrapper owns this object"
+        return ddp
+
+    # What the wrapper calls.
+
+    def update(self, ddp: DistributedDataParallel) -> None:
+        shares_buffers = ddp.forward_sync_buffers and self.buffer_hook is None
+        self._follow_change(self.tracker.update(ddp._modules["module"], shares_buffers))
+
+    def _follow_change(self, changed: bool) -> None:
+        has_optimizers = (changed or not self.has_trained) and self._optimizers.take_over(
+            self.tracker.params
+        )
+        if has_optimizers or self.tracker.is_unsettled:
+            self.reducer.set_step_callbacks(True)
+        if self.sharder is not None:
+            self.sharder.update(self, changed)
+
+    def share_state(
+        self,
+        ddp: DistributedDataParallel,
+        is_candidate: bool,
+        buffers: bool,
+        is_first: bool = False,
+    ) -> int:
+        self.tracker.update(ddp.module, buffers)
+        self.tracker.resend()
+        return self.reducer.share_state(is_candidate, is_first)
+
+    def leave_to_compiler(self, ddp: DistributedDataParallel) -> None:
+        self.update(ddp)
+        self.traced = TracedMeans(ddp)
+        self.tracker.release()
+        self._unaveraged.stop()
+
+    @not_compiled
+    def before_call(self, ddp: DistributedDataParallel, is_forward: bool) -> None:
+        if self.traced is not None:
+            return
+        announcer = self.announcer if is_forward and ddp._join_config.enable else None
+        records = torch.is_grad_enabled()
+        if not (records and is_forward) and ddp.require_forward_param_sync:
+            self._take_pending_buffers(ddp, is_forward)
+        if not records:
+            if announcer is not None and announcer.announces_evaluation:
+                announcer.before_forward(ddp, steps=False, buffers=False)
+            return
+        self.update(ddp)
+        self.has_trained = True
+        syncs = ddp.require_backward_grad_sync
+        self._started[threading.get_ident()] = self.reducer.begin_call(syncs and is_forward)
+        if is_forward and (self.tracker.buffers or announcer) and not self._is_recomputing():
+            is_due = ddp.require_forward_param_sync or self.has_evaluated
+            shares_buffers = bool(is_due and ddp.forward_sync_buffers and self.tracker.buffers)
+            if announcer is not None:
+                announcer.before_forward(ddp, syncs, shares_buffers)
+            if shares_buffers:
+                self._share_buffers(has_evaluated=not ddp.require_forward_param_sync)
+
+    @not_compiled
+    def after_call(self, ddp: DistributedDataParallel, is_forward: bool, output: object) -> None:
+        if self.traced is not None or not torch.is_grad_enabled():
+            return
+        syncs = ddp.require_backward_grad_sync  # Lightning changes it during forward
+        started = self._started.pop(threading.get_ident(), None) or self.reducer.begin_call(False)
+        self.reducer.end_call(started, output, syncs, is_forward)
+        self._unaveraged.last_call = "synced" if syncs else "local"
+        if is_forward:
+            ddp.__dict__["require_forward_param_sync"] = syncs
+            self.has_evaluated = False
+        if self.tracker.buffers:  # the forward may have replaced some
+            self.tracker.update_buffers(ddp.module)
+        if self._has_due_buffer_hook and self.buffer_hook is not None:
+            self._has_due_buffer_hook = False
+            self.buffer_hook.run(self.tracker.buffers)
+
+    def _is_recomputing(self) -> bool:
+        """A forward inside this wrapper's own step is a checkpoint running it again."""
+        return torch._C._current_graph_task_id() != -1 and self.reducer.is_stepping()
+
+    def _take_pending_buffers(self, ddp: DistributedDataParallel, is_forward: bool) -> None:
+        """For a call that must not communicate, where torch's forward would broadcast them."""
+        if self.tracker.buffers and ddp.forward_sync_buffers:
+            self.tracker.update_buffers(ddp.module)
+            self.reducer.take_pending_buffers()
+        if is_forward:
+            ddp.__dict__["require_forward_param_sync"] = False
+            self.has_evaluated = True
+
+    def _share_buffers(self, has_evaluated: bool) -> None:
+        if self.buffer_hook is None:
+            self.reducer.share_buffers(has_evaluated)
+        elif self.buffer_hook.runs_before_forward:
+            self.buffer_hook.run(self.tracker.buffers)
+        else:
+            self._has_due_buffer_hook = True
+
+    def skip_step(self, ddp: DistributedDataParallel) -> None:
+        self.update(ddp)
+        self.before_step()
+        # If this rank skipped the forward too, the others may have buffers to share first.
+        while self.reducer.follow(0.0, False)[0] != "step":
+            pass
+        ddp.require_forward_param_sync = True
+        self.after_step()
+
+    def claim_comm_hook(self, name: str) -> None:
+        if self.comm_hook_name is not None:
+            self.log._raise(
+                _C.Error(
+                    "register_comm_hook can only be called once, and "
+                    f"{self.comm_hook_name} is already registered."
+                )
+            )
+        self.comm_hook_name = name
+
+    def set_comm_hook(self, state: object, hook: Hook) -> None:
+        check_hook(hook, self.log)
+        self.claim_comm_hook(name_of(hook))
+        self._comm_hook = state, hook
+        if self.traced is not None:
+            self.traced.comm_hook = state, hook
+            return
+        ddp = self._ddp()
+        if ddp is not None and (dtype := compression_of(hook, state, ddp.process_group)):
+            self.reducer.set_wire_dtype(dtype)  # for this group only
+            return
+        self._hook_runner = HookRunner(state, hook)
+        self.reducer.set_comm_hook(self._hook_runner)
+        self.reducer.set_bucket_limits(self._hook_limits)
+        self.reducer.set_setting("communication hook", "registered")
+        self.reducer.set_drift_check(keeps_replicas_equal(hook))
+
+    def set_wire_dtype(self, dtype: torch.dtype | None) -> None:
+        self._wire_dtype = dtype
+        if dtype is not None:
+            self.reducer.set_wire_dtype(dtype)
+
+    def set_manual_finalization(self, required: bool) -> None:
+        if required and self.traced is not None:
+            message = 'manual finalization cannot be used with optimize_ddp="python_reducer".'
+            self.log._raise(_C.Error(message))
+        self.reducer.set_manual_finalization(required)
+        self.finalizes_manually = required
+
+    def retire_replaced_params(self) -> None:
+        """After each step, also on a rank that only follows."""
+        if self.tracker.is_unsettled:
+            self._follow_change(self.tracker.retire())
+
+    def set_buffer_hook(self, hook: BufferHook) -> None:
+        self.buffer_hook = hook
+        self.reducer.set_step_callbacks(True)
+
+    def start_announcing(self) -> Announcer:
+        if self.announcer is None:
+            self.announcer = Announcer(self)
+            self.reducer.set_step_callbacks(True)
+        return self.announcer
+
+    def stats(self) -> dict[str, Any]:
+        stats = self.reducer.stats()
+        stats["no_overlap_reason"] = stats["no_overlap_reason"] or None
+        return {"transport": self.connector.transport, **stats}
+
+    # What the reducer calls.
+
+    def connect(self) -> _C.Channel:
+        ddp = self.wrapper()
+        wiring, vigil = self.connector.connect(ddp.process_group)
+        if folder := self.connector.settings.trace:
+            _trace.follow(self.log, folder, ddp.process_group, self.connector.wrapper)
+        return _C.Channel(wiring, vigil, ddp.process_group)
+
+    def on_accelerator(self) -> None:
+        engine.watch_backward_calls()
+
+    def is_syncing(self) -> bool:
+        return bool(self.wrapper().require_backward_grad_sync)
+
+    def before_step(self) -> None:
+        ddp = self._ddp()
+        if ddp is not None and self.tracker.is_unsettled:
+            self.update(ddp)
+            self.tracker.confirm(self.log)
+        if ddp is not None and self.announcer is not None and ddp._join_config.enable:
+            self.announcer.before_step(ddp)
+
+    def after_step(self) -> None:
+        if self.buffer_hook is not None:
+            self.buffer_hook.wait()
+        self._optimizers.step()
+        self.retire_replaced_params()
+
+
+def _wrapped_params(wrapper: weakref.ref[DistributedDataParallel]) -> Named:
+    """Nothing for a wrapper with no other ranks, or one that has yet to look for its group."""
+    ddp = wrapper()
+    if ddp is None or (group := ddp._group or dist.group.WORLD) is None or group.size() == 1:
+        return []
+    return ddp._core.tracker.wrapped(ddp.module)

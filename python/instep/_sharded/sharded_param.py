@@ -1,0 +1,96 @@
+"""One parameter of a sharded optimizer, and this rank's piece of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from instep import _C
+from instep._sharded.partition import Piece
+
+if TYPE_CHECKING:
+    from instep._sharded.sharded_grad import StandIn
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Its dimensions from the outermost in, or None if it does not fill one block of memory."""
+    if tensor.layout != torch.strided:
+        return None
+    if tensor.is_contiguous():
+        return tuple(range(tensor.dim()))
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def _form_of(param: torch.Tensor) -> tuple[Any, ...]:
+    return param.shape, param.dtype, param.device, param.stride()
+
+
+class Member:
+    """``own`` is what the inner optimizer updates: the parameter, a flat view of it, or None."""
+
+    order: tuple[int, ...]
+    views: list[torch.Tensor]
+
+    def __init__(self, param: torch.Tensor, name: str, pieces: tuple[Piece, ...], rank: int):
+        self.param = param
+        self.name = name
+        self.pieces = pieces
+        self.piece = next((piece for piece in pieces if piece.owner == rank), None)
+        self.is_split = len(pieces) > 1
+        self.own = None if self.piece is None else param
+        if self.is_split and self.own is not None:
+            self.own = torch.empty(0, device=param.device)
+            self.own.grad_dtype = None  # any, as the parameter's may be
+        self.stand_in: StandIn | None = None
+        # What rounding to float16 took from this rank's piece.
+        self.remainder: torch.Tensor | None = None
+        self._form: tuple[Any, ...] = ()
+        self._address = -1
+        self.follow(has_state=False)
+
+    def has_moved(self) -> bool:
+        return self.param.data_ptr() != self._address or self._form != _form_of(self.param)
+
+    def follow(self, has_state: bool) -> None:
+        """Catch up with the parameter, which may have been moved, cast or given other memory."""
+        param = self.param
+        form = _form_of(param)
+        order = memory_order(param)
+        if self._form and (
+            param.shape != self._form[0]
+            or (self.is_split and (order is None or (has_state and order != self.order)))
+        ):
+            raise _C.Error(
+                f"{self.name} changed its shape or memory format after OSS shared it out. Make a "
+                "new OSS, and load the old one's state dict into it."
+            )
+        if form != self._form:
+            self.stand_in = self.remainder = None
+        self._form, self._address = form, param.data_ptr()
+        self.order = order or tuple(range(param.dim()))
+        self.views = [self.cut(param.detach(), piece) for piece in self.pieces]
+        if self.is_split and self.own is not None:
+            self.own.data = self.mine_of(param.detach())
+
+    def cut(self, whole: torch.Tensor, piece: Piece) -> torch.Tensor:
+        """A piece of a tensor of the parameter's shape. A view, if it has its layout too."""
+        if not self.is_split:
+            return whole
+        dense = whole if whole.layout == torch.strided else whole.to_dense()
+        return dense.permute(self.order).reshape(-1).narrow(0, piece.start, piece.length)
+
+    def mine_of(self, whole: torch.Tensor) -> torch.Tensor:
+        assert self.piece is not None
+        return self.cut(whole, self.piece)
+
+    def new_whole(self, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+        """Uninitialised, in the parameter's shape and memory order."""
+        return torch.empty_permuted(self.param.shape, self.order, dtype=dtype, device=device)
+
+    def describe(self) -> str:
+        owners = _C.name_ranks([piece.owner for piece in self.pieces])
+        dtype = str(self.param.dtype).removeprefix("torch.")
+        order = "" if self.param.is_contiguous() else f" with strides {list(self.param.stride())}"
+        return f"{dtype} {list(self.param.shape)}{order}, owned by {owners}"

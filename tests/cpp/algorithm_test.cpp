@@ -1,0 +1,227 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <ctime>
+#include <random>
+
+#include "local_network.h"
+#include "ranks.h"
+#include "transport/shm/executor.h"
+
+namespace instep {
+namespace {
+
+using Floats = std::vector<float>;
+using HostOf = std::vector<int>;
+
+// So that small tests wrap around many times.
+constexpr TwoLevelShape kTiny{{256, 2}, 512, 2};
+
+Run run_of(Floats& values, int64_t tag = 0) {
+  return Run::around({reinterpret_cast<std::byte*>(values.data()), 4 * values.size(), tag}, 0,
+                     4 * values.size());
+}
+
+Exchange mean_of(Run run, std::vector<double> weights) {
+  return Exchange::all_reduce(std::move(run), {.shares = Shares::from_weights(std::move(weights)),
+                                               .looks_for_suspects = true});
+}
+
+// One random exchange, the same on every rank, and what it must leave behind.
+class Trial {
+ public:
+  Trial(std::mt19937& random, int rank, int size)
+      : rank_(rank), weights_(size), reduces_(random() % 3 != 0), in_place_(random() % 2 == 0) {
+    for (int owner = 0; owner < size; ++owner) {
+      lanes_.push_back(random() % 3 == 0 ? 0 : 4 * (random() % 300));
+      owners_.insert(owners_.end(), lanes_.back() / 4, owner);
+      weights_[owner] = static_cast<double>(random() % 2);
+    }
+    weights_[random() % size] = 2;
+    for (size_t i = 0; i < owners_.size(); ++i) source_.push_back(value_at(rank, i));
+    target_ = source_;
+    is_for_owners_only_ = random() % 4 == 0;
+  }
+
+  // Each rank cuts its runs into spans in its own way.
+  Exchange exchange(std::mt19937& mine) {
+    Exchange result{.lanes = lanes_, .is_for_owners_only = is_for_owners_only_};
+    if (reduces_) result.reduction = {.shares = {weights_, 4}};
+    for (size_t i = 0; i < owners_.size();) {
+      const size_t lane_end = std::ranges::upper_bound(owners_, owners_[i]) - owners_.begin();
+      const size_t count = std::min<size_t>(1 + (mine() % 90), lane_end - i);
+      const bool is_own = owners_[i] == rank_;
+      const auto span = [&](Floats& values, bool is_there) {
+        return Span{is_there ? reinterpret_cast<std::byte*>(&values[i]) : nullptr, 4 * count};
+      };
+      wanted_.insert(wanted_.end(), count, (is_own || !is_for_owners_only_) && mine() % 5 != 0);
+      result.source.append(span(in_place_ ? target_ : source_, reduces_ || is_own));
+      result.target.append(span(target_, wanted_.back()));
+      i += count;
+    }
+    return result;
+  }
+
+  void check() const {
+    for (size_t i = 0; i < target_.size(); ++i) {
+      ASSERT_EQ(target_[i], wanted_[i] ? expected(i) : value_at(rank_, i));
+    }
+  }
+
+ private:
+  // Small whole numbers, whose weighted sums are exact.
+  static float value_at(int rank, size_t i) {
+    return static_cast<float>((rank + 1) * (i + 3) % 101);
+  }
+
+  float expected(size_t i) const {
+    if (!reduces_) return value_at(owners_[i], i);
+    double sum = 0;
+    for (int rank = 0; rank < std::ssize(weights_); ++rank)
+      sum += weights_[rank] * value_at(rank, i);
+    return static_cast<float>(sum / 4);
+  }
+
+  const int rank_;
+  std::vector<double> weights_;
+  const bool reduces_;
+  const bool in_place_;
+  bool is_for_owners_only_ = false;
+  std::vector<size_t> lanes_;
+  std::vector<int> owners_;  // by element, like the next three
+  std::vector<bool> wanted_;
+  Floats source_;
+  Floats target_;
+};
+
+class OnHosts : public testing::TestWithParam<HostOf> {
+ protected:
+  static int size() { return static_cast<int>(GetParam().size()); }
+  static std::vector<double> equal_weights() { return std::vector<double>(size(), 1); }
+
+  // Odd ranks use a worker thread.
+  void run(TwoLevelShape shape, const std::function<void(int, Driver&, Waiter&)>& body) {
+    std::map<int, std::shared_ptr<std::byte>> memories;
+    for (int rank = 0; rank < size(); ++rank) {
+      memories[GetParam()[rank]] = shared_zeros(TwoLevel::bytes_for({rank, GetParam()}, shape));
+    }
+    on_ranks(size(), [&](int rank) {
+      const Hosts hosts(rank, GetParam());
+      const auto& memory = memories.at(hosts.host_of(rank));
+      std::unique_ptr<Engine> engine = std::make_unique<Ring>(memory, rank, size(), shape.ring);
+      if (hosts.count() > 1) {
+        engine = std::make_unique<TwoLevel>(memory, hosts, shape,
+                                            std::make_unique<LocalNetwork>(wires, hosts));
+      }
+      Driver driver(std::move(engine), rank % 2 == 1);
+      Deadline deadline;
+      body(rank, driver, deadline);
+    });
+  }
+
+  Wires wires;
+};
+
+TEST_P(OnHosts, RandomExchangesLeaveWhatTheirDescriptionsSay) {
+  run(kTiny, [](int rank, Driver& driver, Waiter& waiter) {
+    std::mt19937 mine(rank);
+    for (unsigned seed = 0; seed < 40; ++seed) {
+      std::mt19937 random(seed);
+      std::deque<Trial> trials;
+      for (size_t n = 1 + (random() % 4); n > 0; --n) {
+        driver.start(trials.emplace_back(random, rank, size()).exchange(mine));
+        if (mine() % 2 == 0) driver.poll();
+        if (mine() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(mine() % 3000));
+      }
+      EXPECT_EQ(driver.finish(waiter), std::nullopt);
+      for (const Trial& trial : trials) trial.check();
+    }
+  });
+}
+
+TEST_P(OnHosts, AllGetTheSameBitsAndEachHostSendsTheDataOnce) {
+  std::vector<Floats> data(size(), Floats(400'001));
+  run({RingShape::for_ranks(size()), 1 << 19, 4}, [&](int rank, Driver& driver, Waiter& waiter) {
+    std::mt19937 random(rank);
+    for (float& value : data[rank]) value = std::uniform_real_distribution<float>(4, 6)(random);
+    driver.start(mean_of(run_of(data[rank]), equal_weights()));
+    driver.poll();
+    driver.finish(waiter);
+  });
+  for (const Floats& theirs : data) EXPECT_TRUE(theirs == data[0]);
+  EXPECT_NEAR(data[0].back(), 5, 1);
+  const size_t hosts = Hosts(0, GetParam()).count();
+  EXPECT_EQ(wires.bytes, hosts == 1 ? 0 : hosts * 4 * data[0].size());
+}
+
+TEST_P(OnHosts, OnlyTheRankThatBroughtANanSuspectsIt) {
+  run(kTiny, [](int rank, Driver& driver, Waiter& waiter) {
+    for (int place = 0; place < 200; place += 13) {
+      Floats clean(90, 1);
+      Floats spoilt(200, 1);
+      const bool is_guilty = rank == place % size();
+      if (is_guilty) spoilt[place] = NAN;
+      driver.start(mean_of(run_of(clean, 4), equal_weights()));
+      driver.start(mean_of(run_of(spoilt, 5), equal_weights()));
+      EXPECT_EQ(driver.finish(waiter), is_guilty ? std::optional<int64_t>(5) : std::nullopt);
+      EXPECT_TRUE(std::isnan(spoilt[place]));
+    }
+  });
+}
+
+TEST_P(OnHosts, ARankWithNoWeightSpreadsNothing) {
+  run(kTiny, [](int rank, Driver& driver, Waiter& waiter) {
+    Floats values(300, rank == 0 ? 3 : NAN);
+    std::vector<double> weights(size(), 0);
+    weights[0] = 1;
+    driver.start(mean_of(run_of(values), weights));
+    EXPECT_EQ(driver.finish(waiter), std::nullopt);
+    EXPECT_EQ(values, Floats(300, 3));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Engine, OnHosts,
+                         testing::Values(HostOf(1), HostOf(2), HostOf(3), HostOf(4), HostOf(7),
+                                         HostOf{0, 1}, HostOf{0, 1, 1},
+                                         HostOf{0, 1, 2, 1, 0, 2, 0}));
+
+Driver one_of_two(const std::shared_ptr<std::byte>& memory, int rank) {
+  return {std::make_unique<Ring>(memory, rank, 2, kTiny.ring), true};
+}
+
+TEST(Engine, AWaitSleepsAndEndsAtItsDeadline) {
+  Floats values(1000);
+  Driver driver = one_of_two(shared_zeros(Ring::bytes_for(2, kTiny.ring)), 0);
+  driver.start(mean_of(run_of(values), {1, 1}));
+  driver.poll();
+  Deadline deadline(0.5);
+  const std::clock_t before = std::clock();
+  EXPECT_THROW(driver.finish(deadline), PeerLostError);
+  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 4);
+}
+
+TEST(Engine, AbandonedMemoryIsNotTouchedWhenThePeerComesAfterAll) {
+  const auto memory = shared_zeros(Ring::bytes_for(2, kTiny.ring));
+  Floats early(1000, 0);
+  Floats late(1000, 1);
+  Driver first = one_of_two(memory, 0);
+  first.start(mean_of(run_of(early), {1, 1}));
+  first.poll();
+  first.abandon();
+  Driver second = one_of_two(memory, 1);
+  second.start(mean_of(run_of(late), {1, 1}));
+  Deadline deadline(0.1);
+  EXPECT_THROW(second.finish(deadline), PeerLostError);
+  EXPECT_EQ(early, Floats(1000, 0));
+}
+
+TEST(Shares, EqualWeightsCannotOverflowAndAnyScaleWorks) {
+  const Shares three = Shares::from_weights({1, 1, 1});
+  EXPECT_EQ(three.factors, std::vector<double>(3, 0.25));
+  EXPECT_EQ(three.divisor, 0.75);
+  EXPECT_EQ(Shares::from_weights({1.5e308, 0.5e308}).of(1), 0.25);
+  EXPECT_TRUE(Shares::from_weights({0, 0}).nobody_counts());
+}
+
+}  // namespace
+}  // namespace instep
