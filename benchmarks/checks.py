@@ -38,7 +38,7 @@ def main():
     for name, make in MODELS.items():
         module, batch = make()
         checked, unchecked = (instep.DistributedDataParallel(m) for m in (module, make()[0]))
-        unchecked._core.reducer.turn_checks_off()
+        unchecked._adapter.reducer.turn_checks_off()
         warm = torch.tensor([own_seconds(checked, batch)[1] for _ in range(3)][-1])
         dist.broadcast(warm, 0)
         pairs = [

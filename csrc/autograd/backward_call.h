@@ -19,10 +19,11 @@ class BackwardCall final : public c10::DebugInfoBase,
 
   // Runs `engine` as this call. Whether it returns or throws, `end` must follow on the same thread.
   void run(const std::function<void()>& engine);
-  // Settles the listeners that were left to the call. Those of a nested call go on to the backward
-  // around it; the others have failed. `at_once` is for on_backward_failure.
+  // Ends the call for the listeners that were handed to it. A nested call passes them to the
+  // enclosing backward. For any other, the backward has failed; `at_once` goes to
+  // on_backward_failure.
   void end(bool at_once);
-  // After a call that returned, with `results` giving the tensors that it did.
+  // After a call that returned, marks the tensors that `results` lists, if request_marks asked.
   void mark_results(const std::function<Tensors()>& results);
 
   // The call that started the calling thread's task, on whichever thread. Null if there is none.

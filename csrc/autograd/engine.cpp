@@ -38,7 +38,7 @@ bool is_cast_of_leaf(const ag::Node& node) {
          node.next_edge(0).function->num_outputs() == 0 && node.name() == "ToCopyBackward0";
 }
 
-// Outside the engine's loop over a node's hooks, takes `hook` out of them.
+// Removes `hook`, unless a backward is running: the engine may be iterating over `hooks`.
 template <typename Hook>
 void remove_hook(std::vector<std::unique_ptr<Hook>>& hooks, const Hook* hook) {
   if (task::id() != task::kNone) return;
@@ -71,11 +71,12 @@ struct AfterGradient final : Uncompiled<ag::FunctionPostHook> {
       : listener(std::move(to)), param(index), node(on) {}
 
   Tensors operator()(const Tensors& outputs, const Tensors& inputs) override {
-    if (auto live = listener.lock()) live->after_gradient(param, inputs[0], is_contested());
+    if (auto live = listener.lock())
+      live->after_gradient(param, inputs[0], is_shared_by_wrappers());
     return outputs;
   }
 
-  bool is_contested() const {
+  bool is_shared_by_wrappers() const {
     return std::ranges::any_of(node.post_hooks(), [this](const auto& hook) {
       if (hook.get() == this) return false;
       const auto* other = dynamic_cast<const AfterGradient*>(hook.get());
@@ -109,18 +110,18 @@ struct LeafMark {
   OutputMark* hook = nullptr;
 };
 
-// The listeners that wait for one task to end. If the task fails, the engine drops its callbacks
-// unrun, and the destructor reports that. On the CPU it runs before the exception reaches the user.
-// On a device thread it may not, so there it leaves the listeners to the task's BackwardCall, as a
-// nested task always does.
-class Ending {
+// Calls the listeners when one graph task ends. If the task fails, the engine drops its callbacks
+// unrun, and the destructor reports the failure. On the CPU the destructor runs before the
+// exception reaches the user. On a device thread it may run later, so there the listeners go to the
+// task's BackwardCall, as those of a nested task always do.
+class BackwardFinalizer {
  public:
-  explicit Ending(int task) : task_(task), call_(BackwardCall::current()) {
+  explicit BackwardFinalizer(int task) : task_(task), call_(BackwardCall::current()) {
     if (call_) call_->expect_listeners();
   }
-  Ending(const Ending&) = delete;
-  Ending& operator=(const Ending&) = delete;
-  ~Ending() {
+  BackwardFinalizer(const BackwardFinalizer&) = delete;
+  BackwardFinalizer& operator=(const BackwardFinalizer&) = delete;
+  ~BackwardFinalizer() {
     if (call_) {
       call_->take_over(take());
     } else {
@@ -131,20 +132,20 @@ class Ending {
   static void add(std::shared_ptr<BackwardListener> listener) {
     const int id = task::id();
     std::unique_lock lock(mutex());
-    std::shared_ptr<Ending> ending = by_task()[id].lock();
-    const bool is_new = !ending;
-    if (is_new) by_task()[id] = ending = std::make_shared<Ending>(id);
-    ending->listeners_.push_back(std::move(listener));
+    std::shared_ptr<BackwardFinalizer> finalizer = by_task()[id].lock();
+    const bool is_new = !finalizer;
+    if (is_new) by_task()[id] = finalizer = std::make_shared<BackwardFinalizer>(id);
+    finalizer->listeners_.push_back(std::move(listener));
     lock.unlock();
-    if (is_new) queue(ending);
+    if (is_new) queue(finalizer);
   }
 
   static void postpone() {
     std::unique_lock lock(mutex());
     const auto found = by_task().find(task::id());
-    const auto ending = found == by_task().end() ? nullptr : found->second.lock();
+    const auto finalizer = found == by_task().end() ? nullptr : found->second.lock();
     lock.unlock();
-    if (ending) queue(ending);
+    if (finalizer) queue(finalizer);
   }
 
  private:
@@ -170,14 +171,14 @@ class Ending {
     static auto* const mutex = new std::mutex;
     return *mutex;
   }
-  static std::map<int, std::weak_ptr<Ending>>& by_task() {
-    static auto* const map = new std::map<int, std::weak_ptr<Ending>>;
+  static std::map<int, std::weak_ptr<BackwardFinalizer>>& by_task() {
+    static auto* const map = new std::map<int, std::weak_ptr<BackwardFinalizer>>;
     return *map;
   }
 
-  static void queue(const std::shared_ptr<Ending>& ending) {
-    task::then([ending, turn = ++ending->queued_] {
-      if (turn == ending->queued_) ending->run();
+  static void queue(const std::shared_ptr<BackwardFinalizer>& finalizer) {
+    task::then([finalizer, turn = ++finalizer->queued_] {
+      if (turn == finalizer->queued_) finalizer->run();
     });
   }
 
@@ -239,13 +240,13 @@ std::atomic<Translator> installed_translator = nullptr;
 
 }  // namespace
 
-struct Tap::Hooks {
+struct GradHook::Hooks {
   NodePtr node;  // a parameter holds its accumulator only weakly
   BeforeGradient* before;
   AfterGradient* after;
 };
 
-Tap::Tap(const at::Tensor& param, size_t index, const WeakListener& listener) {
+GradHook::GradHook(const at::Tensor& param, size_t index, const WeakListener& listener) {
   NodePtr node = ag::impl::grad_accumulator(param);
   auto before = std::make_unique<BeforeGradient>(listener, index);
   auto after = std::make_unique<AfterGradient>(listener, index, *node);
@@ -254,22 +255,22 @@ Tap::Tap(const at::Tensor& param, size_t index, const WeakListener& listener) {
   node->add_post_hook(std::move(after));
 }
 
-Tap::~Tap() {
+GradHook::~GradHook() {
   hooks_->before->listener.reset();
   hooks_->after->listener.reset();
   remove_hook<ag::FunctionPreHook>(hooks_->node->pre_hooks(), hooks_->before);
   remove_hook<ag::FunctionPostHook>(hooks_->node->post_hooks(), hooks_->after);
 }
 
-bool Tap::is_current(const at::Tensor& param) const {
+bool GradHook::is_current(const at::Tensor& param) const {
   return ag::impl::try_get_grad_accumulator(param) == hooks_->node;
 }
 
-void Tap::renumber(size_t index) {
+void GradHook::renumber(size_t index) {
   hooks_->before->param = hooks_->after->param = index;
 }
 
-bool Tap::has_python_hooks() const {
+bool GradHook::has_python_hooks() const {
   return python_probes.has_hooks(*hooks_->node);
 }
 
@@ -316,7 +317,7 @@ bool task::accumulates_everywhere() {
 }
 
 bool task::is_distributed() {
-  // That engine walks the graph itself, and keeps no list of it.
+  // The distributed engine walks the graph itself, and keeps no list of its nodes.
   const auto* nodes = ag::get_current_graph_task_nodes_in_graph();
   return nodes != nullptr && nodes->empty() && !accumulates_everywhere();
 }
@@ -358,11 +359,11 @@ void task::then(std::function<void()> callback) {
 }
 
 void call_at_end(std::shared_ptr<BackwardListener> listener) {
-  Ending::add(std::move(listener));
+  BackwardFinalizer::add(std::move(listener));
 }
 
 void postpone_end() {
-  Ending::postpone();
+  BackwardFinalizer::postpone();
 }
 
 void set_python_probes(PythonProbes probes) {

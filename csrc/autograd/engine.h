@@ -11,18 +11,19 @@
 
 namespace instep {
 
-// Hears what a backward does. Calls come on the engine's threads, without the GIL.
+// Receives the events of a backward. Calls come on the engine's threads, without the GIL.
 class BackwardListener {
  public:
   virtual ~BackwardListener() = default;
 
   // The engine has reached a tensor given to `mark_output`.
   virtual void on_output() = 0;
-  // Around the accumulation of `incoming` into a tapped parameter's gradient. It is undefined if a
-  // backward function returned None, perhaps having added to the gradient itself.
-  // `contested` says that another listener taps the same parameter.
+  // Called before and after `incoming` is accumulated into a hooked parameter's gradient.
+  // `incoming` is undefined if a backward function returned None, perhaps having added to the
+  // gradient itself. `shared_by_wrappers` says that another listener has hooks on the parameter.
   virtual void before_gradient(size_t param, const at::Tensor& incoming) = 0;
-  virtual void after_gradient(size_t param, const at::Tensor& incoming, bool contested) = 0;
+  virtual void after_gradient(size_t param, const at::Tensor& incoming,
+                              bool shared_by_wrappers) = 0;
 
   // After `call_at_end`, exactly one of these two. `at_once` asks not to wait for other ranks.
   virtual void on_backward_end() = 0;
@@ -33,16 +34,16 @@ class BackwardListener {
 };
 
 // Hooks on one parameter's gradient accumulator, for as long as this lives.
-class Tap {
+class GradHook {
  public:
-  Tap(const at::Tensor& param, size_t index, const std::weak_ptr<BackwardListener>& listener);
-  Tap(const Tap&) = delete;
-  Tap& operator=(const Tap&) = delete;
-  ~Tap();
+  GradHook(const at::Tensor& param, size_t index, const std::weak_ptr<BackwardListener>& listener);
+  GradHook(const GradHook&) = delete;
+  GradHook& operator=(const GradHook&) = delete;
+  ~GradHook();
 
-  // Casting or moving a parameter gives it a new accumulator, and the old hooks fall silent.
+  // Casting or moving a parameter gives it a new accumulator, on which the old hooks never run.
   bool is_current(const at::Tensor& param) const;
-  // Outside backward.
+  // Changes the index that the listener is given. Not during backward.
   void renumber(size_t index);
   bool has_python_hooks() const;
 
@@ -73,8 +74,8 @@ namespace task {
 inline constexpr int kNone = -1;
 
 int id();
-// Whether the calling thread is inside the backward function of one of its nodes, as a reentrant
-// checkpoint is when it starts a task. One that a hook starts is not part of this one.
+// Whether the calling thread is inside a node's backward function, as a reentrant checkpoint is
+// when it starts a nested task. False inside a hook, whose backward counts as a separate one.
 bool is_in_function();
 // Whether it accumulates into every leaf it reaches: a backward() without `inputs=`.
 bool accumulates_everywhere();
@@ -83,7 +84,7 @@ bool is_distributed();
 bool passes_through(std::span<const NodeRange> ranges);
 // Whether its graph holds a reentrant checkpoint, and so may reach a parameter more than once.
 bool may_reenter();
-// What of the user's Python code its graph holds.
+// Which kinds of the user's Python code the task's graph holds.
 struct PythonCode {
   bool hooks = false;
   bool functions = false;
@@ -99,7 +100,7 @@ void call_at_end(std::shared_ptr<BackwardListener> listener);
 // Moves those calls, for the current task, behind the callbacks that have been queued so far.
 void postpone_end();
 
-// What only the bindings can tell. They need no GIL from the caller.
+// Questions that only the bindings can answer. The caller need not hold the GIL.
 struct PythonProbes {
   bool (*has_hooks)(torch::autograd::Node& node);
   // Whether the engine's latest call on this thread came from an autograd.Function's backward.

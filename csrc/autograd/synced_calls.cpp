@@ -33,16 +33,16 @@ void SyncedCalls::disarm() {
 }
 
 void SyncedCalls::reached_output() {
-  judged_task_ = task::id();
-  judged_task_syncs_ = true;
+  known_task_ = task::id();
+  known_task_syncs_ = true;
 }
 
 bool SyncedCalls::is_in_synced_graph() {
-  if (const int id = task::id(); id != judged_task_) {
-    judged_task_ = id;
-    judged_task_syncs_ = task::passes_through(ranges_);
+  if (const int id = task::id(); id != known_task_) {
+    known_task_ = id;
+    known_task_syncs_ = task::passes_through(ranges_);
   }
-  return judged_task_syncs_;
+  return known_task_syncs_;
 }
 
 }  // namespace instep

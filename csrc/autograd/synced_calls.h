@@ -15,11 +15,11 @@ class SyncedCalls {
   void add(NodeRange nodes);
   void mark(const Tensors& outputs, const std::weak_ptr<BackwardListener>& listener);
   void arm() { arming_ = Arming::kArmed; }
-  // A call was made with syncing off. torch stays armed, but the forward that armed it may have
-  // been one rank's alone.
+  // A call was made under no_sync(). torch would stay armed, but the arming forward may have run on
+  // one rank only, so the arming is now in doubt.
   void note_local_call();
-  // The program uses weights, skips, joins or shards, where an early mean would change the result.
-  // From now on such a call disarms.
+  // For programs that use weights, skip_backward(), join() or sharding, where an extra average
+  // would change the result. From now on a call under no_sync() disarms.
   void rule_out_doubt() { allows_doubt_ = false; }
   // A step has begun or ended.
   void disarm();
@@ -35,8 +35,8 @@ class SyncedCalls {
   std::vector<std::shared_ptr<void>> leaf_marks_;
   enum class Arming : uint8_t { kNone, kArmed, kInDoubt } arming_ = Arming::kNone;
   bool allows_doubt_ = true;
-  int judged_task_ = task::kNone;
-  bool judged_task_syncs_ = false;
+  int known_task_ = task::kNone;
+  bool known_task_syncs_ = false;
 };
 
 }  // namespace instep

@@ -4,7 +4,7 @@
 
 namespace instep {
 
-Operation operation_for(const c10d::ReduceOp& op, const Tensors& tensors, Call& call) {
+Operation operation_for(const c10d::ReduceOp& op, const Tensors& tensors, CallSignature& call) {
   // In the order of c10d::ReduceOp::RedOpType.
   constexpr std::array<std::pair<std::string_view, Op>, 8> kOps{{{"SUM", Op::kSum},
                                                                  {"AVG", Op::kSum},
@@ -31,8 +31,8 @@ bool are_dense(const Tensors& tensors) {
   });
 }
 
-Call call_on(std::string_view name, const Tensors& tensors, int64_t root) {
-  Call call{.name = name, .root = root};
+CallSignature call_on(std::string_view name, const Tensors& tensors, int64_t root) {
+  CallSignature call{.name = name, .root = root};
   for (const at::Tensor& tensor : tensors) call.add(tensor);
   return call;
 }
@@ -49,15 +49,15 @@ std::vector<Parted> pair_up(const Tensors& own, const Tensors& all) {
   return parts;
 }
 
-Call rooted(std::string_view name, const Tensors& tensors, int64_t root, int size) {
-  Call call = call_on(name, tensors, root);
+CallSignature rooted(std::string_view name, const Tensors& tensors, int64_t root, int size) {
+  CallSignature call = call_on(name, tensors, root);
   call.require(0 <= root && root < size, "the root is not a rank of the group");
   return call;
 }
 
-Call parted(std::string_view name, const std::vector<Parted>& parts, bool are_lists, int rank,
-            int size) {
-  Call call{.name = name};
+CallSignature parted(std::string_view name, const std::vector<Parted>& parts, bool are_lists,
+                     int rank, int size) {
+  CallSignature call{.name = name};
   for (const auto& [own, all] : parts) {
     call.require(are_dense({own}) && are_dense(all), "it takes dense CPU tensors");
     call.require(
@@ -79,7 +79,7 @@ Call parted(std::string_view name, const std::vector<Parted>& parts, bool are_li
 }
 
 std::vector<int64_t> amounts_in(const at::Tensor& tensor, std::vector<int64_t> splits, int size,
-                                Call& call) {
+                                CallSignature& call) {
   const int64_t rows = tensor.dim() == 0 ? -1 : tensor.size(0);
   if (splits.empty()) splits.assign(size, rows / size);
   call.require(std::ssize(splits) == size && std::ranges::min(splits) >= 0 &&

@@ -1,4 +1,4 @@
-// Turns c10d's arguments into Calls, noting there what is wrong with them.
+// Turns c10d's arguments into CallSignatures, noting there what is wrong with them.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
@@ -21,15 +21,15 @@ bool are_dense(const Tensors& tensors);
 Tensors flatten(const Lists& lists);
 std::vector<Parted> pair_up(const Tensors& own, const Tensors& all);
 
-Call call_on(std::string_view name, const Tensors& tensors, int64_t root = -1);
-Call rooted(std::string_view name, const Tensors& tensors, int64_t root, int size);
-Call parted(std::string_view name, const std::vector<Parted>& parts, bool are_lists, int rank,
-            int size);
+CallSignature call_on(std::string_view name, const Tensors& tensors, int64_t root = -1);
+CallSignature rooted(std::string_view name, const Tensors& tensors, int64_t root, int size);
+CallSignature parted(std::string_view name, const std::vector<Parted>& parts, bool are_lists,
+                     int rank, int size);
 
 // Names `op` in the call.
-Operation operation_for(const c10d::ReduceOp& op, const Tensors& tensors, Call& call);
+Operation operation_for(const c10d::ReduceOp& op, const Tensors& tensors, CallSignature& call);
 // The elements for each rank, when the first dimension is cut by `splits`, or else evenly.
 std::vector<int64_t> amounts_in(const at::Tensor& tensor, std::vector<int64_t> splits, int size,
-                                Call& call);
+                                CallSignature& call);
 
 }  // namespace instep

@@ -9,15 +9,15 @@
 namespace instep {
 namespace {
 
-using Work = c10::intrusive_ptr<c10d::Work>;
+using NativeWork = c10::intrusive_ptr<c10d::Work>;
 
 class Backend final : public c10d::Backend {
  public:
-  Backend(std::shared_ptr<Line> line, c10::intrusive_ptr<c10d::Backend> gloo,
-          std::shared_ptr<void> keepsake)
-      : c10d::Backend(line->rank(), line->size()),
-        keepsake_(std::move(keepsake)),
-        line_(std::move(line)),
+  Backend(std::shared_ptr<BackendCommunicator> comm, c10::intrusive_ptr<c10d::Backend> gloo,
+          std::shared_ptr<void> keep_alive)
+      : c10d::Backend(comm->rank(), comm->size()),
+        keep_alive_(std::move(keep_alive)),
+        comm_(std::move(comm)),
         gloo_(std::move(gloo)) {}
 
   ~Backend() override {
@@ -31,7 +31,7 @@ class Backend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return issued_; }
   void setTimeout(std::chrono::milliseconds timeout) override {
-    line_->vigil().set_timeout(std::chrono::duration<double>(timeout).count());
+    comm_->watchdog().set_timeout(std::chrono::duration<double>(timeout).count());
     gloo_->setTimeout(timeout);
   }
 
@@ -39,96 +39,99 @@ class Backend final : public c10d::Backend {
     queue_->wait(*queue_->submit([] {}, false), interrupt_check());
   }
   void abort() override {
-    line_->stop();
+    comm_->stop();
     queue_->close();
   }
   void shutdown() override {
     waitForPendingWorks();
     abort();
-    line_->vigil().leave("destroyed its process group");
+    comm_->watchdog().leave("destroyed its process group");
   }
 
-  Work barrier(const c10d::BarrierOptions& options) override {
-    return submit({.name = "barrier"}, options.asyncOp, {}, [](Line&) {});
+  NativeWork barrier(const c10d::BarrierOptions& options) override {
+    return submit({.name = "barrier"}, options.asyncOp, {}, [](BackendCommunicator&) {});
   }
 
-  Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    Call call = rooted("broadcast", tensors, options.rootRank, size_);
+  NativeWork broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    CallSignature call = rooted("broadcast", tensors, options.rootRank, size_);
     if (tensors.size() != 1 || !are_dense(tensors)) {
       return pass(std::move(call), options, tensors, &c10d::Backend::broadcast, tensors);
     }
     return submit(std::move(call), options.asyncOp, tensors,
-                  [tensor = tensors[0], root = options.rootRank](Line& line) {
-                    instep::broadcast(line, tensor, root);
+                  [tensor = tensors[0], root = options.rootRank](BackendCommunicator& comm) {
+                    instep::broadcast(comm, tensor, root);
                   });
   }
 
-  Work allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    Call call = call_on("all_reduce", tensors);
+  NativeWork allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    CallSignature call = call_on("all_reduce", tensors);
     if (tensors.size() == 1 && are_dense(tensors))
       return reduce_all(std::move(call), tensors, options);
     operation_for(options.reduceOp, {}, call);
     return pass(std::move(call), options, tensors, &c10d::Backend::allreduce, tensors);
   }
-  Work allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+  NativeWork allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return allreduce(tensors, options);
   }
-  Work allreduce_coalesced(Tensors& tensors,
-                           const c10d::AllreduceCoalescedOptions& options) override {
+  NativeWork allreduce_coalesced(Tensors& tensors,
+                                 const c10d::AllreduceCoalescedOptions& options) override {
     return reduce_all(call_on("all_reduce_coalesced", tensors), tensors, options);
   }
-  Work reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    Call call = rooted("reduce", tensors, options.rootRank, size_);
+  NativeWork reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    CallSignature call = rooted("reduce", tensors, options.rootRank, size_);
     call.require(tensors.size() == 1, "it takes one tensor");
     return reduce_all(std::move(call), tensors, options);
   }
 
-  Work allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+  NativeWork allgather(Lists& outputs, Tensors& inputs,
+                       const c10d::AllgatherOptions& options) override {
     if (inputs.size() != 1 || outputs.size() != 1) {
       return pass(call_on("all_gather", inputs), options, flatten(outputs),
                   &c10d::Backend::allgather, outputs, inputs);
     }
     return gather_parts("all_gather", {{inputs[0], outputs[0]}}, true, options);
   }
-  Work _allgather_base(at::Tensor& output, at::Tensor& input,
-                       const c10d::AllgatherOptions& options) override {
+  NativeWork _allgather_base(at::Tensor& output, at::Tensor& input,
+                             const c10d::AllgatherOptions& options) override {
     return gather_parts("all_gather_into_tensor", {{input, {output}}}, false, options);
   }
-  Work allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                       const c10d::AllgatherOptions& options) override {
+  NativeWork allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                             const c10d::AllgatherOptions& options) override {
     return gather_parts("all_gather_into_tensor", pair_up(inputs, outputs), false, options);
   }
-  Work allgather_coalesced(Lists& outputs, Tensors& inputs,
-                           const c10d::AllgatherOptions& options) override {
+  NativeWork allgather_coalesced(Lists& outputs, Tensors& inputs,
+                                 const c10d::AllgatherOptions& options) override {
     return pass(call_on("all_gather_coalesced", inputs), options, flatten(outputs),
                 &c10d::Backend::allgather_coalesced, outputs, inputs);
   }
 
-  Work reduce_scatter(Tensors& outputs, Lists& inputs,
-                      const c10d::ReduceScatterOptions& options) override {
+  NativeWork reduce_scatter(Tensors& outputs, Lists& inputs,
+                            const c10d::ReduceScatterOptions& options) override {
     std::vector<Parted> parts(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) parts[i] = {outputs[i], inputs.at(i)};
     return scatter_parts("reduce_scatter", std::move(parts), true, options);
   }
-  Work _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                            const c10d::ReduceScatterOptions& options) override {
+  NativeWork _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                  const c10d::ReduceScatterOptions& options) override {
     return scatter_parts("reduce_scatter_tensor", {{output, {input}}}, false, options);
   }
-  Work reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                       const c10d::ReduceScatterOptions& options) override {
+  NativeWork reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                             const c10d::ReduceScatterOptions& options) override {
     return scatter_parts("reduce_scatter_tensor", pair_up(outputs, inputs), false, options);
   }
 
-  Work gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
+  NativeWork gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     return pass(rooted("gather", inputs, options.rootRank, size_), options, flatten(outputs),
                 &c10d::Backend::gather, outputs, inputs);
   }
-  Work scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) override {
+  NativeWork scatter(Tensors& outputs, Lists& inputs,
+                     const c10d::ScatterOptions& options) override {
     return pass(rooted("scatter", outputs, options.rootRank, size_), options, outputs,
                 &c10d::Backend::scatter, outputs, inputs);
   }
-  Work alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
-    Call call{.name = "all_to_all"};
+  NativeWork alltoall(Tensors& outputs, Tensors& inputs,
+                      const c10d::AllToAllOptions& options) override {
+    CallSignature call{.name = "all_to_all"};
     call.require(std::ssize(inputs) == size_ && std::ssize(outputs) == size_,
                  "it takes one input and one output for each rank");
     if (!inputs.empty()) call.add_dtype(inputs[0]);
@@ -136,10 +139,10 @@ class Backend final : public c10d::Backend {
     for (const at::Tensor& output : outputs) call.expects.push_back(output.numel());
     return pass(std::move(call), options, outputs, &c10d::Backend::alltoall, outputs, inputs);
   }
-  Work alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
-                     std::vector<int64_t>& input_splits,
-                     const c10d::AllToAllOptions& options) override {
-    Call call{.name = "all_to_all_single"};
+  NativeWork alltoall_base(at::Tensor& output, at::Tensor& input,
+                           std::vector<int64_t>& output_splits, std::vector<int64_t>& input_splits,
+                           const c10d::AllToAllOptions& options) override {
+    CallSignature call{.name = "all_to_all_single"};
     call.add_dtype(input);
     call.require(output.scalar_type() == input.scalar_type(),
                  "its input and output differ in dtype");
@@ -149,78 +152,80 @@ class Backend final : public c10d::Backend {
                 output_splits, input_splits);
   }
 
-  Work send(Tensors& tensors, int to, int tag) override { return gloo_->send(tensors, to, tag); }
-  Work recv(Tensors& tensors, int from, int tag) override {
+  NativeWork send(Tensors& tensors, int to, int tag) override {
+    return gloo_->send(tensors, to, tag);
+  }
+  NativeWork recv(Tensors& tensors, int from, int tag) override {
     return gloo_->recv(tensors, from, tag);
   }
-  Work recvAnysource(Tensors& tensors, int tag) override {
+  NativeWork recvAnysource(Tensors& tensors, int tag) override {
     return gloo_->recvAnysource(tensors, tag);
   }
 
  private:
-  Work reduce_all(Call call, const Tensors& tensors, const auto& options) {
+  NativeWork reduce_all(CallSignature call, const Tensors& tensors, const auto& options) {
     call.require(are_dense(tensors), "it takes dense CPU tensors");
     const Operation operation = operation_for(options.reduceOp, tensors, call);
     const auto root = call.root < 0 ? std::nullopt : std::optional<int>(call.root);
-    return submit(std::move(call), options.asyncOp, tensors, [=](Line& line) {
+    return submit(std::move(call), options.asyncOp, tensors, [=](BackendCommunicator& comm) {
       for (auto first = tensors.begin(); first != tensors.end();) {
         const auto last = std::find_if(first, tensors.end(), [&](const at::Tensor& tensor) {
           return tensor.scalar_type() != first->scalar_type();
         });
-        instep::reduce(line, {std::exchange(first, last), last}, operation, root);
+        instep::reduce(comm, {std::exchange(first, last), last}, operation, root);
       }
     });
   }
 
-  Work gather_parts(std::string_view name, std::vector<Parted> parts, bool are_lists,
-                    const c10d::AllgatherOptions& options) {
+  NativeWork gather_parts(std::string_view name, std::vector<Parted> parts, bool are_lists,
+                          const c10d::AllgatherOptions& options) {
     Tensors outputs;
     for (const Parted& part : parts)
       outputs.insert(outputs.end(), part.all.begin(), part.all.end());
-    Call call = parted(name, parts, are_lists, rank_, size_);
+    CallSignature call = parted(name, parts, are_lists, rank_, size_);
     return submit(std::move(call), options.asyncOp, std::move(outputs),
-                  [parts = std::move(parts)](Line& line) {
-                    for (const auto& [own, all] : parts) all_gather(line, all, own);
+                  [parts = std::move(parts)](BackendCommunicator& comm) {
+                    for (const auto& [own, all] : parts) all_gather(comm, all, own);
                   });
   }
 
-  Work scatter_parts(std::string_view name, std::vector<Parted> parts, bool are_lists,
-                     const c10d::ReduceScatterOptions& options) {
+  NativeWork scatter_parts(std::string_view name, std::vector<Parted> parts, bool are_lists,
+                           const c10d::ReduceScatterOptions& options) {
     Tensors outputs(parts.size());
     std::ranges::transform(parts, outputs.begin(), &Parted::own);
-    Call call = parted(name, parts, are_lists, rank_, size_);
+    CallSignature call = parted(name, parts, are_lists, rank_, size_);
     const Operation operation = operation_for(options.reduceOp, outputs, call);
     return submit(std::move(call), options.asyncOp, std::move(outputs),
-                  [parts = std::move(parts), operation](Line& line) {
+                  [parts = std::move(parts), operation](BackendCommunicator& comm) {
                     for (const auto& [own, all] : parts)
-                      instep::reduce_scatter(line, own, all, operation);
+                      instep::reduce_scatter(comm, own, all, operation);
                   });
   }
 
   // Checks the call like any other, and then has Gloo run it.
   template <typename Method, typename... Arguments>
-  Work pass(Call call, const auto& options, Tensors results, Method method,
-            Arguments... arguments) {
+  NativeWork pass(CallSignature call, const auto& options, Tensors results, Method method,
+                  Arguments... arguments) {
     return submit(std::move(call), options.asyncOp, std::move(results),
-                  [=, gloo = gloo_, is_busy = is_gloo_busy_](Line& line) mutable {
-                    line.pass_on([&] {
-                      auto pending = pending_of((*gloo.*method)(arguments..., options));
+                  [=, gloo = gloo_, is_busy = is_gloo_busy_](BackendCommunicator& comm) mutable {
+                    comm.pass_on([&] {
+                      auto work = wrap_work((*gloo.*method)(arguments..., options));
                       *is_busy = true;
-                      return pending;
+                      return work;
                     });
                     *is_busy = false;
                   });
   }
 
   template <typename Move>
-  Work submit(Call call, bool is_async, Tensors results, Move move) {
+  NativeWork submit(CallSignature call, bool is_async, Tensors results, Move move) {
     if (getpid() != pid_) throw Error("a forked process cannot use its parent's process group.");
     ++issued_;
-    line_->vigil().station().thread = pthread_self();
+    comm_->watchdog().progress().thread = pthread_self();
     auto job = queue_->submit(
-        [line = line_, call = std::move(call), move = std::move(move)]() mutable {
+        [comm = comm_, call = std::move(call), move = std::move(move)]() mutable {
           RECORD_USER_SCOPE("instep::collective");
-          line->perform(call, [&] { move(*line); });
+          comm->perform(call, [&] { move(*comm); });
         },
         is_async);
     auto work = c10::make_intrusive<QueuedWork>(queue_, std::move(job), std::move(results),
@@ -230,13 +235,13 @@ class Backend final : public c10d::Backend {
   }
 
   std::function<void()> interrupt_check() const {
-    return [line = std::weak_ptr(line_)] {
-      if (const auto live = line.lock()) live->vigil().check_interrupt(/*since=*/0);
+    return [comm = std::weak_ptr(comm_)] {
+      if (const auto live = comm.lock()) live->watchdog().check_interrupt(/*since=*/0);
     };
   }
 
-  const std::shared_ptr<void> keepsake_;
-  const std::shared_ptr<Line> line_;
+  const std::shared_ptr<void> keep_alive_;
+  const std::shared_ptr<BackendCommunicator> comm_;
   const std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
   const pid_t pid_ = getpid();
   c10::intrusive_ptr<c10d::Backend> gloo_;
@@ -246,10 +251,10 @@ class Backend final : public c10d::Backend {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<Line> line,
+c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<BackendCommunicator> comm,
                                                c10::intrusive_ptr<c10d::Backend> gloo,
-                                               std::shared_ptr<void> keepsake) {
-  return c10::make_intrusive<Backend>(std::move(line), std::move(gloo), std::move(keepsake));
+                                               std::shared_ptr<void> keep_alive) {
+  return c10::make_intrusive<Backend>(std::move(comm), std::move(gloo), std::move(keep_alive));
 }
 
 }  // namespace instep

@@ -5,16 +5,16 @@
 
 namespace instep {
 
-void Call::add(const at::Tensor& tensor) {
+void CallSignature::add(const at::Tensor& tensor) {
   const c10::IntArrayRef sizes = tensor.sizes();
   forms.push_back({tensor.scalar_type(), tensor.is_sparse(), {sizes.begin(), sizes.end()}});
 }
 
-void Call::require(bool holds, const char* otherwise) {
+void CallSignature::require(bool holds, const char* otherwise) {
   if (!holds && problem.empty()) problem = otherwise;
 }
 
-uint64_t Call::digest() const {
+uint64_t CallSignature::digest() const {
   uint64_t state = digest_of(name, digest_of(op, digest_of(problem, root)));
   for (const Form& form : forms) {
     state = mix(mix(state, static_cast<uint64_t>(form.dtype)), form.is_sparse ? 1 : 2);
@@ -23,7 +23,7 @@ uint64_t Call::digest() const {
   return state;
 }
 
-std::string Call::describe() const {
+std::string CallSignature::describe() const {
   constexpr size_t kMostForms = 8;
   std::string text(name);
   if (!op.empty()) text += cat("(", op, ")");
@@ -44,7 +44,7 @@ std::string Call::describe() const {
 std::string describe_calls(const std::vector<std::string>& by_rank, uint64_t number) {
   return cat(
       "ranks made different calls as the group's collective ", number, ".\n",
-      tabulate(factions_of(by_rank), "  "),
+      format_by_rank(group_ranks(by_rank), "  "),
       "Every rank of a group must call the same collectives in the same order, with the same\n"
       "shapes and dtypes. Nothing was exchanged. Look for a call that depends on the rank,\n"
       "or a size that depends on its data.");

@@ -8,7 +8,7 @@
 namespace instep {
 
 // What all ranks must agree on about one collective.
-struct Call {
+struct CallSignature {
   struct Form {
     at::ScalarType dtype;
     bool is_sparse;

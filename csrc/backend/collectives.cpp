@@ -8,8 +8,8 @@
 namespace instep {
 namespace {
 
-// Lends tensors' values to one exchange as plain memory.
-class Loan {
+// Gives a collective plain memory for each tensor, through a temporary where the layout needs one.
+class StagingArea {
  public:
   enum Use : uint8_t { kRead, kWrite, kBoth };
 
@@ -18,21 +18,21 @@ class Loan {
     if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
       plain = at::empty(tensor.sizes(), tensor.options());
       if (use != kWrite) plain.copy_(tensor);
-      detours_.emplace_back(use == kRead ? at::Tensor() : tensor, plain);
+      stagings_.emplace_back(use == kRead ? at::Tensor() : tensor, plain);
     }
     // Only a write may cost a copy-on-write tensor its copy.
     const void* data = use == kRead ? plain.const_data_ptr() : plain.mutable_data_ptr();
     return {static_cast<std::byte*>(const_cast<void*>(data)), plain.nbytes()};
   }
 
-  Run run_of(TensorList tensors, Use use) {
-    Run run;
-    for (const at::Tensor& tensor : tensors) run.append(span_of(tensor, use));
-    return run;
+  IoVec iovec_of(TensorList tensors, Use use) {
+    IoVec iovec;
+    for (const at::Tensor& tensor : tensors) iovec.append(span_of(tensor, use));
+    return iovec;
   }
 
-  void settle() const {
-    for (const auto& [target, temporary] : detours_) {
+  void copy_back() const {
+    for (const auto& [target, temporary] : stagings_) {
       if (target.defined()) target.copy_(temporary);
     }
   }
@@ -40,10 +40,10 @@ class Loan {
  private:
   // Like Gloo, a collective is invisible to autograd, and may write to inference tensors.
   const at::AutoDispatchBelowADInplaceOrView below_autograd_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> detours_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> stagings_;
 };
 
-Reduction reduction_for(Operation operation, at::ScalarType dtype, int size) {
+ReduceSpec reduction_for(Operation operation, at::ScalarType dtype, int size) {
   const std::vector<double> ones(size, 1);
   if (dtype == at::kBool) {
     const Op op = operation.op;
@@ -52,18 +52,18 @@ Reduction reduction_for(Operation operation, at::ScalarType dtype, int size) {
     return {Number::kUInt8, op == Op::kXor ? op : logical, {ones}};
   }
   return {number_of(dtype).value(), operation.op,
-          operation.averages ? Shares::from_weights(ones) : Shares{ones}};
+          operation.averages ? Weights::normalized(ones) : Weights{ones}};
 }
 
 void average_integers(const at::Tensor& sum, Operation operation, int size) {
   if (operation.averages && at::isIntegralType(sum.scalar_type(), false)) sum.div_(size, "trunc");
 }
 
-std::vector<size_t> lanes_of(TensorList tensors, int size) {
-  std::vector<size_t> lanes(size, tensors.front().nbytes() / size);
+std::vector<size_t> bytes_by_rank(TensorList tensors, int size) {
+  std::vector<size_t> rank_bytes(size, tensors.front().nbytes() / size);
   if (std::ssize(tensors) == size)
-    std::ranges::transform(tensors, lanes.begin(), &at::Tensor::nbytes);
-  return lanes;
+    std::ranges::transform(tensors, rank_bytes.begin(), &at::Tensor::nbytes);
+  return rank_bytes;
 }
 
 }  // namespace
@@ -76,45 +76,48 @@ const char* obstacle_to(Operation operation, at::ScalarType dtype) {
   return is_bitwise && at::isFloatingType(dtype) ? "bitwise operations need integers" : nullptr;
 }
 
-void reduce(Line& line, TensorList tensors, Operation operation, std::optional<int> root) {
-  Loan loan;
-  const bool receives = root.value_or(line.rank()) == line.rank();
-  Exchange exchange =
-      Exchange::all_reduce(loan.run_of(tensors, receives ? Loan::kBoth : Loan::kRead),
-                           reduction_for(operation, tensors.front().scalar_type(), line.size()));
-  if (!receives) exchange.target = Run::around({}, 0, exchange.source.bytes());
-  line.exchange(std::move(exchange));
-  loan.settle();
+void reduce(BackendCommunicator& comm, TensorList tensors, Operation operation,
+            std::optional<int> root) {
+  StagingArea staging;
+  const bool receives = root.value_or(comm.rank()) == comm.rank();
+  CollectiveOp collective = CollectiveOp::all_reduce(
+      staging.iovec_of(tensors, receives ? StagingArea::kBoth : StagingArea::kRead),
+      reduction_for(operation, tensors.front().scalar_type(), comm.size()));
+  if (!receives) collective.target = IoVec::around({}, 0, collective.source.bytes());
+  comm.run(std::move(collective));
+  staging.copy_back();
   if (!receives) return;
-  for (const at::Tensor& tensor : tensors) average_integers(tensor, operation, line.size());
+  for (const at::Tensor& tensor : tensors) average_integers(tensor, operation, comm.size());
 }
 
-void broadcast(Line& line, const at::Tensor& tensor, int root) {
-  Loan loan;
-  const Loan::Use use = line.rank() == root ? Loan::kRead : Loan::kWrite;
-  line.exchange(
-      Exchange::broadcast(loan.run_of({&tensor, 1}, use), root, line.rank(), line.size()));
-  loan.settle();
+void broadcast(BackendCommunicator& comm, const at::Tensor& tensor, int root) {
+  StagingArea staging;
+  const StagingArea::Use use = comm.rank() == root ? StagingArea::kRead : StagingArea::kWrite;
+  comm.run(
+      CollectiveOp::broadcast(staging.iovec_of({&tensor, 1}, use), root, comm.rank(), comm.size()));
+  staging.copy_back();
 }
 
-void all_gather(Line& line, TensorList outputs, const at::Tensor& input) {
-  Loan loan;
-  const std::vector<size_t> lanes = lanes_of(outputs, line.size());
-  Run target = loan.run_of(outputs, Loan::kWrite);
-  line.exchange(
-      {only_lane(loan.span_of(input, Loan::kRead), lanes, line.rank()), std::move(target), lanes});
-  loan.settle();
+void all_gather(BackendCommunicator& comm, TensorList outputs, const at::Tensor& input) {
+  StagingArea staging;
+  const std::vector<size_t> rank_bytes = bytes_by_rank(outputs, comm.size());
+  IoVec target = staging.iovec_of(outputs, StagingArea::kWrite);
+  comm.run({only_part_of(staging.span_of(input, StagingArea::kRead), rank_bytes, comm.rank()),
+            std::move(target), rank_bytes});
+  staging.copy_back();
 }
 
-void reduce_scatter(Line& line, const at::Tensor& output, TensorList inputs, Operation operation) {
-  Loan loan;
-  const std::vector<size_t> lanes = lanes_of(inputs, line.size());
-  Run target = only_lane(loan.span_of(output, Loan::kWrite), lanes, line.rank());
-  line.exchange({loan.run_of(inputs, Loan::kRead), std::move(target), lanes,
-                 reduction_for(operation, output.scalar_type(), line.size()),
-                 /*is_for_owners_only=*/true});
-  loan.settle();
-  average_integers(output, operation, line.size());
+void reduce_scatter(BackendCommunicator& comm, const at::Tensor& output, TensorList inputs,
+                    Operation operation) {
+  StagingArea staging;
+  const std::vector<size_t> rank_bytes = bytes_by_rank(inputs, comm.size());
+  IoVec target =
+      only_part_of(staging.span_of(output, StagingArea::kWrite), rank_bytes, comm.rank());
+  comm.run({staging.iovec_of(inputs, StagingArea::kRead), std::move(target), rank_bytes,
+            reduction_for(operation, output.scalar_type(), comm.size()),
+            /*is_reduce_scatter=*/true});
+  staging.copy_back();
+  average_integers(output, operation, comm.size());
 }
 
 }  // namespace instep

@@ -1,5 +1,5 @@
-// The collectives that instep runs itself, as exchanges. Tensors are dense and on the CPU, in any
-// layout; one that is not contiguous goes through a temporary.
+// The collectives that instep runs itself, as CollectiveOps. Tensors are dense and on the CPU, in
+// any layout; one that is not contiguous goes through a temporary.
 #pragma once
 
 #include <optional>
@@ -20,10 +20,12 @@ struct Operation {
 const char* obstacle_to(Operation operation, at::ScalarType dtype);
 
 // The tensors share a dtype. With a `root`, the other ranks' are left as they are.
-void reduce(Line& line, TensorList tensors, Operation operation, std::optional<int> root);
-void broadcast(Line& line, const at::Tensor& tensor, int root);
+void reduce(BackendCommunicator& comm, TensorList tensors, Operation operation,
+            std::optional<int> root);
+void broadcast(BackendCommunicator& comm, const at::Tensor& tensor, int root);
 // There is one of `outputs` or `inputs` for each rank, or a single one that holds them all in turn.
-void all_gather(Line& line, TensorList outputs, const at::Tensor& input);
-void reduce_scatter(Line& line, const at::Tensor& output, TensorList inputs, Operation operation);
+void all_gather(BackendCommunicator& comm, TensorList outputs, const at::Tensor& input);
+void reduce_scatter(BackendCommunicator& comm, const at::Tensor& output, TensorList inputs,
+                    Operation operation);
 
 }  // namespace instep

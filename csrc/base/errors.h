@@ -4,7 +4,7 @@
 
 namespace instep {
 
-// The base of every error that instep raises. Each class has a Python twin of the same name.
+// The base of every error that instep raises. Each has a Python class of the same name.
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

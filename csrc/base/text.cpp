@@ -7,7 +7,7 @@ namespace instep {
 namespace {
 
 constexpr size_t kMostRuns = 8;
-constexpr size_t kMostFactions = 6;
+constexpr size_t kMostGroups = 6;
 
 }  // namespace
 
@@ -44,45 +44,45 @@ std::string indent(const std::string& text, const std::string& margin) {
   return result;
 }
 
-std::vector<Faction> factions_of(const std::vector<std::string>& value_by_rank) {
-  std::vector<Faction> factions;
+std::vector<RankGroup> group_ranks(const std::vector<std::string>& value_by_rank) {
+  std::vector<RankGroup> groups;
   std::unordered_map<std::string, size_t> position;
   for (size_t rank = 0; rank < value_by_rank.size(); ++rank) {
     const std::string& value = value_by_rank[rank];
     if (value.empty()) continue;
-    const auto [found, is_new] = position.try_emplace(value, factions.size());
-    if (is_new) factions.push_back({value, {}});
-    factions[found->second].ranks.push_back(static_cast<int64_t>(rank));
+    const auto [found, is_new] = position.try_emplace(value, groups.size());
+    if (is_new) groups.push_back({value, {}});
+    groups[found->second].ranks.push_back(static_cast<int64_t>(rank));
   }
-  return factions;
+  return groups;
 }
 
-Ranks odd_ranks(const std::vector<Faction>& factions) {
+Ranks minority_ranks(const std::vector<RankGroup>& groups) {
   const auto largest =
-      std::ranges::max_element(factions, {}, [](const Faction& f) { return f.ranks.size(); });
+      std::ranges::max_element(groups, {}, [](const RankGroup& f) { return f.ranks.size(); });
   Ranks odd;
-  for (auto faction = factions.begin(); faction != factions.end(); ++faction) {
-    if (faction != largest) odd.insert(odd.end(), faction->ranks.begin(), faction->ranks.end());
+  for (auto group = groups.begin(); group != groups.end(); ++group) {
+    if (group != largest) odd.insert(odd.end(), group->ranks.begin(), group->ranks.end());
   }
   std::ranges::sort(odd);
   return odd;
 }
 
-std::string tabulate(const std::vector<Faction>& factions, const std::string& margin) {
-  const size_t shown = std::min(factions.size(), kMostFactions);
+std::string format_by_rank(const std::vector<RankGroup>& groups, const std::string& margin) {
+  const size_t shown = std::min(groups.size(), kMostGroups);
   std::vector<std::string> labels;
   size_t width = 0;
   for (size_t i = 0; i < shown; ++i) {
-    labels.push_back(name_ranks(factions[i].ranks) + ":");
+    labels.push_back(name_ranks(groups[i].ranks) + ":");
     width = std::max(width, labels.back().size());
   }
   std::string text;
   for (size_t i = 0; i < shown; ++i) {
     labels[i].resize(width + 1, ' ');
-    text += cat(margin, labels[i], factions[i].value, "\n");
+    text += cat(margin, labels[i], groups[i].value, "\n");
   }
-  if (shown < factions.size()) {
-    text += cat(margin, "and ", count_of(factions.size() - shown, "more value"), "\n");
+  if (shown < groups.size()) {
+    text += cat(margin, "and ", count_of(groups.size() - shown, "more value"), "\n");
   }
   return text;
 }

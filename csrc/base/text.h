@@ -31,16 +31,16 @@ std::string indent(const std::string& text, const std::string& margin);
 
 // The ranks that share each value, in order of first appearance. Ranks with an empty value are
 // left out.
-struct Faction {
+struct RankGroup {
   std::string value;
   Ranks ranks;
 };
-std::vector<Faction> factions_of(const std::vector<std::string>& value_by_rank);
+std::vector<RankGroup> group_ranks(const std::vector<std::string>& value_by_rank);
 
-// The ranks outside the largest faction (the earliest, if several are as large).
-Ranks odd_ranks(const std::vector<Faction>& factions);
+// The ranks outside the largest group (the earliest, if several are as large).
+Ranks minority_ranks(const std::vector<RankGroup>& groups);
 
-// One aligned "ranks 0-2: value" line for each faction. A long table is cut with a count.
-std::string tabulate(const std::vector<Faction>& factions, const std::string& margin);
+// One aligned "ranks 0-2: value" line for each group. A long table is cut with a count.
+std::string format_by_rank(const std::vector<RankGroup>& groups, const std::string& margin);
 
 }  // namespace instep

@@ -37,18 +37,18 @@ class PythonWaiter final : public Waiter {
 
 class PythonInterpreter final : public Interpreter {
  public:
-  explicit PythonInterpreter(py::handle locator) : locator_(locator) {}
+  explicit PythonInterpreter(py::handle sampler) : sampler_(sampler) {}
 
-  Whereabouts locate(uint64_t thread) override {
+  StackInfo sample_stack(uint64_t thread) override {
     using Counts = std::map<std::string, uint64_t>;
     const py::gil_scoped_acquire gil;
-    Whereabouts found;
+    StackInfo found;
     try {
       Counts counts;
       std::tie(found.group_destroyed, found.stack, found.collective, found.collective_group,
                counts) =
-          locator_.require()
-              .attr("locate")(thread)
+          sampler_.require()
+              .attr("sample")(thread)
               .cast<std::tuple<bool, std::string, std::string, std::string, Counts>>();
       for (const auto& [group, count] : counts) found.issued.push_back({group, count});
     } catch (const py::error_already_set& error) {
@@ -62,7 +62,7 @@ class PythonInterpreter final : public Interpreter {
   void check_interrupt(bool is_overdue) override { check_signals(is_overdue); }
 
  private:
-  const WeakObject locator_;
+  const WeakObject sampler_;
 };
 
 // Borrows the tensors: counting references to them would take longer than all the rest.
@@ -91,44 +91,48 @@ void verify_over(const ProcessGroup& group, c10::Device device, const NamedTenso
   for (const auto& [name, tensor] : params) manifest.params.push_back(describe({name, tensor}));
   for (const auto& [name, tensor] : buffers) manifest.buffers.push_back(describe({name, tensor}));
   PythonWaiter adapted(waiter);
-  verify(*make_c10d_mailbox(borrow_group(group), device), manifest, adapted, Log(logger));
+  verify(*make_c10d_control(borrow_group(group), device), manifest, adapted, Log(logger));
 }
 
 std::vector<std::string> gather_over(const ProcessGroup& group, const std::string& text,
                                      py::handle waiter) {
   PythonWaiter adapted(waiter);
-  return gather_bytes(*make_c10d_mailbox(borrow_group(group), c10::kCPU), text, adapted);
+  return gather_bytes(*make_c10d_control(borrow_group(group), c10::kCPU), text, adapted);
 }
 
-using MemberTuples = std::vector<std::tuple<std::string, int64_t, uint64_t, bool>>;
+using ProcessTuples = std::vector<std::tuple<std::string, int64_t, uint64_t, bool>>;
 
-std::shared_ptr<Watcher> make_watcher(const Backend& backend, const MemberTuples& tuples,
-                                      py::handle locator) {
-  std::vector<Member> members;
-  members.reserve(tuples.size());
+std::shared_ptr<PeerMonitor> make_peer_monitor(const Backend& backend, const ProcessTuples& tuples,
+                                               py::handle sampler) {
+  std::vector<ProcessInfo> processes;
+  processes.reserve(tuples.size());
   for (const auto& [host, pid, started, is_local] : tuples)
-    members.push_back({host, pid, started, is_local});
-  return make_guarded<Watcher>(backend->getRank(), std::move(members), make_gloo_courier(backend),
-                               std::make_shared<PythonInterpreter>(locator));
+    processes.push_back({host, pid, started, is_local});
+  return make_guarded<PeerMonitor>(backend->getRank(), std::move(processes),
+                                   make_gloo_peer_channel(backend),
+                                   std::make_shared<PythonInterpreter>(sampler));
 }
 
 // Tensors on an accelerator always travel through the user's group.
-std::shared_ptr<Channel> make_channel(const Wiring& wiring, const std::shared_ptr<Vigil>& vigil,
-                                      const ProcessGroup& group) {
+std::shared_ptr<Communicator> make_communicator(const Topology& topology,
+                                                const std::shared_ptr<Watchdog>& watchdog,
+                                                const ProcessGroup& group) {
   const std::shared_ptr<Group> users = borrow_group(group);
   auto transport =
-      route_by_device(make_transport(wiring), make_device_transport(users, make_accelerator()));
-  return make_guarded<Channel>(make_mailbox(wiring), std::move(transport), users,
-                               static_cast<const torch::CustomClassHolder*>(group.get()), vigil);
+      route_by_device(make_transport(topology), make_device_transport(users, make_device_ops()));
+  return make_guarded<Communicator>(make_control(topology), std::move(transport), users,
+                                    static_cast<const torch::CustomClassHolder*>(group.get()),
+                                    watchdog);
 }
 
 // Also returns `stop(finishes)`, which ends the backend's thread if the backend is still there.
-std::pair<Backend, py::cpp_function> make_python_backend(const Wiring& wiring,
-                                                         const std::shared_ptr<Vigil>& vigil,
-                                                         const Backend& gloo, py::object keepsake) {
-  Backend backend =
-      make_backend(make_guarded<Line>(make_mailbox(wiring), make_engine(wiring), vigil), gloo,
-                   {keepsake.release().ptr(), drop_from_any_thread});
+std::pair<Backend, py::cpp_function> make_python_backend(const Topology& topology,
+                                                         const std::shared_ptr<Watchdog>& watchdog,
+                                                         const Backend& gloo,
+                                                         py::object keep_alive) {
+  Backend backend = make_backend(
+      make_guarded<BackendCommunicator>(make_control(topology), make_algorithm(topology), watchdog),
+      gloo, {keep_alive.release().ptr(), drop_from_any_thread});
   const auto stop = [weak = c10::weak_intrusive_ptr<c10d::Backend>(backend)](bool finishes) {
     if (const Backend live = weak.lock()) {
       if (finishes) live->waitForPendingWorks();
@@ -175,42 +179,43 @@ void bind_connection(py::module_& module) {
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create", Segment::create)
       .def_static("attach", Segment::attach)
-      .def("ticket", &Segment::ticket);
+      .def("handle", &Segment::handle);
 
-  py::class_<Watcher, std::shared_ptr<Watcher>>(module, "Watcher")
-      .def(py::init(&make_watcher))
-      .def("close", &Watcher::close, WithoutGil());
+  py::class_<PeerMonitor, std::shared_ptr<PeerMonitor>>(module, "PeerMonitor")
+      .def(py::init(&make_peer_monitor))
+      .def("close", &PeerMonitor::close, WithoutGil());
 
-  py::class_<Vigil, std::shared_ptr<Vigil>>(module, "Vigil")
-      .def(py::init([](const std::shared_ptr<Watcher>& watcher, Seconds patience, Seconds timeout,
-                       const LoggerHandle& logger) {
-        return make_guarded<Vigil>(watcher, Deadlines{patience, timeout}, Log(logger));
+  py::class_<Watchdog, std::shared_ptr<Watchdog>>(module, "Watchdog")
+      .def(py::init([](const std::shared_ptr<PeerMonitor>& monitor, Seconds patience,
+                       Seconds timeout, const LoggerHandle& logger) {
+        return make_guarded<Watchdog>(monitor, Deadlines{patience, timeout}, Log(logger));
       }))
-      .def("wrapper", &Vigil::wrapper)
-      .def("count_round", [](const Vigil& vigil) { vigil.station().rounds.fetch_add(1); })
-      .def("still_waiting", &Vigil::still_waiting, WithoutGil())
-      .def("failed", &Vigil::failed, WithoutGil())
-      .def("leave", &Vigil::leave, WithoutGil());
+      .def("wrapper", &Watchdog::wrapper)
+      .def("count_round", [](const Watchdog& watchdog) { watchdog.progress().rounds.fetch_add(1); })
+      .def("still_waiting", &Watchdog::still_waiting, WithoutGil())
+      .def("failed", &Watchdog::failed, WithoutGil())
+      .def("leave", &Watchdog::leave, WithoutGil());
 
   module.def("segment_bytes", [](int rank, std::vector<int> host_of) {
     return segment_bytes({rank, std::move(host_of)});
   });
-  py::class_<Wiring>(module, "Wiring")
+  py::class_<Topology>(module, "Topology")
       .def(py::init([](int rank, std::vector<int> host_of, std::shared_ptr<Segment> segment,
                        bool has_spare_core) {
-        return Wiring{{rank, std::move(host_of)}, std::move(segment), {}, {}, has_spare_core};
+        return Topology{{rank, std::move(host_of)}, std::move(segment), {}, {}, has_spare_core};
       }))
       .def("link_headers",
-           [](Wiring& wiring, Backend gloo) { wiring.headers = own_group(std::move(gloo)); })
+           [](Topology& topology, Backend gloo) { topology.headers = own_group(std::move(gloo)); })
       .def("link_data",
-           [](Wiring& wiring, Backend gloo, Backend in_order) {
-             wiring.data = own_group(std::move(gloo), std::move(in_order));
+           [](Topology& topology, Backend gloo, Backend in_order) {
+             topology.data = own_group(std::move(gloo), std::move(in_order));
            })
-      .def("borrow_data", [](Wiring& wiring, ProcessGroup group) {
-        wiring.data = borrow_group(std::move(group));
+      .def("borrow_data", [](Topology& topology, ProcessGroup group) {
+        topology.data = borrow_group(std::move(group));
       });
 
-  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel").def(py::init(&make_channel));
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
+      .def(py::init(&make_communicator));
   module.def("make_backend", make_python_backend);
 }
 

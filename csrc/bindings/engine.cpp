@@ -74,7 +74,8 @@ py::object run_backward(const py::object& engine, const py::args& args, const py
     call->run([&] { result = engine(*args, **kwargs); });
   } catch (const py::error_already_set&) {
     end(/*at_once=*/counter && InterruptCounter::has_ended_wait);
-    // Or a Ctrl-C that has ended a wait would be raised a second time, somewhere in the caller.
+    // Consume a pending Ctrl-C now. Otherwise one that has ended a wait would be raised again
+    // later.
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     throw;
   }

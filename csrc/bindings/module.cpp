@@ -20,7 +20,7 @@ py::str decode_text(const std::string& text) {
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
 }
 
-// Sets the Python twin of one of our errors, and rethrows anything else.
+// Sets the Python exception that matches one of our errors, and rethrows anything else.
 void set_python_error(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);

@@ -11,9 +11,9 @@ class PythonWrapper final : public Wrapper {
  public:
   explicit PythonWrapper(py::handle object) : object_(object) {}
 
-  std::shared_ptr<Channel> connect() override {
+  std::shared_ptr<Communicator> connect() override {
     const py::gil_scoped_acquire gil;
-    return object_.require().attr("connect")().cast<std::shared_ptr<Channel>>();
+    return object_.require().attr("connect")().cast<std::shared_ptr<Communicator>>();
   }
   void on_accelerator() override { call("on_accelerator"); }
   bool is_syncing() override {
@@ -79,15 +79,16 @@ void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
   reducer.set_buffers(std::move(buffers));
 }
 
-using ShardingTuples = std::vector<std::optional<std::pair<std::shared_ptr<Shard>, at::Tensor>>>;
+using ShardingTuples =
+    std::vector<std::optional<std::pair<std::shared_ptr<GradShard>, at::Tensor>>>;
 
-void set_shardings(Reducer& reducer, const ShardingTuples& tuples, size_t backlog_bytes) {
+void set_shardings(Reducer& reducer, const ShardingTuples& tuples, size_t backpressure_bytes) {
   std::vector<Sharding> shardings;
   shardings.reserve(tuples.size());
   for (const auto& pair : tuples) {
     shardings.push_back(pair ? Sharding{pair->first, pair->second} : Sharding{});
   }
-  reducer.set_shardings(std::move(shardings), backlog_bytes);
+  reducer.set_shardings(std::move(shardings), backpressure_bytes);
 }
 
 // As a tuple, which is quicker to cross into Python with than a bound class.
@@ -111,11 +112,11 @@ void expect_backward(Reducer& reducer, py::handle output) {
   reducer.expect_backward(outputs);
 }
 
-std::pair<std::string, uint64_t> follow(Reducer& reducer, double weight, bool has_joined) {
-  const auto [purpose, code] = reducer.follow(weight, has_joined);
-  if (purpose == Purpose::kAnnounce) return {"announcement", code};
-  if (purpose == Purpose::kBuffers) return {"buffers", 0};
-  return {purpose == Purpose::kRest ? "rest" : "step", 0};
+std::pair<std::string, uint64_t> shadow(Reducer& reducer, double weight, bool has_joined) {
+  const auto [kind, code] = reducer.shadow(weight, has_joined);
+  if (kind == OpKind::kAnnounce) return {"announcement", code};
+  if (kind == OpKind::kBuffers) return {"buffers", 0};
+  return {kind == OpKind::kNoBackward ? "no_backward" : "step", 0};
 }
 
 Fields stats(const Reducer& reducer) {
@@ -130,17 +131,17 @@ Fields stats(const Reducer& reducer) {
           {"unused_parameters", reducer.unused_names()}};
 }
 
-std::shared_ptr<Shard> make_shard(const std::vector<std::tuple<int, int64_t, int64_t>>& tuples,
-                                  int64_t start, at::Tensor part) {
-  std::vector<Piece> pieces;
-  pieces.reserve(tuples.size());
-  for (const auto& [owner, first, length] : tuples) pieces.push_back({owner, first, length});
-  return std::make_shared<Shard>(std::move(pieces), start, std::move(part));
+std::shared_ptr<GradShard> make_shard(const std::vector<std::tuple<int, int64_t, int64_t>>& tuples,
+                                      int64_t start, at::Tensor local_shard) {
+  std::vector<ShardRange> ranges;
+  ranges.reserve(tuples.size());
+  for (const auto& [owner, first, length] : tuples) ranges.push_back({owner, first, length});
+  return std::make_shared<GradShard>(std::move(ranges), start, std::move(local_shard));
 }
 
-std::vector<py::bytes> compare_messages(OptimizerLine& line, const std::string& message) {
+std::vector<py::bytes> compare_messages(OptimizerCommunicator& comm, const std::string& message) {
   std::optional<py::gil_scoped_release> release(std::in_place);
-  const std::vector<std::string> all = line.compare(message);
+  const std::vector<std::string> all = comm.compare(message);
   release.reset();
   return {all.begin(), all.end()};
 }
@@ -175,9 +176,9 @@ void bind_reducer(py::module_& module) {
       .def("set_manual_finalization", &Reducer::set_manual_finalization, WithoutGil())
       .def("finalize", &Reducer::finalize, WithoutGil())
       .def("take_pending_buffers", &Reducer::take_pending_buffers, WithoutGil())
-      .def("progress", &Reducer::progress, WithoutGil())
+      .def("averaging_state", &Reducer::averaging_state, WithoutGil())
       .def(
-          "fresh_params", [](const Reducer& self) { return self.params_where(&Param::is_fresh); },
+          "dirty_params", [](const Reducer& self) { return self.params_where(&Param::is_dirty); },
           WithoutGil())
       .def(
           "used_params", [](const Reducer& self) { return self.params_where(&Param::was_used); },
@@ -188,37 +189,39 @@ void bind_reducer(py::module_& module) {
       .def("expect_backward", expect_backward)
       .def("share_state", &Reducer::share_state, WithoutGil())
       .def("share_buffers", &Reducer::share_buffers, WithoutGil())
-      .def("audit", &Reducer::audit, WithoutGil())
+      .def("verify_values", &Reducer::verify_values, WithoutGil())
       .def("announce", &Reducer::announce, WithoutGil())
-      .def("rest", &Reducer::rest, WithoutGil())
-      .def("follow", follow, WithoutGil())
+      .def("skip_announced_step", &Reducer::skip_announced_step, WithoutGil())
+      .def("shadow", shadow, WithoutGil())
       .def("stats", stats, WithoutGil())
-      .def("has_learnt_plan", &Reducer::has_learnt_plan, WithoutGil())
+      .def("has_rebuilt_plan", &Reducer::has_rebuilt_plan, WithoutGil())
       .def("is_stepping", &Reducer::is_stepping, WithoutGil());
 }
 
 void bind_sharded(py::module_& module) {
-  module.def("tabulate", [](const std::vector<std::string>& by_rank, const std::string& indent) {
-    return tabulate(factions_of(by_rank), indent);
-  });
+  module.def("format_by_rank",
+             [](const std::vector<std::string>& by_rank, const std::string& indent) {
+               return format_by_rank(group_ranks(by_rank), indent);
+             });
 
-  py::class_<Shard, std::shared_ptr<Shard>>(module, "Shard")
+  py::class_<GradShard, std::shared_ptr<GradShard>>(module, "GradShard")
       .def(py::init(&make_shard))
-      .def_property_readonly("part", &Shard::part)
+      .def_property_readonly("local_shard", &GradShard::local_shard)
       .def_property(
-          "rest", [](const Shard& shard) { return shard.rest; },
-          [](Shard& shard, const std::optional<at::Tensor>& rest) {
-            shard.rest = rest.value_or(at::Tensor());
+          "unreduced", [](const GradShard& shard) { return shard.unreduced; },
+          [](GradShard& shard, const std::optional<at::Tensor>& unreduced) {
+            shard.unreduced = unreduced.value_or(at::Tensor());
           });
 
-  py::class_<OptimizerLine, std::shared_ptr<OptimizerLine>>(module, "OptimizerLine")
-      .def(py::init([](const std::shared_ptr<Channel>& channel) {
-        return make_guarded<OptimizerLine>(channel);
+  py::class_<OptimizerCommunicator, std::shared_ptr<OptimizerCommunicator>>(module,
+                                                                            "OptimizerCommunicator")
+      .def(py::init([](const std::shared_ptr<Communicator>& comm) {
+        return make_guarded<OptimizerCommunicator>(comm);
       }))
-      .def("begin", &OptimizerLine::begin)
-      .def("end", &OptimizerLine::end)
+      .def("begin", &OptimizerCommunicator::begin)
+      .def("end", &OptimizerCommunicator::end)
       .def("compare", compare_messages)
-      .def("broadcast", &OptimizerLine::broadcast, WithoutGil());
+      .def("broadcast", &OptimizerCommunicator::broadcast, WithoutGil());
 }
 
 }  // namespace instep

@@ -78,7 +78,7 @@ class OutputSearch {
   static constexpr size_t kMostContainers = 512;
   static constexpr size_t kMostObjects = 8192;
 
-  // These lead to the whole program.
+  // The search stops at these objects, since the whole program can be reached through them.
   static bool is_gateway(PyObject* object) {
     return PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object) ||
            PyCFunction_Check(object) || PyFrame_Check(object) ||

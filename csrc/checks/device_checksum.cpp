@@ -69,10 +69,10 @@ std::optional<uint64_t> DeviceChecksum::advance(const std::vector<at::Tensor>& t
     if (from == to) continue;
     const at::Tensor words = flat_view(tensor, integer_within(tensor));
     const int64_t each = words.numel() / tensor.numel();
-    adders[kind_of(words.scalar_type(), words.device()).id].add(
+    adders[bucket_key_of(words.scalar_type(), words.device()).id].add(
         words.slice(0, from * each, to * each));
   }
-  for (auto& [kind, adder] : adders) sums_.emplace_back(adder.total());
+  for (auto& [key, adder] : adders) sums_.emplace_back(adder.total());
   started_ = step;
   return result;
 }

@@ -85,20 +85,20 @@ void DriftCheck::sign(Header& header, const Replica& replica, uint64_t step) {
   if (!enabled_ || !checksum_) header.flags |= Header::kUnchecked;
 }
 
-void DriftCheck::judge(const Headers& headers, Channel& channel, const Replica& replica,
-                       uint64_t step) {
+void DriftCheck::compare(const Headers& headers, Communicator& comm, const Replica& replica,
+                         uint64_t step) {
   const auto is_unchecked = [](const Header& h) { return h.has(Header::kUnchecked); };
   if (all_equal(headers, &Header::checksum) || std::ranges::any_of(headers, is_unchecked) ||
       !limit_.is_open(step)) {
     return;
   }
   limit_.close(step);
-  if (auto drift = find_drift(channel, replica, /*with_frozen=*/false)) {
-    channel.log().warn("drift", drift->message, std::move(drift->fields));
+  if (auto drift = find_drift(comm, replica, /*with_frozen=*/false)) {
+    comm.log().warn("drift", drift->message, std::move(drift->fields));
   }
 }
 
-std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool with_frozen) {
+std::optional<Event> find_drift(Communicator& comm, const Replica& replica, bool with_frozen) {
   std::vector<uint64_t> mine;
   for (const Param& param : replica.params()) {
     Tensors values;
@@ -106,7 +106,7 @@ std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool w
     uint64_t& digest = mine.emplace_back(0);
     for (const at::Tensor& tensor : values) digest = mix(digest, digest_of_values(tensor));
   }
-  const auto all = channel.gather(mine);
+  const auto all = comm.gather(mine);
 
   std::vector<std::string> names;
   std::set<int64_t> odd;
@@ -117,7 +117,7 @@ std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool w
     std::vector<std::string> values;
     values.reserve(all.size());
     for (const auto& theirs : all) values.push_back(std::to_string(theirs[i]));
-    const Ranks ranks = odd_ranks(factions_of(values));
+    const Ranks ranks = minority_ranks(group_ranks(values));
     odd.insert(ranks.begin(), ranks.end());
     names.push_back(replica.params()[i].name);
     if (names.size() <= kMostNames)
@@ -130,7 +130,7 @@ std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool w
   return Event{
       "",
       cat("the replicas have drifted apart after ",
-          count_of(channel.vigil().station().steps, "step"), ".\n", lines,
+          count_of(comm.watchdog().progress().steps, "step"), ".\n", lines,
           "Common causes: training through ddp.module, which does not synchronise; an update that\n"
           "depends on the rank (its learning rate, its own loss); a checkpoint loaded on one "
           "rank;\n"
@@ -141,10 +141,11 @@ std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool w
 
 void warn_of_non_finite(const Headers& headers, const Replica& replica, uint64_t step,
                         RateLimit& limit, const Log& log) {
-  const auto as_step = [](const Header& header) { return Suspect::from(header.suspect).step; };
-  // Accelerators report late, and what one rank saw a step after another came from the mean.
+  const auto as_step = [](const Header& header) { return NonFinite::from(header.non_finite).step; };
+  // Accelerators report late. Take the earliest step, since a NaN in a later one came from the
+  // mean.
   const Header& first = *std::ranges::min_element(headers, {}, as_step);
-  if (first.suspect < 0 || !limit.is_open(step)) return;
+  if (first.non_finite < 0 || !limit.is_open(step)) return;
   limit.close(step);
   step = as_step(first);
   std::vector<std::string> by_rank(headers.size());
@@ -153,13 +154,13 @@ void warn_of_non_finite(const Headers& headers, const Replica& replica, uint64_t
   for (size_t rank = 0; rank < headers.size(); ++rank) {
     if (as_step(headers[rank]) != step) continue;
     names.push_back(by_rank[rank] =
-                        replica.params().at(Suspect::from(headers[rank].suspect).param).name);
+                        replica.params().at(NonFinite::from(headers[rank].non_finite).param).name);
     ranks.push_back(static_cast<int64_t>(rank));
   }
   log.warn(
       "non_finite",
       cat("a gradient held NaN or infinity in step ", step + 1,
-          ", before averaging. It was first seen in:\n", tabulate(factions_of(by_rank), "  "),
+          ", before averaging. It was first seen in:\n", format_by_rank(group_ranks(by_rank), "  "),
           "Under loss scaling this is routine. Otherwise check that rank's batch, or run it\n"
           "with torch.autograd.set_detect_anomaly(True). Repeats are reported ever more rarely."),
       {{"names", names}, {"ranks", ranks}, {"step", static_cast<int64_t>(step + 1)}});

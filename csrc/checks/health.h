@@ -31,9 +31,9 @@ class DriftCheck {
   // Takes the step's checksum, unless it has been taken. The first forward is the time for it: some
   // methods give each rank its own weights between there and backward, and take them back after.
   void sample(const Replica& replica, uint64_t step);
-  // Puts it in a header.
+  // Writes the step's checksum into `header`.
   void sign(Header& header, const Replica& replica, uint64_t step);
-  void judge(const Headers& headers, Channel& channel, const Replica& replica, uint64_t step);
+  void compare(const Headers& headers, Communicator& comm, const Replica& replica, uint64_t step);
 
  private:
   bool enabled_ = true;
@@ -46,9 +46,9 @@ class DriftCheck {
 };
 
 // Compares the parameters' bits across ranks. All ranks get the same account of the differences.
-std::optional<Event> find_drift(Channel& channel, const Replica& replica, bool with_frozen);
+std::optional<Event> find_drift(Communicator& comm, const Replica& replica, bool with_frozen);
 
-// Warns of the suspects in these headers, if `limit` allows.
+// Warns of the non-finite gradients that these headers name, if `limit` allows.
 void warn_of_non_finite(const Headers& headers, const Replica& replica, uint64_t step,
                         RateLimit& limit, const Log& log);
 

@@ -8,25 +8,25 @@
 namespace instep {
 namespace {
 
-using Detours = std::vector<std::pair<at::Tensor, at::Tensor>>;
+using Stagings = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-void start_from(int root, const Tensors& tensors, Channel& channel, Detours& detours) {
-  std::vector<Parcel> parcels;
+void start_from(int root, const Tensors& tensors, Communicator& comm, Stagings& stagings) {
+  std::vector<TensorRef> refs;
   const auto start = [&] {
-    if (!parcels.empty()) channel.transport().start_broadcast(std::exchange(parcels, {}), root);
+    if (!refs.empty()) comm.transport().start_broadcast(std::exchange(refs, {}), root);
   };
   for (const at::Tensor& tensor : tensors) {
     if (tensor.is_meta()) continue;
     if (tensor.layout() != at::kStrided) {
-      broadcast_sparse(channel, tensor, root);
+      broadcast_sparse(comm, tensor, root);
       continue;
     }
     at::Tensor travelling = as_block(tensor);
-    if (!travelling.is_same(tensor) && channel.rank() != root) {
-      detours.emplace_back(writable_alias(tensor), travelling);
+    if (!travelling.is_same(tensor) && comm.rank() != root) {
+      stagings.emplace_back(writable_alias(tensor), travelling);
     }
-    if (!parcels.empty() && parcels.back().tensor.device() != tensor.device()) start();
-    parcels.push_back({std::move(travelling)});
+    if (!refs.empty() && refs.back().tensor.device() != tensor.device()) start();
+    refs.push_back({std::move(travelling)});
   }
   start();
 }
@@ -47,21 +47,21 @@ at::Tensor as_block(const at::Tensor& tensor) {
   return at::empty(alias.sizes(), alias.options()).copy_(alias);
 }
 
-void broadcast(Channel& channel, const Tensors& tensors, int root) {
+void broadcast(Communicator& comm, const Tensors& tensors, int root) {
   std::vector<Tensors> by_root(root + 1);
   by_root[root] = tensors;
-  broadcast_from_each(channel, by_root);
+  broadcast_from_each(comm, by_root);
 }
 
-void broadcast_from_each(Channel& channel, const std::vector<Tensors>& by_root) {
-  if (channel.size() == 1) return;
+void broadcast_from_each(Communicator& comm, const std::vector<Tensors>& by_root) {
+  if (comm.size() == 1) return;
   const at::NoGradGuard no_grad;
-  Detours detours;
+  Stagings stagings;
   for (int root = 0; root < std::ssize(by_root); ++root) {
-    start_from(root, by_root[root], channel, detours);
+    start_from(root, by_root[root], comm, stagings);
   }
-  channel.transport().finish(channel.vigil());
-  for (const auto& [alias, temporary] : detours) alias.copy_(temporary);
+  comm.transport().finish(comm.watchdog());
+  for (const auto& [alias, temporary] : stagings) alias.copy_(temporary);
 }
 
 Tensors buffers_of(const Replica& replica) {

@@ -7,9 +7,9 @@ namespace instep {
 // Gives every rank the root's values of `tensors`, which the ranks have found to match. It leaves
 // the version counters of dense tensors alone, so graphs that saved them stay valid. Completes all
 // of the transport's exchanges.
-void broadcast(Channel& channel, const Tensors& tensors, int root);
+void broadcast(Communicator& comm, const Tensors& tensors, int root);
 // The same, with each rank as the root of one list.
-void broadcast_from_each(Channel& channel, const std::vector<Tensors>& by_root);
+void broadcast_from_each(Communicator& comm, const std::vector<Tensors>& by_root);
 
 Tensors buffers_of(const Replica& replica);
 

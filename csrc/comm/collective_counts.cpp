@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::string_view kOperatorPrefix = "c10d::";
 
-// By whether they are on the CPU.
+// Index 0 counts collectives on accelerator tensors, and index 1 those on CPU tensors.
 thread_local std::array<uint64_t, 2> issued_by_thread{};
 std::array<std::atomic<uint64_t>, 2> issued_in_backward{};
 

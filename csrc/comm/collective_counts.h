@@ -12,7 +12,7 @@
 
 namespace instep {
 
-// Those of a collective's tensors. A group has one backend for each.
+// The kinds of device that a collective's tensors can be on. A group has one backend for each.
 struct DeviceKinds {
   bool cpu = false;
   bool accelerator = false;
@@ -37,7 +37,7 @@ class GroupCounter {
   GroupCounter& operator=(const GroupCounter&) = delete;
   ~GroupCounter();
 
-  // It counts only these from now on, and at first none.
+  // Counts only collectives on these kinds of device from now on. At first it counts none.
   void set_kinds(DeviceKinds kinds);
   uint64_t all() const { return all_; }
   // The name of the user's latest collective, such as "allreduce".

@@ -13,28 +13,29 @@
 
 namespace instep {
 
-// One wrapper's own line to its twins on the other ranks, so that nothing of one wrapper's can pair
-// with another's. As a Mailbox, it counts its rounds for the watch. Not thread safe.
-class Channel final : public Mailbox {
+// One wrapper's private connection to its peers, so that its traffic cannot pair with another
+// wrapper's. As a ControlChannel, it counts its rounds for the watchdog. Not thread safe.
+class Communicator final : public ControlChannel {
  public:
   // `users` is the user's own process group, and `address` that of the c10d object behind it.
-  Channel(std::unique_ptr<Mailbox> mailbox, std::unique_ptr<Transport> transport,
-          std::shared_ptr<Group> users, const void* address, std::shared_ptr<Vigil> vigil);
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
-  ~Channel() override { vigil_->set_advice_on_saving({}); }
+  Communicator(std::unique_ptr<ControlChannel> control, std::unique_ptr<Transport> transport,
+               std::shared_ptr<Group> users, const void* address,
+               std::shared_ptr<Watchdog> watchdog);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator() override { watchdog_->set_advice_on_saving({}); }
 
-  int rank() const override { return mailbox_->rank(); }
-  int size() const override { return mailbox_->size(); }
-  size_t capacity() const override { return mailbox_->capacity(); }
+  int rank() const override { return control_->rank(); }
+  int size() const override { return control_->size(); }
+  size_t capacity() const override { return control_->capacity(); }
   void post(std::string_view message) override;
-  bool poll() override { return mailbox_->poll(); }
-  std::string collect(Waiter& waiter) override { return mailbox_->collect(waiter); }
+  bool poll() override { return control_->poll(); }
+  std::string collect(Waiter& waiter) override { return control_->collect(waiter); }
 
-  // Whether this is a forked child of the process that made the channel.
+  // Whether this is a forked child of the process that made the communicator.
   bool is_inherited() const { return getpid() != pid_; }
   Transport& transport() const { return *transport_; }
-  Vigil& vigil() const { return *vigil_; }
+  Watchdog& watchdog() const { return *watchdog_; }
   const Log& log() const { return log_; }
 
   const Group& users_group() const { return *users_; }
@@ -51,10 +52,10 @@ class Channel final : public Mailbox {
   // Fills in the count of the user's collectives.
   void post_header(Header header);
   Headers collect_headers(Waiter& waiter) { return records_in<Header>(collect(waiter)); }
-  Headers collect_headers() { return collect_headers(*vigil_); }
+  Headers collect_headers() { return collect_headers(*watchdog_); }
   template <typename T>
   std::vector<T> gather(const T& mine) {
-    return instep::gather(*this, mine, *vigil_);
+    return instep::gather(*this, mine, *watchdog_);
   }
 
   // Before tensors move. Throws DesyncError on all ranks if these headers show that a collective of
@@ -64,10 +65,10 @@ class Channel final : public Mailbox {
  private:
   std::string advise_on_saving();
 
-  const std::unique_ptr<Mailbox> mailbox_;
+  const std::unique_ptr<ControlChannel> control_;
   const std::unique_ptr<Transport> transport_;
   const std::shared_ptr<Group> users_;
-  const std::shared_ptr<Vigil> vigil_;
+  const std::shared_ptr<Watchdog> watchdog_;
   const Log log_;
   const pid_t pid_ = getpid();
 

@@ -5,30 +5,30 @@
 namespace instep {
 namespace {
 
-bool can_be_followed(Purpose purpose) {
-  return purpose == Purpose::kFollow || purpose == Purpose::kBuffers ||
-         purpose == Purpose::kBegin || purpose == Purpose::kAnnounce || purpose == Purpose::kRest;
+bool can_be_shadowed(OpKind kind) {
+  return kind == OpKind::kShadow || kind == OpKind::kBuffers || kind == OpKind::kBegin ||
+         kind == OpKind::kAnnounce || kind == OpKind::kNoBackward;
 }
 
 std::string describe(const Header& header) {
-  switch (header.purpose) {
-    case Purpose::kFollow:
+  switch (header.kind) {
+    case OpKind::kShadow:
       return header.has(Header::kJoined) ? "out of data, in join()" : "in skip_backward()";
-    case Purpose::kShareState:
+    case OpKind::kShareState:
       return "copying one rank's model (in the constructor, or at the end of join())";
-    case Purpose::kBuffers:
+    case OpKind::kBuffers:
       return "syncing buffers before a forward";
-    case Purpose::kBegin:
-    case Purpose::kEnd:
-    case Purpose::kRead:
+    case OpKind::kBegin:
+    case OpKind::kEnd:
+    case OpKind::kNonFinite:
       return "averaging gradients in a backward";
-    case Purpose::kSecondOrder:
+    case OpKind::kSecondOrder:
       return cat("differentiating the averaged gradients of step ", header.detail + 1);
-    case Purpose::kAudit:
+    case OpKind::kVerify:
       return "in verify()";
-    case Purpose::kAnnounce:
+    case OpKind::kAnnounce:
       return "starting a forward under join()";
-    case Purpose::kRest:
+    case OpKind::kNoBackward:
       return "going on without a backward under join()";
   }
   __builtin_unreachable();
@@ -46,16 +46,16 @@ Ranks ranks_with(const Headers& headers, Header::Flag flag) {
 
 int leader_of(const Headers& headers) {
   const auto leader =
-      std::ranges::find_if(headers, [](const Header& h) { return h.purpose != Purpose::kFollow; });
+      std::ranges::find_if(headers, [](const Header& h) { return h.kind != OpKind::kShadow; });
   return leader == headers.end() ? 0 : static_cast<int>(leader - headers.begin());
 }
 
-bool have_one_purpose(const Headers& headers) {
+bool have_one_kind(const Headers& headers) {
   const Header& leader = headers[leader_of(headers)];
   return std::ranges::all_of(headers, [&](const Header& header) {
-    if (header.purpose == Purpose::kFollow) return can_be_followed(leader.purpose);
-    return header.purpose == leader.purpose &&
-           (header.purpose != Purpose::kSecondOrder || header.detail == leader.detail);
+    if (header.kind == OpKind::kShadow) return can_be_shadowed(leader.kind);
+    return header.kind == leader.kind &&
+           (header.kind != OpKind::kSecondOrder || header.detail == leader.detail);
   });
 }
 
@@ -64,22 +64,22 @@ bool has_withdrawals(const Headers& headers) {
   return std::ranges::any_of(headers, is_tentative) && !std::ranges::all_of(headers, is_tentative);
 }
 
-std::string describe_purposes(const Headers& headers, uint64_t steps) {
+std::string describe_kinds(const Headers& headers, uint64_t steps) {
   std::vector<std::string> doing;
   doing.reserve(headers.size());
   for (const Header& header : headers) doing.push_back(describe(header));
   return cat(
       "ranks are in different exchanges after ", count_of(steps, "step"), ".\n",
-      tabulate(factions_of(doing), "  "),
+      format_by_rank(group_ranks(doing), "  "),
       "Every rank must run the same forwards and backwards on the wrapper, in the same\n"
       "order. To evaluate on one rank, use torch.no_grad(). To drop a bad batch on one rank,\n"
       "call ddp.skip_backward(). If ranks have unequal amounts of data, use ddp.join().");
 }
 
-Shares shares_of(const Headers& headers) {
+Weights weights_of(const Headers& headers) {
   const bool is_weighted =
       std::ranges::any_of(headers, [](const Header& h) { return h.has(Header::kWeighted); });
-  const bool has_gradients = headers[leader_of(headers)].purpose != Purpose::kFollow;
+  const bool has_gradients = headers[leader_of(headers)].kind != OpKind::kShadow;
   std::vector<double> weights;
   weights.reserve(headers.size());
   for (const Header& header : headers) {
@@ -87,7 +87,7 @@ Shares shares_of(const Headers& headers) {
     const bool is_void = !has_gradients || (is_weighted && header.has(Header::kJoined));
     weights.push_back(is_void ? 0 : header.weight);
   }
-  return Shares::from_weights(std::move(weights));
+  return Weights::normalized(std::move(weights));
 }
 
 }  // namespace instep

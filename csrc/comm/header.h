@@ -11,17 +11,17 @@
 
 namespace instep {
 
-enum class Purpose : uint8_t {
-  kFollow,       // "whatever the others are doing": a rank that has joined, or skips a batch
+enum class OpKind : uint8_t {
+  kShadow,       // takes part in whatever the others do: a rank that has joined, or skips a batch
   kShareState,   // copy one rank's parameters and buffers to all
   kBuffers,      // copy one rank's buffers before a forward
   kBegin,        // a backward has begun
   kEnd,          // it has ended
-  kRead,         // this rank's gradients have all been read
+  kNonFinite,    // names a non-finite gradient, once all gradients have been read
   kSecondOrder,  // average the derivatives of averaged gradients
-  kAudit,        // compare all parameters' values
+  kVerify,       // compare all parameters' values
   kAnnounce,     // under join(): a forward is coming
-  kRest,         // under join(): that forward gets no backward
+  kNoBackward,   // under join(): that forward gets no backward
 };
 
 // Why buckets wait for the end of backward. Of several reasons, the last here is the one reported.
@@ -38,12 +38,12 @@ enum class Hold : uint8_t {
 };
 
 // A gradient that was not finite.
-struct Suspect {
+struct NonFinite {
   uint64_t step;
   size_t param;
 
   int64_t tag() const { return static_cast<int64_t>((step << 32) | param); }
-  static Suspect from(int64_t tag) {
+  static NonFinite from(int64_t tag) {
     return {static_cast<uint64_t>(tag) >> 32, static_cast<uint32_t>(tag)};
   }
 };
@@ -52,9 +52,9 @@ struct Header {
   enum Flag : uint16_t {
     kWeighted = 1,        // `weight` was set by the user
     kFailed = 2,          // kEnd: backward raised
-    kAllRead = 4,         // kEnd: all started buckets have been read, so `suspect` is final
+    kAllRead = 4,         // kEnd: all started buckets have been read, so `non_finite` is final
     kCandidate = 8,       // kShareState: this rank's state may be the one
-    kJoined = 16,         // kFollow: out of data
+    kJoined = 16,         // kShadow: out of data
     kUnchecked = 32,      // kEnd: `checksum` means nothing
     kInterleaved = 64,    // kEnd: the user issued a collective during this backward
     kWhole = 128,         // kBegin: this rank needs whole gradients, even of sharded parameters
@@ -64,21 +64,21 @@ struct Header {
     kTentative = 2048,    // kBegin: see has_withdrawals
   };
 
-  Purpose purpose = Purpose::kFollow;
+  OpKind kind = OpKind::kShadow;
   Hold hold = Hold::kNone;  // kBegin: of buckets on a shared backend
   uint16_t flags = 0;
   uint32_t started = 0;      // kEnd: buckets started
   uint64_t model = 0;        // digest of parameters and settings
   uint32_t buffers = 0;      // digest of the buffers, where they are to be copied
   uint32_t collectives = 0;  // the user's so far, on the backends that carry our tensors too
-  uint64_t detail = 0;       // kEnd: digest of the gradients' states; otherwise up to the purpose
+  uint64_t detail = 0;       // kEnd: digest of the gradients' states; otherwise up to the kind
   uint64_t checksum = 0;     // kEnd: of a window of the parameters' values
-  double weight = 1;         // kBegin, kFollow
-  int64_t suspect = -1;      // kEnd, kRead: the tag of the first gradient that was not finite
+  double weight = 1;         // kBegin, kShadow
+  int64_t non_finite = -1;   // kEnd, kNonFinite: the tag of the first gradient that was not finite
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
 };
-static_assert(sizeof(Header) == 56, "with the mailbox's round number, one cache line");
+static_assert(sizeof(Header) == 56, "with ShmControl's round number, one cache line");
 
 using Headers = std::vector<Header>;  // by rank
 
@@ -89,20 +89,20 @@ bool all_equal(const Headers& headers, Field Header::* field) {
 
 Ranks ranks_with(const Headers& headers, Header::Flag flag);
 
-// The first rank that does not just follow, or rank 0 if all do.
+// The first rank whose kind is not kShadow, or rank 0 if there is none.
 int leader_of(const Headers& headers);
 
-// Whether all ranks mean the same exchange. If all follow, that is a step without gradients.
-bool have_one_purpose(const Headers& headers);
+// Whether all ranks mean the same exchange. If all shadow, that is a step without gradients.
+bool have_one_kind(const Headers& headers);
 
 // A backward under no_sync() that a dropped forward has armed begins its step tentatively. Unless
 // all ranks do, those withdraw and stay local, and the others post their headers again.
 bool has_withdrawals(const Headers& headers);
 
 // Says what each rank was about to do.
-std::string describe_purposes(const Headers& headers, uint64_t steps);
+std::string describe_kinds(const Headers& headers, uint64_t steps);
 
 // From the headers that open a step.
-Shares shares_of(const Headers& headers);
+Weights weights_of(const Headers& headers);
 
 }  // namespace instep

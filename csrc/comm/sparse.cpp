@@ -36,8 +36,8 @@ at::Tensor assemble(const Entries& entries, const at::Tensor& like) {
 
 // The sum of `factors[r]` times rank r's `mine`, over the ranks whose `mine` is defined, divided by
 // `divisor`. Every rank adds the same entries in the same order, and so gets the same bits.
-at::Tensor combine_sparse(Channel& channel, const at::Tensor& mine, const at::Tensor& like,
-                          at::ScalarType dtype, const Shares& shares) {
+at::Tensor combine_sparse(Communicator& comm, const at::Tensor& mine, const at::Tensor& like,
+                          at::ScalarType dtype, const Weights& weights) {
   Outline outline;
   at::Tensor coo;
   if (mine.defined()) {
@@ -48,24 +48,24 @@ at::Tensor combine_sparse(Channel& channel, const at::Tensor& mine, const at::Te
       outline.block = {mine.values().size(first), mine.values().size(first + 1)};
     }
   }
-  const std::vector<Outline> outlines = channel.gather(outline);
+  const std::vector<Outline> outlines = comm.gather(outline);
 
   Tensors indices;
   Tensors values;
-  for (int rank = 0; rank < channel.size(); ++rank) {
+  for (int rank = 0; rank < comm.size(); ++rank) {
     if (outlines[rank].sparse_dims == 0) continue;
     outline = outlines[rank];
     const Entries entries = room_for(outline, like, dtype);
-    if (rank == channel.rank()) {
+    if (rank == comm.rank()) {
       entries.indices.copy_(coo._indices());
       entries.values.copy_(coo._values());
-      if (shares.of(rank) != 1) entries.values.mul_(shares.of(rank));
+      if (weights.of(rank) != 1) entries.values.mul_(weights.of(rank));
     }
-    channel.transport().start_broadcast({{entries.indices}, {entries.values}}, rank);
+    comm.transport().start_broadcast({{entries.indices}, {entries.values}}, rank);
     indices.push_back(entries.indices);
     values.push_back(entries.values);
   }
-  channel.transport().finish(channel.vigil());
+  comm.transport().finish(comm.watchdog());
 
   at::Tensor sum = assemble({at::cat(indices, 1), at::cat(values)}, like).coalesce();
   if (outline.layout == at::kSparse) return sum;
@@ -75,18 +75,18 @@ at::Tensor combine_sparse(Channel& channel, const at::Tensor& mine, const at::Te
 
 }  // namespace
 
-at::Tensor mean_of_sparse(Channel& channel, const Param& param, const Shares& shares) {
-  const bool counts = shares.of(channel.rank()) != 0;
-  return combine_sparse(channel, counts ? param.grad() : at::Tensor(), param.tensor(),
-                        param.grad_dtype(), shares);
+at::Tensor mean_of_sparse(Communicator& comm, const Param& param, const Weights& weights) {
+  const bool counts = weights.of(comm.rank()) != 0;
+  return combine_sparse(comm, counts ? param.grad() : at::Tensor(), param.tensor(),
+                        param.grad_dtype(), weights);
 }
 
-void broadcast_sparse(Channel& channel, const at::Tensor& tensor, int root) {
-  Shares only_root{std::vector<double>(channel.size(), 0), 1};
+void broadcast_sparse(Communicator& comm, const at::Tensor& tensor, int root) {
+  Weights only_root{std::vector<double>(comm.size(), 0), 1};
   only_root.factors[root] = 1;
-  const bool is_root = channel.rank() == root;
-  const at::Tensor theirs = combine_sparse(channel, is_root ? tensor.detach() : at::Tensor(),
-                                           tensor, tensor.scalar_type(), only_root);
+  const bool is_root = comm.rank() == root;
+  const at::Tensor theirs = combine_sparse(comm, is_root ? tensor.detach() : at::Tensor(), tensor,
+                                           tensor.scalar_type(), only_root);
   if (is_root) return;
   if (!tensor.is_sparse()) tensor.resize_as_sparse_(theirs);
   tensor.copy_(theirs);

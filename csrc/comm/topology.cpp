@@ -14,11 +14,10 @@ class GroupNetwork final : public Network {
  public:
   explicit GroupNetwork(std::shared_ptr<Group> group) : group_(std::move(group)) {}
 
-  std::unique_ptr<Pending> reduce(const Buffer& buffer, size_t bytes, Number number,
-                                  Op op) override {
+  std::unique_ptr<Work> reduce(const Buffer& buffer, size_t bytes, Number number, Op op) override {
     return group_->reduce(tensor_over(buffer, bytes, dtype_of(number)), op);
   }
-  std::unique_ptr<Pending> broadcast(const Buffer& buffer, size_t bytes, int host) override {
+  std::unique_ptr<Work> broadcast(const Buffer& buffer, size_t bytes, int host) override {
     return group_->broadcast(tensor_over(buffer, bytes, at::kByte), host);
   }
 
@@ -31,10 +30,10 @@ class GroupNetwork final : public Network {
   const std::shared_ptr<Group> group_;
 };
 
-// A segment holds the mailbox, and then the engine.
-size_t mailbox_bytes(const Hosts& hosts) {
-  return hosts.count() == 1 ? ShmMailbox::bytes_for(hosts.size())
-                            : RelayedMailbox::bytes_for(hosts);
+// A segment holds the control channel's memory, and then the algorithm's.
+size_t control_bytes(const Hosts& hosts) {
+  return hosts.count() == 1 ? ShmControl::bytes_for(hosts.size())
+                            : HierarchicalControl::bytes_for(hosts);
 }
 
 std::shared_ptr<std::byte> memory_at(const std::shared_ptr<Segment>& segment, size_t offset) {
@@ -44,40 +43,41 @@ std::shared_ptr<std::byte> memory_at(const std::shared_ptr<Segment>& segment, si
 }  // namespace
 
 size_t segment_bytes(const Hosts& hosts) {
-  return mailbox_bytes(hosts) +
-         (hosts.count() == 1 ? Ring::bytes_for(hosts.size(), RingShape::for_ranks(hosts.size()))
-                             : TwoLevel::bytes_for(hosts, TwoLevelShape::for_hosts(hosts)));
+  return control_bytes(hosts) +
+         (hosts.count() == 1
+              ? ShmAlgorithm::bytes_for(hosts.size(), ShmShape::for_ranks(hosts.size()))
+              : HierarchicalAlgorithm::bytes_for(hosts, HierarchicalShape::for_hosts(hosts)));
 }
 
-std::unique_ptr<Mailbox> make_mailbox(const Wiring& wiring) {
-  const Hosts& hosts = wiring.hosts;
-  auto between_hosts = wiring.headers ? make_c10d_mailbox(wiring.headers, c10::kCPU) : nullptr;
-  if (!wiring.segment) return between_hosts;
-  const auto memory = memory_at(wiring.segment, 0);
-  if (hosts.count() == 1) return std::make_unique<ShmMailbox>(memory, hosts.rank(), hosts.size());
-  return std::make_unique<RelayedMailbox>(memory, hosts, std::move(between_hosts));
+std::unique_ptr<ControlChannel> make_control(const Topology& topology) {
+  const Hosts& hosts = topology.hosts;
+  auto between_hosts = topology.headers ? make_c10d_control(topology.headers, c10::kCPU) : nullptr;
+  if (!topology.segment) return between_hosts;
+  const auto memory = memory_at(topology.segment, 0);
+  if (hosts.count() == 1) return std::make_unique<ShmControl>(memory, hosts.rank(), hosts.size());
+  return std::make_unique<HierarchicalControl>(memory, hosts, std::move(between_hosts));
 }
 
-std::unique_ptr<Engine> make_engine(const Wiring& wiring) {
-  const Hosts& hosts = wiring.hosts;
+std::unique_ptr<Algorithm> make_algorithm(const Topology& topology) {
+  const Hosts& hosts = topology.hosts;
   const auto memory =
-      memory_at(wiring.segment ? wiring.segment : Segment::create(segment_bytes(hosts)),
-                mailbox_bytes(hosts));
+      memory_at(topology.segment ? topology.segment : Segment::create(segment_bytes(hosts)),
+                control_bytes(hosts));
   if (hosts.count() == 1) {
-    return std::make_unique<Ring>(memory, hosts.rank(), hosts.size(),
-                                  RingShape::for_ranks(hosts.size()));
+    return std::make_unique<ShmAlgorithm>(memory, hosts.rank(), hosts.size(),
+                                          ShmShape::for_ranks(hosts.size()));
   }
-  return std::make_unique<TwoLevel>(
-      memory, hosts, TwoLevelShape::for_hosts(hosts),
-      wiring.data ? std::make_unique<GroupNetwork>(wiring.data) : nullptr);
+  return std::make_unique<HierarchicalAlgorithm>(
+      memory, hosts, HierarchicalShape::for_hosts(hosts),
+      topology.data ? std::make_unique<GroupNetwork>(topology.data) : nullptr);
 }
 
-std::unique_ptr<Transport> make_transport(const Wiring& wiring) {
-  if (!wiring.segment) return make_c10d_transport(wiring.data);
+std::unique_ptr<Transport> make_transport(const Topology& topology) {
+  if (!topology.segment) return make_c10d_transport(topology.data);
   // The network must be kept busy while backward runs, even at the price of context switches.
-  const bool use_worker = wiring.has_spare_core || wiring.hosts.count() > 1;
-  return make_engine_transport(std::make_unique<Driver>(make_engine(wiring), use_worker),
-                               wiring.hosts.rank(), wiring.hosts.size());
+  const bool use_worker = topology.has_spare_core || topology.hosts.count() > 1;
+  return make_host_transport(std::make_unique<Executor>(make_algorithm(topology), use_worker),
+                             topology.hosts.rank(), topology.hosts.size());
 }
 
 }  // namespace instep

@@ -7,45 +7,45 @@
 namespace instep {
 
 // Elements of a parameter, counted in the order they lie in memory, and the rank that owns them.
-struct Piece {
+struct ShardRange {
   int owner;
   int64_t start;
   int64_t length;
 };
 
-// What one rank keeps of a gradient that is reduced to its owners. Between steps the parameter's
-// `.grad` is a stand-in, a tensor without memory that speaks for this object; the user clears the
-// gradient by taking it away. Not thread safe.
-class Shard {
+// What one rank keeps of a reduce-scattered gradient (ZeRO-2). Between steps the parameter's
+// `.grad` is a placeholder, a tensor without memory that forwards in-place operations to this
+// object. The user clears the gradient by setting `.grad` to None. Not thread safe.
+class GradShard {
  public:
-  // `part` fills one block of memory, and is this rank's piece, which begins at `start`.
-  Shard(std::vector<Piece> pieces, int64_t start, at::Tensor part)
-      : pieces_(std::move(pieces)), start_(start), part_(std::move(part)) {}
+  // `local_shard` fills one block of memory, and holds this rank's range, which begins at `start`.
+  GradShard(std::vector<ShardRange> ranges, int64_t start, at::Tensor local_shard)
+      : ranges_(std::move(ranges)), start_(start), local_shard_(std::move(local_shard)) {}
 
-  const std::vector<Piece>& pieces() const { return pieces_; }
+  const std::vector<ShardRange>& ranges() const { return ranges_; }
   // The sum of the means received since the gradient was last cleared. The memory is kept from step
   // to step, because the allocator would scatter it.
-  const at::Tensor& part() const { return part_; }
+  const at::Tensor& local_shard() const { return local_shard_; }
 
   // Between these two, `gradient` is an ordinary tensor: what has not been reduced yet. They nest,
   // for a parameter that two wrappers share.
-  void open(at::Tensor& gradient, const at::Tensor& stand_in);
-  void close(at::Tensor& gradient, const at::Tensor& stand_in, bool was_used);
-  // `flat` is a whole gradient, in which this rank's piece has been averaged.
+  void open(at::Tensor& gradient, const at::Tensor& placeholder);
+  void close(at::Tensor& gradient, const at::Tensor& placeholder, bool was_used);
+  // `flat` is a whole gradient, in which this rank's range has been averaged.
   void receive(const at::Tensor& flat);
-  void clear() { has_part_ = is_wanted_ = false; }
+  void clear() { has_local_shard_ = is_wanted_ = false; }
 
-  // What was added to the stand-in on this rank, if anything. Whole, and not yet reduced.
-  at::Tensor rest;
+  // What was added to the placeholder on this rank, if anything. Whole, and not yet reduced.
+  at::Tensor unreduced;
 
  private:
-  const std::vector<Piece> pieces_;
+  const std::vector<ShardRange> ranges_;
   const int64_t start_;
-  const at::Tensor part_;
+  const at::Tensor local_shard_;
 
   int openings_ = 0;
-  bool has_part_ = false;
-  bool is_wanted_ = false;  // if not, the part is only the zeros of a parameter that nobody used
+  bool has_local_shard_ = false;
+  bool is_wanted_ = false;  // if false, no rank used the parameter and the shard holds only zeros
 };
 
 }  // namespace instep

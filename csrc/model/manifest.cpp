@@ -38,17 +38,18 @@ class Findings {
              const std::function<std::string(size_t)>& value_of) {
     std::vector<std::string> values(size_);
     for (size_t rank = 0; rank < size_; ++rank) values[rank] = value_of(rank);
-    const std::vector<Faction> factions = factions_of(values);
-    if (factions.size() < 2) return false;
-    if (++count_ <= kMostFindings) text_ += cat("  ", headline, "\n", tabulate(factions, "    "));
+    const std::vector<RankGroup> groups = group_ranks(values);
+    if (groups.size() < 2) return false;
+    if (++count_ <= kMostFindings)
+      text_ += cat("  ", headline, "\n", format_by_rank(groups, "    "));
     if (!name.empty() && (names_.empty() || names_.back() != name)) names_.push_back(name);
-    for (const int64_t rank : odd_ranks(factions)) ranks_.insert(rank);
+    for (const int64_t rank : minority_ranks(groups)) ranks_.insert(rank);
     return true;
   }
 
   size_t count() const { return count_; }
 
-  Comparison verdict(std::string Comparison::* slot, const std::string& opening,
+  Comparison summary(std::string Comparison::* slot, const std::string& opening,
                      const std::string& advice) const {
     Comparison result{"", "", names_, {ranks_.begin(), ranks_.end()}};
     const std::string rest =
@@ -231,7 +232,7 @@ Comparison compare(const std::vector<Manifest>& manifests) {
   SectionCheck(manifests, &Manifest::params, errors, warnings).run();
   SectionCheck(manifests, &Manifest::buffers, errors, warnings).run();
   if (errors.count() > 0) {
-    return errors.verdict(
+    return errors.summary(
         &Comparison::error, "ranks do not hold the same model.",
         "Build the model from the same settings on every rank, and make later changes (adding,\n"
         "casting, replacing) on every rank too. A size taken from a rank's own data, such as the\n"
@@ -239,11 +240,11 @@ Comparison compare(const std::vector<Manifest>& manifests) {
   }
   check_settings(manifests, errors);
   if (errors.count() > 0) {
-    return errors.verdict(&Comparison::error, "ranks did not wrap the model in the same way.",
+    return errors.summary(&Comparison::error, "ranks did not wrap the model in the same way.",
                           "Pass the same arguments, and register the same hooks, on every rank.");
   }
   if (warnings.count() == 0) return {};
-  return warnings.verdict(&Comparison::warning,
+  return warnings.summary(&Comparison::warning,
                           "ranks give different names to tensors that otherwise match.",
                           "They are paired by position. Check that this is what you mean.");
 }

@@ -16,7 +16,7 @@ bool is_dense(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense();
 }
 
-// The same on ranks whose tensors can be exchanged byte for byte.
+// Gives equal results on ranks whose tensors can be exchanged byte for byte.
 uint64_t mix_shape(uint64_t state, const at::Tensor& tensor) {
   state = mix(state, static_cast<uint64_t>(tensor.scalar_type()));
   state = mix(state, static_cast<uint64_t>(tensor.device().type()));
@@ -98,9 +98,9 @@ void Replica::set_params(std::vector<ParamSpec> specs) {
     if (kept != known.end()) params[i] = std::move(*kept->second);
     static_cast<ParamSpec&>(params[i]) = std::move(specs[i]);
     if (kept == known.end()) {
-      params[i].is_fresh = params[i].tensor().requires_grad() && params[i].grad().defined();
-    } else if (params[i].tap) {
-      params[i].tap->renumber(i);
+      params[i].is_dirty = params[i].tensor().requires_grad() && params[i].grad().defined();
+    } else if (params[i].grad_hook) {
+      params[i].grad_hook->renumber(i);
     }
   }
   params_ = std::move(params);
@@ -125,13 +125,13 @@ bool Replica::refresh(const std::weak_ptr<BackwardListener>& listener) {
   for (size_t i = 0; i < params_.size(); ++i) {
     Param& param = params_[i];
     const at::Tensor& tensor = param.tensor();
-    param.is_trainable = tensor.requires_grad() || (param.is_fresh && param.grad().defined());
+    param.is_trainable = tensor.requires_grad() || (param.is_dirty && param.grad().defined());
     const uint64_t form = form_of(param);
     changed |= std::exchange(param.form, form) != form;
     if (!tensor.requires_grad()) {
-      may_thaw_ |= param.tap != nullptr;
-    } else if (!param.tap || !param.tap->is_current(tensor)) {
-      param.tap = std::make_unique<Tap>(tensor, i, listener);
+      may_thaw_ |= param.grad_hook != nullptr;
+    } else if (!param.grad_hook || !param.grad_hook->is_current(tensor)) {
+      param.grad_hook = std::make_unique<GradHook>(tensor, i, listener);
     }
   }
   if (changed) describe_anew();
@@ -177,7 +177,7 @@ std::vector<Item> Replica::planned_items() const {
     if (!param.is_planned()) continue;
     const at::ScalarType dtype = param.grad_dtype();
     items.push_back({i, param.tensor().numel() * c10::elementSize(dtype),
-                     kind_of(dtype, param.tensor().device()), param.expects_sparse});
+                     bucket_key_of(dtype, param.tensor().device()), param.expects_sparse});
   }
   return items;
 }

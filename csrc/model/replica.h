@@ -29,14 +29,14 @@ struct ParamSpec : HeldTensor {
   bool is_delayed = false;      // it must not be averaged before backward ends
 };
 
-// Empty unless the gradient goes to its owners alone.
+// Empty unless the gradient is reduce-scattered.
 struct Sharding {
-  std::shared_ptr<Shard> shard;
-  at::Tensor stand_in;
+  std::shared_ptr<GradShard> shard;
+  at::Tensor placeholder;
 };
 
 struct Param : ParamSpec {
-  at::Tensor& grad() const { return diverted ? *diverted : tensor().mutable_grad(); }
+  at::Tensor& grad() const { return dist_grad ? *dist_grad : tensor().mutable_grad(); }
   // What this rank contributes to the mean, and where the result arrives.
   at::Tensor& outgoing() const { return snapshot.defined() ? snapshot : grad(); }
   at::ScalarType grad_dtype() const;
@@ -45,23 +45,23 @@ struct Param : ParamSpec {
   // Whether `gradient` is plain memory in that layout.
   bool is_laid_out(const at::Tensor& gradient) const;
 
-  // Whether it is in the plan. Where it is frozen, it then counts as unused.
+  // Whether the parameter is in the plan. On a rank that has frozen it, it then counts as unused.
   bool is_planned() const { return is_trainable || is_trainable_somewhere; }
-  // Here: it requires grad, or was frozen with a gradient that has yet to be averaged.
+  // On this rank it requires grad, or was frozen with a gradient that has yet to be averaged.
   bool is_trainable = false;
-  // On any rank, when the ranks last found that they differ in what they train.
+  // Whether any rank trained it, when the ranks last found that they differ in what they train.
   bool is_trainable_somewhere = false;
-  // The gradient may hold something that the other ranks have not had.
-  bool is_fresh = false;
-  // By any rank, in the last step.
+  // The gradient may hold local contributions that have not been averaged.
+  bool is_dirty = false;
+  // Whether any rank had a gradient for it in the last step.
   bool was_used = false;
 
-  // During a step in which the user's code may look at `.grad`: a copy, made when it arrived.
+  // A copy of the gradient, averaged in its place while the user's hooks may look at `.grad`.
   mutable at::Tensor snapshot;
-  mutable std::optional<at::Tensor> diverted;  // see Diversion
+  mutable std::optional<at::Tensor> dist_grad;  // see DistAutogradScope
   Sharding sharding;
-  std::unique_ptr<Tap> tap;
-  uint64_t form = 0;  // changes when it enters or leaves the plan, or there is cast or reshaped
+  std::unique_ptr<GradHook> grad_hook;
+  uint64_t form = 0;  // a hash of its device and, while it is planned, of its dtype and shape
 };
 
 // One rank's copy of the model: the tensors that are kept in step, and their description. Frozen
@@ -73,8 +73,8 @@ class Replica {
   void set_setting(const std::string& name, const std::string& value);
   void set_shardings(std::vector<Sharding> shardings);
 
-  // Catches up with changes to the parameters, tapping each trainable one for `listener`. Returns
-  // whether there were any since the last call.
+  // Notices changes to the parameters, and hooks each trainable one for `listener`. Returns whether
+  // there were any since the last call.
   bool refresh(const std::weak_ptr<BackwardListener>& listener);
   // Whether a graph that exists now could reach a parameter that was frozen at the last refresh.
   bool may_thaw() const { return may_thaw_; }
@@ -87,13 +87,13 @@ class Replica {
   // The buffers, and then the parameters if they are wanted.
   std::vector<const HeldTensor*> tensors(bool with_params) const;
   std::vector<Item> planned_items() const;
-  // That hold parameters, the CPU among them, as of the last refresh.
+  // The devices that hold parameters, the CPU included, as of the last refresh.
   const std::vector<c10::Device>& devices() const { return devices_; }
 
   Manifest manifest() const;
-  // Of the planned parameters and the settings, as of the last refresh.
+  // A digest of the planned parameters and the settings, as of the last refresh.
   uint64_t model_digest() const { return model_digest_; }
-  // Of the buffers' shapes, and their split between devices, now. Cheap enough for every step.
+  // A digest of the buffers' shapes and their split between devices. Cheap enough for every step.
   uint32_t buffer_digest() const;
 
  private:

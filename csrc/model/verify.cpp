@@ -25,11 +25,11 @@ Comparison require_same(const std::vector<Manifest>& manifests, const Log& log) 
   return result;
 }
 
-void verify(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& log) {
-  mailbox.post(encode(digest(mine)));
-  const auto digests = records_in<uint64_t>(mailbox.collect(waiter));
+void verify(ControlChannel& control, const Manifest& mine, Waiter& waiter, const Log& log) {
+  control.post(encode(digest(mine)));
+  const auto digests = records_in<uint64_t>(control.collect(waiter));
   if (std::ranges::count(digests, digests.front()) == std::ssize(digests)) return;
-  warn_of_names(require_same(gather(mailbox, mine, waiter), log), log);
+  warn_of_names(require_same(gather(control, mine, waiter), log), log);
 }
 
 void warn_of_names(const Comparison& comparison, const Log& log) {

@@ -19,9 +19,9 @@ TensorEntry describe(const NamedTensor& named);
 // one.
 Comparison require_same(const std::vector<Manifest>& manifests, const Log& log);
 
-// The same on every rank, at the cost of one 8-byte round when all agree, leaving the mailbox
-// usable. Logs the warning.
-void verify(Mailbox& mailbox, const Manifest& mine, Waiter& waiter, const Log& log);
+// Compares manifests with the same outcome on every rank, in one 8-byte round when all agree. The
+// control channel stays usable after an error. Logs the warning.
+void verify(ControlChannel& control, const Manifest& mine, Waiter& waiter, const Log& log);
 
 // Logs the warning in `comparison`, if there is one.
 void warn_of_names(const Comparison& comparison, const Log& log);

@@ -10,45 +10,45 @@ namespace {
 constexpr size_t kMostProcesses = 4;
 constexpr size_t kMostStacks = 2;
 
-Ranks ranks_where(const Evidence& evidence, const std::function<bool(const Witness&)>& holds) {
+Ranks ranks_where(const GroupStatus& status, const std::function<bool(const PeerStatus&)>& holds) {
   Ranks ranks;
-  for (int rank = 0; rank < std::ssize(evidence.witnesses); ++rank) {
-    if (rank != evidence.rank && holds(evidence.witnesses[rank])) ranks.push_back(rank);
+  for (int rank = 0; rank < std::ssize(status.peers); ++rank) {
+    if (rank != status.rank && holds(status.peers[rank])) ranks.push_back(rank);
   }
   return ranks;
 }
 
-Standing my_standing(const Evidence& evidence) {
-  return evidence.mine.with(evidence.wrapper);
+Progress my_progress(const GroupStatus& status) {
+  return status.mine.with(status.wrapper);
 }
 
-bool is_behind(const Evidence& evidence, const Report& report) {
-  return report.with(evidence.wrapper).rounds < my_standing(evidence).rounds;
+bool is_behind(const GroupStatus& status, const Report& report) {
+  return report.with(status.wrapper).rounds < my_progress(status).rounds;
 }
 
-bool is_waiting_here(const Evidence& evidence, const Witness& witness) {
-  return !witness.is_silent && witness.latest &&
-         witness.latest->with(evidence.wrapper).awaited >= my_standing(evidence).rounds;
+bool is_waiting_here(const GroupStatus& status, const PeerStatus& peer) {
+  return !peer.is_silent && peer.latest &&
+         peer.latest->with(status.wrapper).awaited >= my_progress(status).rounds;
 }
 
 // A rank that has done its whole part of this exchange may leave without harm.
-bool left_too_early(const Evidence& evidence, const Witness& witness) {
-  if (!witness.farewell) return false;
-  const Report& report = witness.farewell->report;
-  return is_behind(evidence, report) || report.with(evidence.wrapper).place >= Place::kBackward;
+bool left_too_early(const GroupStatus& status, const PeerStatus& peer) {
+  if (!peer.exit_notice) return false;
+  const Report& report = peer.exit_notice->report;
+  return is_behind(status, report) || report.with(status.wrapper).activity >= Activity::kBackward;
 }
 
-std::string name_step(const Evidence& evidence, const Standing& standing) {
-  return cat(evidence.unit(), " ", standing.steps + 1);
+std::string name_step(const GroupStatus& status, const Progress& progress) {
+  return cat(status.unit(), " ", progress.steps + 1);
 }
 
-std::string name_my_step(const Evidence& evidence) {
-  const std::string step = name_step(evidence, my_standing(evidence));
-  return evidence.call.empty() ? step : cat(step, " (", evidence.call, ")");
+std::string name_my_step(const GroupStatus& status) {
+  const std::string step = name_step(status, my_progress(status));
+  return status.call.empty() ? step : cat(step, " (", status.call, ")");
 }
 
-const char* advice_on_counts(const Evidence& evidence) {
-  if (!evidence.call.empty()) {
+const char* advice_on_counts(const GroupStatus& status) {
+  if (!status.call.empty()) {
     return "Every rank of a group must call the same collectives, in the same order.";
   }
   return "Every rank must run the same steps and collectives, in the same order. If ranks have\n"
@@ -57,13 +57,13 @@ const char* advice_on_counts(const Evidence& evidence) {
 }
 
 // A line for each of the first few `ranks`: who it is, then `about` it.
-std::string name_processes(const Evidence& evidence, const Ranks& ranks,
-                           const std::function<std::string(const Witness&)>& about) {
+std::string name_processes(const GroupStatus& status, const Ranks& ranks,
+                           const std::function<std::string(const PeerStatus&)>& about) {
   std::string text;
   for (size_t i = 0; i < std::min(ranks.size(), kMostProcesses); ++i) {
-    const Witness& witness = evidence.witnesses[ranks[i]];
-    text += cat("  rank ", ranks[i], " (host ", witness.member.host, ", pid ", witness.member.pid,
-                ") ", about(witness), "\n");
+    const PeerStatus& peer = status.peers[ranks[i]];
+    text += cat("  rank ", ranks[i], " (host ", peer.process.host, ", pid ", peer.process.pid, ") ",
+                about(peer), "\n");
   }
   if (ranks.size() > kMostProcesses) {
     text += cat("  and ", count_of(ranks.size() - kMostProcesses, "more rank"), "\n");
@@ -71,94 +71,93 @@ std::string name_processes(const Evidence& evidence, const Ranks& ranks,
   return text;
 }
 
-std::string show_stacks(const Evidence& evidence, const Ranks& ranks) {
-  std::vector<std::string> stacks(evidence.witnesses.size());
+std::string show_stacks(const GroupStatus& status, const Ranks& ranks) {
+  std::vector<std::string> stacks(status.peers.size());
   for (const int64_t rank : ranks) {
-    const Witness& witness = evidence.witnesses[rank];
-    if (witness.latest) stacks[rank] = witness.latest->whereabouts.stack;
+    const PeerStatus& peer = status.peers[rank];
+    if (peer.latest) stacks[rank] = peer.latest->stack_info.stack;
   }
-  const std::vector<Faction> factions = factions_of(stacks);
+  const std::vector<RankGroup> groups = group_ranks(stacks);
   std::string text;
-  for (size_t i = 0; i < std::min(factions.size(), kMostStacks); ++i) {
-    text += cat("  Python stack of ", name_ranks(factions[i].ranks), ":\n",
-                indent(factions[i].value, "    "));
+  for (size_t i = 0; i < std::min(groups.size(), kMostStacks); ++i) {
+    text += cat("  Python stack of ", name_ranks(groups[i].ranks), ":\n",
+                indent(groups[i].value, "    "));
   }
   return text;
 }
 
 // Ranks finish steps together, so with no word from a rank, it last finished the step that we did.
-std::string last_seen(const Evidence& evidence, const Witness& witness) {
-  const Report* report = witness.farewell ? &witness.farewell->report : witness.latest.get();
-  const Standing standing = report != nullptr ? report->with(evidence.wrapper)
-                                              : Standing{.steps = my_standing(evidence).steps};
-  switch (standing.place) {
-    case Place::kForward:
-      return "in the forward of " + name_step(evidence, standing);
-    case Place::kBackward:
-      return "in the backward of " + name_step(evidence, standing);
-    case Place::kExchange:
-      return "in an exchange of " + name_step(evidence, standing);
-    case Place::kOutside:
+std::string last_seen(const GroupStatus& status, const PeerStatus& peer) {
+  const Report* report = peer.exit_notice ? &peer.exit_notice->report : peer.latest.get();
+  const Progress progress = report != nullptr ? report->with(status.wrapper)
+                                              : Progress{.steps = my_progress(status).steps};
+  switch (progress.activity) {
+    case Activity::kForward:
+      return "in the forward of " + name_step(status, progress);
+    case Activity::kBackward:
+      return "in the backward of " + name_step(status, progress);
+    case Activity::kExchange:
+      return "in an exchange of " + name_step(status, progress);
+    case Activity::kOutside:
       break;
   }
-  return standing.steps == 0 ? cat("before ", evidence.unit(), " 1")
-                             : cat("after ", evidence.unit(), " ", standing.steps);
+  return progress.steps == 0 ? cat("before ", status.unit(), " 1")
+                             : cat("after ", status.unit(), " ", progress.steps);
 }
 
 // A table of what `ranks` are doing, beside this rank and all who are known to wait with it.
-std::string two_sides(const Evidence& evidence, const Ranks& ranks, const std::string& ours,
-                      const std::function<std::string(const Witness&)>& theirs) {
-  std::vector<std::string> doing(evidence.witnesses.size());
+std::string two_sides(const GroupStatus& status, const Ranks& ranks, const std::string& ours,
+                      const std::function<std::string(const PeerStatus&)>& theirs) {
+  std::vector<std::string> doing(status.peers.size());
   for (size_t rank = 0; rank < doing.size(); ++rank) {
-    if (is_waiting_here(evidence, evidence.witnesses[rank])) doing[rank] = ours;
+    if (is_waiting_here(status, status.peers[rank])) doing[rank] = ours;
   }
-  doing[evidence.rank] = ours;
-  for (const int64_t rank : ranks) doing[rank] = theirs(evidence.witnesses[rank]);
-  return tabulate(factions_of(doing), "  ");
+  doing[status.rank] = ours;
+  for (const int64_t rank : ranks) doing[rank] = theirs(status.peers[rank]);
+  return format_by_rank(group_ranks(doing), "  ");
 }
 
-Verdict lost(const Evidence& evidence, const Ranks& ranks) {
-  const std::string who = name_processes(evidence, ranks, [&](const Witness& witness) {
-    const std::string how = witness.farewell          ? witness.farewell->how
-                            : witness.member.is_local ? "ended without a word"
-                                                      : "closed its connection";
-    return cat("was last seen ", last_seen(evidence, witness), ", then ", how);
+Diagnosis lost(const GroupStatus& status, const Ranks& ranks) {
+  const std::string who = name_processes(status, ranks, [&](const PeerStatus& peer) {
+    const std::string how = peer.exit_notice        ? peer.exit_notice->how
+                            : peer.process.is_local ? "ended without a word"
+                                                    : "closed its connection";
+    return cat("was last seen ", last_seen(status, peer), ", then ", how);
   });
   return {true, "lost",
-          cat("lost ", name_ranks(ranks), " in ", name_my_step(evidence), ".\n", who,
+          cat("lost ", name_ranks(ranks), " in ", name_my_step(status), ".\n", who,
               "The cause is in that rank's own output or, if there is none, in its host's kernel\n"
               "log (the out-of-memory killer leaves no other trace)."),
           ranks};
 }
 
-Verdict left(const Evidence& evidence, const Ranks& ranks) {
-  const Standing mine = my_standing(evidence);
-  std::vector<std::string> fates(evidence.witnesses.size(),
-                                 cat("finished ", count_of(mine.steps, evidence.unit()),
-                                     ", and went on to ", name_my_step(evidence)));
+Diagnosis left(const GroupStatus& status, const Ranks& ranks) {
+  const Progress mine = my_progress(status);
+  std::vector<std::string> fates(status.peers.size(),
+                                 cat("finished ", count_of(mine.steps, status.unit()),
+                                     ", and went on to ", name_my_step(status)));
   for (const int64_t rank : ranks) {
-    const Farewell& farewell = *evidence.witnesses[rank].farewell;
+    const ExitNotice& exit_notice = *status.peers[rank].exit_notice;
     fates[rank] =
-        cat("finished ", count_of(farewell.report.with(evidence.wrapper).steps, evidence.unit()),
-            ", then ", farewell.how);
+        cat("finished ", count_of(exit_notice.report.with(status.wrapper).steps, status.unit()),
+            ", then ", exit_notice.how);
   }
   return {false, "left",
           cat(name_ranks(ranks), " stopped while others went on.\n",
-              tabulate(factions_of(fates), "  "), advice_on_counts(evidence)),
+              format_by_rank(group_ranks(fates), "  "), advice_on_counts(status)),
           ranks};
 }
 
-// The wrapper in which `witness` waits for a round that this rank's waiting thread has yet to post.
-std::optional<Standing> crossing(const Evidence& evidence, const Witness& witness) {
-  if (!witness.latest || !is_behind(evidence, *witness.latest)) return std::nullopt;
+// The wrapper in which `peer` waits for a round that this rank's waiting thread has yet to post.
+std::optional<Progress> crossing(const GroupStatus& status, const PeerStatus& peer) {
+  if (!peer.latest || !is_behind(status, *peer.latest)) return std::nullopt;
   // If two threads train two wrappers, one of them may be waiting while the other is free.
   const auto on_one_thread = [&](const Report& report, WrapperId other) {
-    return report.with(other).thread == report.with(evidence.wrapper).thread;
+    return report.with(other).thread == report.with(status.wrapper).thread;
   };
-  for (const Standing& theirs : witness.latest->standings) {
-    if (theirs.awaited > evidence.mine.with(theirs.wrapper).rounds &&
-        on_one_thread(*witness.latest, theirs.wrapper) &&
-        on_one_thread(evidence.mine, theirs.wrapper)) {
+  for (const Progress& theirs : peer.latest->by_wrapper) {
+    if (theirs.awaited > status.mine.with(theirs.wrapper).rounds &&
+        on_one_thread(*peer.latest, theirs.wrapper) && on_one_thread(status.mine, theirs.wrapper)) {
       return theirs;
     }
   }
@@ -166,109 +165,110 @@ std::optional<Standing> crossing(const Evidence& evidence, const Witness& witnes
 }
 
 std::optional<uint64_t> issued_on(const Report& report, const std::string& group) {
-  const auto found = std::ranges::find(report.whereabouts.issued, group, &Issued::group);
-  if (found == report.whereabouts.issued.end()) return std::nullopt;
+  const auto found = std::ranges::find(report.stack_info.issued, group, &Issued::group);
+  if (found == report.stack_info.issued.end()) return std::nullopt;
   return found->count;
 }
 
-// Twice seen at the same line, without having come to this exchange.
-bool stands_still(const Evidence& evidence, const Witness& witness) {
-  return !witness.is_silent && witness.previous && is_behind(evidence, *witness.latest) &&
-         witness.latest->whereabouts.stack == witness.previous->whereabouts.stack;
+// Whether the peer was twice seen at the same line, without having come to this exchange.
+bool stands_still(const GroupStatus& status, const PeerStatus& peer) {
+  return !peer.is_silent && peer.previous && is_behind(status, *peer.latest) &&
+         peer.latest->stack_info.stack == peer.previous->stack_info.stack;
 }
 
-// NCCL returns at once, so such a rank is blocked wherever it next waits for its device.
-bool has_issued_more(const Evidence& evidence, const Witness& witness) {
-  return stands_still(evidence, witness) &&
-         witness.previous->with(evidence.wrapper).collectives > my_standing(evidence).collectives;
+// NCCL returns at once, so a peer with an extra collective blocks when it next waits for its
+// device.
+bool has_issued_more(const GroupStatus& status, const PeerStatus& peer) {
+  return stands_still(status, peer) &&
+         peer.previous->with(status.wrapper).collectives > my_progress(status).collectives;
 }
 
-// In a call on a group of ours, and one that we have not issued.
-bool is_blocked_on_us(const Evidence& evidence, const Witness& witness) {
-  if (!stands_still(evidence, witness)) return false;
-  const Whereabouts& seen = witness.latest->whereabouts;
+// Whether the peer is in a collective that this rank has not issued, on a group that both are in.
+bool is_blocked_on_us(const GroupStatus& status, const PeerStatus& peer) {
+  if (!stands_still(status, peer)) return false;
+  const StackInfo& seen = peer.latest->stack_info;
   if (seen.collective.empty()) return false;
-  const auto theirs = issued_on(*witness.latest, seen.collective_group);
-  const auto ours = issued_on(evidence.mine, seen.collective_group);
+  const auto theirs = issued_on(*peer.latest, seen.collective_group);
+  const auto ours = issued_on(status.mine, seen.collective_group);
   return theirs && ours && *theirs > *ours &&
-         theirs == issued_on(*witness.previous, seen.collective_group);
+         theirs == issued_on(*peer.previous, seen.collective_group);
 }
 
 }  // namespace
 
-std::optional<Verdict> judge_absence(const Evidence& evidence) {
-  // Deaths first: those who left may only have been quicker to notice one.
-  const Ranks dead = ranks_where(evidence, [&](const Witness& witness) {
-    return witness.farewell ? witness.farewell->crashed && left_too_early(evidence, witness)
-                            : witness.is_gone;
+std::optional<Diagnosis> diagnose_absence(const GroupStatus& status) {
+  // Report deaths first: ranks that left may only have been quicker to notice one.
+  const Ranks dead = ranks_where(status, [&](const PeerStatus& peer) {
+    return peer.exit_notice ? peer.exit_notice->crashed && left_too_early(status, peer)
+                            : peer.is_gone;
   });
-  if (!dead.empty()) return lost(evidence, dead);
+  if (!dead.empty()) return lost(status, dead);
   const Ranks away =
-      ranks_where(evidence, [&](const Witness& w) { return left_too_early(evidence, w); });
-  if (!away.empty()) return left(evidence, away);
+      ranks_where(status, [&](const PeerStatus& w) { return left_too_early(status, w); });
+  if (!away.empty()) return left(status, away);
   return std::nullopt;
 }
 
-std::optional<Verdict> judge_crossed_wrappers(const Evidence& evidence) {
+std::optional<Diagnosis> diagnose_crossed_wrappers(const GroupStatus& status) {
   const Ranks ranks =
-      ranks_where(evidence, [&](const Witness& w) { return crossing(evidence, w).has_value(); });
+      ranks_where(status, [&](const PeerStatus& w) { return crossing(status, w).has_value(); });
   if (ranks.empty()) return std::nullopt;
-  const auto waiting_in = [&](const Standing& standing) {
-    return cat("waiting in ", name_step(evidence, standing), " of wrapper ", standing.wrapper + 1);
+  const auto waiting_in = [&](const Progress& progress) {
+    return cat("waiting in ", name_step(status, progress), " of wrapper ", progress.wrapper + 1);
   };
-  const std::string sides = two_sides(
-      evidence, ranks, waiting_in(my_standing(evidence)),
-      [&](const Witness& witness) { return waiting_in(crossing(evidence, witness).value()); });
+  const std::string sides =
+      two_sides(status, ranks, waiting_in(my_progress(status)),
+                [&](const PeerStatus& peer) { return waiting_in(crossing(status, peer).value()); });
   std::vector<WrapperId> theirs;
   for (const int64_t rank : ranks) {
-    theirs.push_back(crossing(evidence, evidence.witnesses[rank]).value().wrapper);
+    theirs.push_back(crossing(status, status.peers[rank]).value().wrapper);
   }
-  return Verdict{false, "crossed",
-                 cat("ranks are waiting for each other in different wrappers.\n", sides,
-                     show_stacks(evidence, ranks),
-                     "Wrappers are numbered in the order they were made. Run their forwards and\n"
-                     "backwards in the same order on every rank."),
-                 ranks, theirs};
+  return Diagnosis{false, "crossed",
+                   cat("ranks are waiting for each other in different wrappers.\n", sides,
+                       show_stacks(status, ranks),
+                       "Wrappers are numbered in the order they were made. Run their forwards and\n"
+                       "backwards in the same order on every rank."),
+                   ranks, theirs};
 }
 
-std::optional<Verdict> judge_foreign_collective(const Evidence& evidence) {
-  const Ranks ranks = ranks_where(evidence, [&](const Witness& witness) {
-    return is_blocked_on_us(evidence, witness) || has_issued_more(evidence, witness);
+std::optional<Diagnosis> diagnose_foreign_collective(const GroupStatus& status) {
+  const Ranks ranks = ranks_where(status, [&](const PeerStatus& peer) {
+    return is_blocked_on_us(status, peer) || has_issued_more(status, peer);
   });
   if (ranks.empty()) return std::nullopt;
-  const std::string ours = "waiting in " + name_my_step(evidence);
-  const std::string sides = two_sides(evidence, ranks, ours, [&](const Witness& witness) {
-    const std::string& call = witness.latest->whereabouts.collective;
+  const std::string ours = "waiting in " + name_my_step(status);
+  const std::string sides = two_sides(status, ranks, ours, [&](const PeerStatus& peer) {
+    const std::string& call = peer.latest->stack_info.collective;
     return cat(call.empty() ? "blocked behind a collective that the others have not issued,"
                             : "blocked in torch.distributed." + call,
-               " ", last_seen(evidence, witness));
+               " ", last_seen(status, peer));
   });
-  return Verdict{false, "deadlock",
-                 cat("ranks are waiting for each other in different calls.\n", sides,
-                     show_stacks(evidence, ranks), advice_on_counts(evidence)),
-                 ranks};
+  return Diagnosis{false, "deadlock",
+                   cat("ranks are waiting for each other in different calls.\n", sides,
+                       show_stacks(status, ranks), advice_on_counts(status)),
+                   ranks};
 }
 
-Verdict describe_delay(const Evidence& evidence, Seconds waited) {
-  Ranks ranks = ranks_where(evidence, [&](const Witness& witness) {
-    return !witness.farewell && (witness.is_silent || is_behind(evidence, *witness.latest));
+Diagnosis describe_delay(const GroupStatus& status, Seconds waited) {
+  Ranks ranks = ranks_where(status, [&](const PeerStatus& peer) {
+    return !peer.exit_notice && (peer.is_silent || is_behind(status, *peer.latest));
   });
   if (ranks.empty()) {
-    ranks = ranks_where(evidence, [&](const Witness& w) { return !is_waiting_here(evidence, w); });
+    ranks = ranks_where(status, [&](const PeerStatus& w) { return !is_waiting_here(status, w); });
   }
   const std::string opening =
-      cat(name_my_step(evidence), " has waited ", std::round(waited * 10) / 10, " s for ");
+      cat(name_my_step(status), " has waited ", std::round(waited * 10) / 10, " s for ");
   if (ranks.empty()) {
     return {true, "slow",
             opening + "data. Every rank has arrived and answers, so suspect the network.\n", ranks};
   }
-  const std::string who = name_processes(evidence, ranks, [&](const Witness& witness) {
-    const char* state = witness.is_stopped  ? "is stopped (by a signal or a debugger); last seen "
-                        : witness.is_silent ? "does not answer (frozen, or cut off); last seen "
-                                            : "is running, ";
-    return state + last_seen(evidence, witness);
+  const std::string who = name_processes(status, ranks, [&](const PeerStatus& peer) {
+    const char* state = peer.is_stopped  ? "is stopped (by a signal or a debugger); last seen "
+                        : peer.is_silent ? "does not answer (frozen, or cut off); last seen "
+                                         : "is running, ";
+    return state + last_seen(status, peer);
   });
-  return {true, "slow", cat(opening, name_ranks(ranks), ".\n", who, show_stacks(evidence, ranks)),
+  return {true, "slow", cat(opening, name_ranks(ranks), ".\n", who, show_stacks(status, ranks)),
           ranks};
 }
 

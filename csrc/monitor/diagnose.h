@@ -1,4 +1,4 @@
-// Pure functions from evidence to an explanation.
+// Pure functions from the group's status to an explanation.
 #pragma once
 
 #include "base/clock.h"
@@ -7,15 +7,15 @@
 namespace instep {
 
 // A rank that this wait needs has died or left.
-std::optional<Verdict> judge_absence(const Evidence& evidence);
+std::optional<Diagnosis> diagnose_absence(const GroupStatus& status);
 
 // A rank is waiting for this one in another wrapper, and so neither can move.
-std::optional<Verdict> judge_crossed_wrappers(const Evidence& evidence);
+std::optional<Diagnosis> diagnose_crossed_wrappers(const GroupStatus& status);
 
 // A rank is blocked in one of torch's collectives that this rank belongs to and has not issued.
-std::optional<Verdict> judge_foreign_collective(const Evidence& evidence);
+std::optional<Diagnosis> diagnose_foreign_collective(const GroupStatus& status);
 
 // Names the ranks that have not arrived and says where they are. There is always something to say.
-Verdict describe_delay(const Evidence& evidence, Seconds waited);
+Diagnosis describe_delay(const GroupStatus& status, Seconds waited);
 
 }  // namespace instep

@@ -2,7 +2,7 @@
 
 namespace instep {
 
-Verdict breakdown_from(const std::exception_ptr& cause, const std::string& how) {
+Diagnosis fatal_error_from(const std::exception_ptr& cause, const std::string& how) {
   try {
     std::rethrow_exception(cause);
   } catch (const Error& error) {
@@ -13,10 +13,10 @@ Verdict breakdown_from(const std::exception_ptr& cause, const std::string& how) 
   }
 }
 
-void refuse_after(const Verdict& breakdown, const char* subject, const Log& log) {
+void refuse_after(const Diagnosis& fatal_error, const char* subject, const Log& log) {
   const std::string message =
-      cat("this ", subject, " cannot go on after an earlier error: ", breakdown.message);
-  if (breakdown.is_loss) log.raise<PeerLostError>("broken", message);
+      cat("this ", subject, " cannot go on after an earlier error: ", fatal_error.message);
+  if (fatal_error.is_loss) log.raise<PeerLostError>("broken", message);
   log.raise<DesyncError>("broken", message);
 }
 

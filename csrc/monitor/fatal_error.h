@@ -9,9 +9,9 @@
 namespace instep {
 
 // What to remember of `cause`. If that is not one of our errors, `how` completes "it ...".
-Verdict breakdown_from(const std::exception_ptr& cause, const std::string& how);
+Diagnosis fatal_error_from(const std::exception_ptr& cause, const std::string& how);
 
 // `subject` completes "this ... cannot go on".
-[[noreturn]] void refuse_after(const Verdict& breakdown, const char* subject, const Log& log);
+[[noreturn]] void refuse_after(const Diagnosis& fatal_error, const char* subject, const Log& log);
 
 }  // namespace instep

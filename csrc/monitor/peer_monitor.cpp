@@ -18,10 +18,10 @@ namespace {
 constexpr WrapperId kEveryWrapper = std::numeric_limits<WrapperId>::max();
 constexpr Seconds kDeliveryLimit = 0.5;
 
-struct Letter {
-  enum Kind : uint8_t { kQuestion, kAnswer, kFarewell, kVerdict, kKnock, kReceipt };
+struct Message {
+  enum Kind : uint8_t { kQuestion, kAnswer, kExitNotice, kDiagnosis, kPing, kAck };
 
-  Kind kind = kKnock;
+  Kind kind = kPing;
   int sender = 0;
   WrapperId wrapper = 0;
   Seconds asked = 0;  // on the asker's clock; an answer repeats it
@@ -38,111 +38,112 @@ struct Answer {
 
 }  // namespace
 
-class Watcher::Office {
+class PeerMonitor::Impl {
  public:
-  Office(int rank, std::vector<Member> members, std::unique_ptr<Courier> courier,
-         std::shared_ptr<Interpreter> interpreter)
+  Impl(int rank, std::vector<ProcessInfo> processes, std::unique_ptr<PeerChannel> channel,
+       std::shared_ptr<Interpreter> interpreter)
       : rank_(rank),
-        members_(std::move(members)),
-        courier_(std::move(courier)),
+        processes_(std::move(processes)),
+        channel_(std::move(channel)),
         interpreter_(std::move(interpreter)),
-        peers_(members_.size()) {}
+        peers_(processes_.size()) {}
 
-  int size() const { return static_cast<int>(members_.size()); }
+  int size() const { return static_cast<int>(processes_.size()); }
   Interpreter& interpreter() const { return *interpreter_; }
 
   void serve() {
-    while (const auto bytes = courier_->receive()) read(decode<Letter>(*bytes));
+    while (const auto bytes = channel_->receive()) read(decode<Message>(*bytes));
   }
 
-  void patrol() {
+  void poll_liveness() {
     std::map<WrapperId, uint64_t> steps_seen;
     std::unique_lock lock(mutex_);
     while (!heard_.wait_for(lock, std::chrono::seconds(1), [this] { return closed_; })) {
-      for (const auto& [wrapper, station] : std::map(stations_)) {
-        const bool is_idle = std::exchange(steps_seen[wrapper], station->steps) == station->steps;
-        if (!is_idle || !station->is_patrolled || station->place == Place::kExchange ||
-            verdicts_.contains(wrapper)) {
+      for (const auto& [wrapper, progress] : std::map(wrappers_)) {
+        const bool is_idle = std::exchange(steps_seen[wrapper], progress->steps) == progress->steps;
+        if (!is_idle || !progress->polls_liveness || progress->activity == Activity::kExchange ||
+            diagnoses_.contains(wrapper)) {
           continue;
         }
         // Only a send reveals a closed connection, and one neighbour each covers everybody.
         const int next = (rank_ + 1) % size();
-        if (peers_[next].listens()) send(next, {Letter::kKnock, rank_, 0, 0, {}});
+        if (peers_[next].listens()) send(next, {Message::kPing, rank_, 0, 0, {}});
         lock.unlock();
-        if (const auto found = judge_absence(evidence(wrapper, now(), now()));
+        if (const auto found = diagnose_absence(group_status(wrapper, now(), now()));
             found && found->is_loss) {
           announce(wrapper, *found);
-          station->log.error(found->cause, found->message, {{"ranks", found->ranks}});
+          progress->log.error(found->cause, found->message, {{"ranks", found->ranks}});
         }
         lock.lock();
       }
     }
   }
 
-  std::pair<WrapperId, std::shared_ptr<Station>> enrol(const Log& log) {
+  std::pair<WrapperId, std::shared_ptr<LiveProgress>> register_wrapper(const Log& log) {
     const std::scoped_lock lock(mutex_);
-    return *stations_.emplace(enrolled_++, std::make_shared<Station>(log)).first;
+    return *wrappers_.emplace(registered_++, std::make_shared<LiveProgress>(log)).first;
   }
 
   void leave(WrapperId wrapper, const std::string& how, bool crashed) {
     std::unique_lock lock(mutex_);
-    if (closed_ || (wrapper != kEveryWrapper && !stations_.contains(wrapper))) return;
-    send_to_all({Letter::kFarewell, rank_, wrapper, 0, encode(Farewell{how, crashed, report()})});
-    stations_.erase(wrapper);
+    if (closed_ || (wrapper != kEveryWrapper && !wrappers_.contains(wrapper))) return;
+    send_to_all(
+        {Message::kExitNotice, rank_, wrapper, 0, encode(ExitNotice{how, crashed, report()})});
+    wrappers_.erase(wrapper);
     closed_ = wrapper == kEveryWrapper;
     await_delivery(lock);
-    if (closed_) courier_->close();
+    if (closed_) channel_->close();
     heard_.notify_all();
   }
 
   void ask(WrapperId wrapper) {
     const std::scoped_lock lock(mutex_);
-    send_to_all({Letter::kQuestion, rank_, wrapper, now(), {}});
+    send_to_all({Message::kQuestion, rank_, wrapper, now(), {}});
   }
 
-  Evidence evidence(WrapperId wrapper, Seconds since, Seconds heard_after) {
+  GroupStatus group_status(WrapperId wrapper, Seconds since, Seconds heard_after) {
     std::unique_lock lock(mutex_);
-    Evidence evidence{rank_, wrapper, report(), {}};
+    GroupStatus group_status{rank_, wrapper, report(), {}};
     for (int rank = 0; rank < size(); ++rank) {
       const Peer& peer = peers_[rank];
-      Witness& witness = evidence.witnesses.emplace_back();
-      witness.member = members_[rank];
-      witness.is_gone = peer.is_gone;
-      if (peer.latest.asked >= since) witness.latest = peer.latest.report;
-      if (peer.previous.asked >= since) witness.previous = peer.previous.report;
-      witness.is_silent = !witness.latest || peer.latest.heard < heard_after;
+      PeerStatus& status = group_status.peers.emplace_back();
+      status.process = processes_[rank];
+      status.is_gone = peer.is_gone;
+      if (peer.latest.asked >= since) status.latest = peer.latest.report;
+      if (peer.previous.asked >= since) status.previous = peer.previous.report;
+      status.is_silent = !status.latest || peer.latest.heard < heard_after;
     }
     lock.unlock();
-    for (Witness& witness : evidence.witnesses) {
-      if (!witness.member.is_local) continue;
-      const ProcessState state = look_at_process(witness.member.pid);
-      witness.is_stopped = state.life == ProcessState::kStopped;
-      witness.is_gone |= state.life == ProcessState::kEnded ||
-                         (state.started != 0 && state.started != witness.member.started);
+    for (PeerStatus& status : group_status.peers) {
+      if (!status.process.is_local) continue;
+      const ProcessState state = look_at_process(status.process.pid);
+      status.is_stopped = state.life == ProcessState::kStopped;
+      status.is_gone |= state.life == ProcessState::kEnded ||
+                        (state.started != 0 && state.started != status.process.started);
     }
-    // Farewells are read last: a rank delivers its own before it ends.
+    // Read exit notices last: a rank delivers its notice before its process ends.
     lock.lock();
     for (int rank = 0; rank < size(); ++rank) {
       for (const WrapperId key : {kEveryWrapper, wrapper}) {
-        const auto found = peers_[rank].farewells.find(key);
-        if (found != peers_[rank].farewells.end())
-          evidence.witnesses[rank].farewell = found->second;
+        const auto found = peers_[rank].exit_notices.find(key);
+        if (found != peers_[rank].exit_notices.end())
+          group_status.peers[rank].exit_notice = found->second;
       }
     }
-    return evidence;
+    return group_status;
   }
 
-  void announce(WrapperId wrapper, const Verdict& verdict) {
+  void announce(WrapperId wrapper, const Diagnosis& diagnosis) {
     const std::scoped_lock lock(mutex_);
-    if (verdicts_.emplace(wrapper, verdict).second) {
-      send_to_all({Letter::kVerdict, rank_, wrapper, 0, encode(verdict)});
+    if (diagnoses_.emplace(wrapper, diagnosis).second) {
+      send_to_all({Message::kDiagnosis, rank_, wrapper, 0, encode(diagnosis)});
     }
   }
 
-  std::optional<Verdict> verdict(WrapperId wrapper) {
+  std::optional<Diagnosis> diagnosis(WrapperId wrapper) {
     const std::scoped_lock lock(mutex_);
-    const auto found = verdicts_.find(wrapper);
-    if (found == verdicts_.end()) return std::nullopt;
+    const auto found = diagnoses_.find(wrapper);
+    if (found == diagnoses_.end()) return std::nullopt;
     return found->second;
   }
 
@@ -151,94 +152,96 @@ class Watcher::Office {
     bool is_gone = false;
     Answer latest;
     Answer previous;
-    std::map<WrapperId, std::shared_ptr<const Farewell>> farewells;
+    std::map<WrapperId, std::shared_ptr<const ExitNotice>> exit_notices;
 
-    bool listens() const { return !is_gone && !farewells.contains(kEveryWrapper); }
+    bool listens() const { return !is_gone && !exit_notices.contains(kEveryWrapper); }
   };
 
-  void read(const Letter& letter) {
-    if (letter.kind == Letter::kQuestion) return answer(letter);
-    if (letter.kind == Letter::kVerdict)
-      return accept(letter.wrapper, decode<Verdict>(letter.body));
+  void read(const Message& message) {
+    if (message.kind == Message::kQuestion) return answer(message);
+    if (message.kind == Message::kDiagnosis)
+      return accept(message.wrapper, decode<Diagnosis>(message.body));
     const std::scoped_lock lock(mutex_);
-    Peer& peer = peers_[letter.sender];
-    if (letter.kind == Letter::kAnswer) {
-      auto report = std::make_shared<const Report>(decode<Report>(letter.body));
-      peer.previous = std::exchange(peer.latest, {std::move(report), letter.asked, now()});
-    } else if (letter.kind == Letter::kFarewell) {
-      peer.farewells.emplace(letter.wrapper,
-                             std::make_shared<const Farewell>(decode<Farewell>(letter.body)));
+    Peer& peer = peers_[message.sender];
+    if (message.kind == Message::kAnswer) {
+      auto report = std::make_shared<const Report>(decode<Report>(message.body));
+      peer.previous = std::exchange(peer.latest, {std::move(report), message.asked, now()});
+    } else if (message.kind == Message::kExitNotice) {
+      peer.exit_notices.emplace(
+          message.wrapper, std::make_shared<const ExitNotice>(decode<ExitNotice>(message.body)));
     }
-    if (letter.kind == Letter::kFarewell || letter.kind == Letter::kKnock) {
-      send(letter.sender, {Letter::kReceipt, rank_, 0, 0, {}});
+    if (message.kind == Message::kExitNotice || message.kind == Message::kPing) {
+      send(message.sender, {Message::kAck, rank_, 0, 0, {}});
     }
     heard_.notify_all();
   }
 
-  void accept(WrapperId wrapper, const Verdict& verdict) {
+  void accept(WrapperId wrapper, const Diagnosis& diagnosis) {
     std::unique_lock lock(mutex_);
-    const auto found = stations_.find(wrapper);
-    if (!verdicts_.emplace(wrapper, verdict).second || closed_ || found == stations_.end()) return;
-    const std::shared_ptr<Station> station = found->second;
+    const auto found = wrappers_.find(wrapper);
+    if (!diagnoses_.emplace(wrapper, diagnosis).second || closed_ || found == wrappers_.end())
+      return;
+    const std::shared_ptr<LiveProgress> progress = found->second;
     lock.unlock();
-    // A rank that is stuck elsewhere may never come to raise it, but should still be told.
-    if (station->place != Place::kExchange) {
-      station->log.error(verdict.cause, verdict.message, {{"ranks", verdict.ranks}});
+    // A rank that is stuck outside instep may never raise the diagnosis, so log it now.
+    if (progress->activity != Activity::kExchange) {
+      progress->log.error(diagnosis.cause, diagnosis.message, {{"ranks", diagnosis.ranks}});
     }
   }
 
-  void answer(const Letter& question) {
+  void answer(const Message& question) {
     std::unique_lock lock(mutex_);
     if (closed_) return;
-    const Standing standing = report().with(question.wrapper);
-    Whereabouts whereabouts;
-    // Ranks that wait together have nothing to show each other, and there may be thousands.
-    if (standing.awaited != standing.rounds || standing.place != Place::kExchange) {
+    const Progress progress = report().with(question.wrapper);
+    StackInfo stack_info;
+    // Skip the stack of a rank that is waiting in this same exchange: there may be thousands.
+    if (progress.awaited != progress.rounds || progress.activity != Activity::kExchange) {
       lock.unlock();  // the interpreter may take long, or call back
-      whereabouts = interpreter_->locate(standing.thread);
+      stack_info = interpreter_->sample_stack(progress.thread);
       lock.lock();
     }
     Report mine = report();
-    if (whereabouts.group_destroyed) {
-      const Farewell farewell{"destroyed its process group", false, mine};
+    if (stack_info.group_destroyed) {
+      const ExitNotice exit_notice{"destroyed its process group", false, mine};
       return send(question.sender,
-                  {Letter::kFarewell, rank_, question.wrapper, 0, encode(farewell)});
+                  {Message::kExitNotice, rank_, question.wrapper, 0, encode(exit_notice)});
     }
-    mine.whereabouts = std::move(whereabouts);
-    send(question.sender, {Letter::kAnswer, rank_, question.wrapper, question.asked, encode(mine)});
+    mine.stack_info = std::move(stack_info);
+    send(question.sender,
+         {Message::kAnswer, rank_, question.wrapper, question.asked, encode(mine)});
   }
 
   // The members from here on need `mutex_`.
 
   Report report() const {
-    constexpr size_t kMostWrappers = 128;  // the newest; keeps a letter within its capacity
+    constexpr size_t kMostWrappers = 128;  // the newest; keeps a message within its capacity
     Report report;
-    for (auto it = stations_.rbegin(); it != stations_.rend(); ++it) {  // NOLINT(*-loop-convert)
-      if (report.standings.size() == kMostWrappers) break;
-      const Station& station = *it->second;
-      report.standings.push_back({it->first, station.place, station.steps, station.rounds,
-                                  station.awaited, station.thread, station.collectives});
+    for (auto it = wrappers_.rbegin(); it != wrappers_.rend(); ++it) {  // NOLINT(*-loop-convert)
+      if (report.by_wrapper.size() == kMostWrappers) break;
+      const LiveProgress& progress = *it->second;
+      report.by_wrapper.push_back({it->first, progress.activity, progress.steps, progress.rounds,
+                                   progress.awaited, progress.thread, progress.collectives});
     }
     return report;
   }
 
-  void send(int rank, const Letter& letter) {
-    const std::string bytes = encode(letter);
-    // Gloo would end the receiving process. Senders cut their texts so that it does not come to
-    // this.
-    if (bytes.size() > Courier::kCapacity) return;
-    if (!peers_[rank].is_gone && !courier_->send(rank, bytes)) peers_[rank].is_gone = true;
+  void send(int rank, const Message& message) {
+    const std::string bytes = encode(message);
+    // Gloo aborts a process that receives more than its buffer holds. Senders cut their texts to
+    // fit.
+    if (bytes.size() > PeerChannel::kCapacity) return;
+    if (!peers_[rank].is_gone && !channel_->send(rank, bytes)) peers_[rank].is_gone = true;
   }
 
-  void send_to_all(const Letter& letter) {
+  void send_to_all(const Message& message) {
     for (int rank = 0; rank < size(); ++rank) {
-      if (rank != rank_ && peers_[rank].listens()) send(rank, letter);
+      if (rank != rank_ && peers_[rank].listens()) send(rank, message);
     }
   }
 
   void await_delivery(std::unique_lock<std::mutex>& lock) {
     const auto is_due = [&](int rank) {
-      return rank != rank_ && peers_[rank].listens() && !courier_->has_delivered(rank);
+      return rank != rank_ && peers_[rank].listens() && !channel_->has_delivered(rank);
     };
     const auto all_delivered = [&] {
       for (int rank = 0; rank < size(); ++rank) {
@@ -251,84 +254,85 @@ class Watcher::Office {
            now() < deadline) {
       // Only a send reveals that a connection has closed since.
       for (int rank = 0; rank < size(); ++rank) {
-        if (is_due(rank)) send(rank, {Letter::kKnock, rank_, 0, 0, {}});
+        if (is_due(rank)) send(rank, {Message::kPing, rank_, 0, 0, {}});
       }
     }
   }
 
   const int rank_;
-  const std::vector<Member> members_;
-  const std::unique_ptr<Courier> courier_;
+  const std::vector<ProcessInfo> processes_;
+  const std::unique_ptr<PeerChannel> channel_;
   const std::shared_ptr<Interpreter> interpreter_;
 
   std::mutex mutex_;  // guards all below
   std::condition_variable heard_;
   std::vector<Peer> peers_;
-  std::map<WrapperId, std::shared_ptr<Station>> stations_;
-  std::map<WrapperId, Verdict> verdicts_;
-  WrapperId enrolled_ = 0;
+  std::map<WrapperId, std::shared_ptr<LiveProgress>> wrappers_;
+  std::map<WrapperId, Diagnosis> diagnoses_;
+  WrapperId registered_ = 0;
   bool closed_ = false;
 };
 
-Watcher::Watcher(int rank, std::vector<Member> members, std::unique_ptr<Courier> courier,
-                 std::shared_ptr<Interpreter> interpreter)
-    : office_(std::make_shared<Office>(rank, std::move(members), std::move(courier),
-                                       std::move(interpreter))) {
+PeerMonitor::PeerMonitor(int rank, std::vector<ProcessInfo> processes,
+                         std::unique_ptr<PeerChannel> channel,
+                         std::shared_ptr<Interpreter> interpreter)
+    : impl_(std::make_shared<Impl>(rank, std::move(processes), std::move(channel),
+                                   std::move(interpreter))) {
   if (size() == 1) return;
-  thread_ = std::thread([office = office_] {
+  thread_ = std::thread([impl = impl_] {
     pthread_setname_np(pthread_self(), "instep-watch");
-    office->serve();
+    impl->serve();
   });
 }
 
-Watcher::~Watcher() {
+PeerMonitor::~PeerMonitor() {
   close("destroyed its process group", false);
 }
 
-void Watcher::close(const std::string& how, bool crashed) {
-  office_->leave(kEveryWrapper, how, crashed);
-  for (std::thread* thread : {&thread_, &patrol_}) {
+void PeerMonitor::close(const std::string& how, bool crashed) {
+  impl_->leave(kEveryWrapper, how, crashed);
+  for (std::thread* thread : {&thread_, &poller_}) {
     if (thread->get_id() == std::this_thread::get_id()) thread->detach();
     if (thread->joinable()) thread->join();
   }
 }
 
-void Watcher::patrol() {
+void PeerMonitor::poll_liveness() {
   if (size() == 1) return;
-  std::call_once(patrol_started_,
-                 [this] { patrol_ = std::thread([office = office_] { office->patrol(); }); });
+  std::call_once(poller_started_,
+                 [this] { poller_ = std::thread([impl = impl_] { impl->poll_liveness(); }); });
 }
 
-int Watcher::size() const {
-  return office_->size();
+int PeerMonitor::size() const {
+  return impl_->size();
 }
 
-Interpreter& Watcher::interpreter() const {
-  return office_->interpreter();
+Interpreter& PeerMonitor::interpreter() const {
+  return impl_->interpreter();
 }
 
-std::pair<WrapperId, std::shared_ptr<Station>> Watcher::enrol(const Log& log) {
-  return office_->enrol(log);
+std::pair<WrapperId, std::shared_ptr<LiveProgress>> PeerMonitor::register_wrapper(const Log& log) {
+  return impl_->register_wrapper(log);
 }
 
-void Watcher::leave(WrapperId wrapper, const std::string& how) {
-  office_->leave(wrapper, how, false);
+void PeerMonitor::leave(WrapperId wrapper, const std::string& how) {
+  impl_->leave(wrapper, how, false);
 }
 
-void Watcher::ask(WrapperId wrapper) {
-  office_->ask(wrapper);
+void PeerMonitor::ask(WrapperId wrapper) {
+  impl_->ask(wrapper);
 }
 
-Evidence Watcher::evidence(WrapperId wrapper, Seconds since, Seconds heard_after) {
-  return office_->evidence(wrapper, since, heard_after);
+GroupStatus PeerMonitor::group_status(WrapperId wrapper, Seconds since, Seconds heard_after) {
+  return impl_->group_status(wrapper, since, heard_after);
 }
 
-void Watcher::announce(WrapperId wrapper, const Verdict& verdict) {
-  office_->announce(wrapper, verdict);
+void PeerMonitor::announce(WrapperId wrapper, const Diagnosis& diagnosis) {
+  impl_->announce(wrapper, diagnosis);
 }
 
-std::optional<Verdict> Watcher::verdict(WrapperId wrapper) {
-  return office_->verdict(wrapper);
+std::optional<Diagnosis> PeerMonitor::diagnosis(WrapperId wrapper) {
+  return impl_->diagnosis(wrapper);
 }
 
 }  // namespace instep

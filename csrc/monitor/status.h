@@ -15,24 +15,24 @@ namespace instep {
 using WrapperId = uint32_t;
 
 // A rank's process, as it introduced itself at set-up.
-struct Member {
+struct ProcessInfo {
   std::string host;
   int64_t pid = 0;
   uint64_t started = 0;   // tells it from a later process with the same pid
   bool is_local = false;  // this process can see it in /proc
 };
 
-enum class Place : uint8_t { kOutside, kForward, kBackward, kExchange };
+enum class Activity : uint8_t { kOutside, kForward, kBackward, kExchange };
 
-// Where one rank stands with one wrapper.
-struct Standing {
+// How far one rank has come with one wrapper.
+struct Progress {
   WrapperId wrapper = 0;
-  Place place = Place::kOutside;
+  Activity activity = Activity::kOutside;
   uint64_t steps = 0;    // finished
-  uint64_t rounds = 0;   // mailbox rounds posted
+  uint64_t rounds = 0;   // control rounds posted
   uint64_t awaited = 0;  // the latest round in which it has had to wait
   uint64_t thread = 0;   // that last called the wrapper
-  // The user's, on the backends that carry the wrapper's tensors too.
+  // The user's collectives on the backends that carry the wrapper's tensors too.
   uint64_t collectives = 0;
 };
 
@@ -45,7 +45,7 @@ struct Issued {
 };
 
 // What only the interpreter knows about a rank.
-struct Whereabouts {
+struct StackInfo {
   bool group_destroyed = false;
   std::string stack;
   std::string collective;        // of torch's, that the training thread is blocked in, if any
@@ -56,21 +56,21 @@ struct Whereabouts {
 };
 
 struct Report {
-  std::vector<Standing> standings;
-  Whereabouts whereabouts;
+  std::vector<Progress> by_wrapper;
+  StackInfo stack_info;
 
   // A wrapper that the rank has not connected yet stands at zero.
-  Standing with(WrapperId wrapper) const {
-    for (const Standing& standing : standings) {
-      if (standing.wrapper == wrapper) return standing;
+  Progress with(WrapperId wrapper) const {
+    for (const Progress& progress : by_wrapper) {
+      if (progress.wrapper == wrapper) return progress;
     }
     return {.wrapper = wrapper};
   }
-  void fields(auto& io) { io(standings, whereabouts); }
+  void fields(auto& io) { io(by_wrapper, stack_info); }
 };
 
-// A rank's last word, to one wrapper or to all.
-struct Farewell {
+// What a rank sends when it is done with one wrapper, or with all.
+struct ExitNotice {
   std::string how;  // completes "rank 1 finished 2 steps, then ..."
   bool crashed = false;
   Report report;
@@ -78,22 +78,22 @@ struct Farewell {
   void fields(auto& io) { io(how, crashed, report); }
 };
 
-struct Witness {
-  Member member;
+struct PeerStatus {
+  ProcessInfo process;
   bool is_gone = false;     // its process ended, or its connection closed
   bool is_stopped = false;  // by a signal or a debugger
   bool is_silent = true;    // it has not answered lately
-  std::shared_ptr<const Farewell> farewell;
+  std::shared_ptr<const ExitNotice> exit_notice;
   // Its last two answers during this wait.
   std::shared_ptr<const Report> latest;
   std::shared_ptr<const Report> previous;
 };
 
-struct Evidence {
+struct GroupStatus {
   int rank = 0;
   WrapperId wrapper = 0;  // that this rank is waiting in
   Report mine;
-  std::vector<Witness> witnesses;  // by rank; this rank's own entry says nothing
+  std::vector<PeerStatus> peers;  // by rank; this rank's own entry says nothing
   // The collective that this rank is in, if it waits for the backend and not for a wrapper. Steps
   // are then collectives.
   std::string call;
@@ -102,12 +102,12 @@ struct Evidence {
 };
 
 // Why a wait must end.
-struct Verdict {
+struct Diagnosis {
   bool is_loss = false;  // a PeerLostError, or else a DesyncError
   std::string cause;
   std::string message;
   Ranks ranks;  // at fault
-  // Other wrappers in which ranks wait for the same reason. Only the rank that judged knows them.
+  // Other wrappers that are part of the same deadlock. Only the diagnosing rank knows them.
   std::vector<WrapperId> also_ends;
 
   void fields(auto& io) { io(is_loss, cause, message, ranks); }

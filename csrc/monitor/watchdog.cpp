@@ -12,7 +12,7 @@ constexpr Seconds kLookInterval = 0.2;
 // How long a live rank may take to answer.
 constexpr Seconds kAnswerTime = 0.6;
 // How long the cause of a backend's failure may take to become known.
-constexpr Seconds kInquest = 1.5;
+constexpr Seconds kGracePeriod = 1.5;
 
 // How long a signal's handler may be kept waiting. torchrun kills a rank 30 s after SIGTERM.
 constexpr Seconds kLongestDeferral = 20;
@@ -24,72 +24,72 @@ Seconds question_interval(Deadlines deadlines, int size) {
 
 }  // namespace
 
-Vigil::Vigil(std::shared_ptr<Watcher> watcher, Deadlines deadlines, Log log)
-    : watcher_(std::move(watcher)),
-      enrolment_(watcher_->enrol(log)),
+Watchdog::Watchdog(std::shared_ptr<PeerMonitor> monitor, Deadlines deadlines, Log log)
+    : monitor_(std::move(monitor)),
+      registration_(monitor_->register_wrapper(log)),
       patience_(deadlines.patience),
-      question_interval_(question_interval(deadlines, watcher_->size())),
+      question_interval_(question_interval(deadlines, monitor_->size())),
       log_(std::move(log)),
       timeout_(deadlines.timeout) {
-  station().thread = pthread_self();
+  progress().thread = pthread_self();
 }
 
-void Vigil::still_waiting(Seconds since) {
+void Watchdog::still_waiting(Seconds since) {
   check_interrupt(since);
   if (since != wait_.since) {
     wait_ = {.since = since,
              .next_look = since + kLookInterval,
              .next_question = since + question_interval_};
-    station().awaited = station().rounds.load();
+    progress().awaited = progress().rounds.load();
   }
   const Seconds time = now();
   if (time >= wait_.next_question) {
-    watcher_->ask(wrapper());
+    monitor_->ask(wrapper());
     wait_.next_question = time + question_interval_;
   }
   if (time < wait_.next_look) return raise_if_announced();
   wait_.next_look = time + kLookInterval;
-  const Evidence evidence = look(since, time - question_interval_ - kAnswerTime);
-  // After the evidence, because a rank announces its verdict before it says farewell.
+  const GroupStatus status = look(since, time - question_interval_ - kAnswerTime);
+  // Check after taking the status, because a rank announces its diagnosis before its exit notice.
   raise_if_announced();
-  judge(evidence, time - since);
+  diagnose(status, time - since);
 }
 
-void Vigil::check_interrupt(Seconds since) const {
-  watcher_->interpreter().check_interrupt(now() - since >= std::min(patience_, kLongestDeferral));
+void Watchdog::check_interrupt(Seconds since) const {
+  monitor_->interpreter().check_interrupt(now() - since >= std::min(patience_, kLongestDeferral));
 }
 
-void Vigil::check_presence(Seconds since) {
+void Watchdog::check_presence(Seconds since) {
   check_interrupt(since);
-  const Evidence evidence = look(since, since);
+  const GroupStatus status = look(since, since);
   raise_if_announced();
-  if (const auto verdict = judge_absence(evidence)) raise(*verdict);
+  if (const auto diagnosis = diagnose_absence(status)) raise(*diagnosis);
 }
 
-void Vigil::judge(const Evidence& evidence, Seconds waited) {
-  if (const auto verdict = judge_absence(evidence)) raise(*verdict);
-  if (const auto verdict = judge_crossed_wrappers(evidence)) raise(*verdict);
+void Watchdog::diagnose(const GroupStatus& status, Seconds waited) {
+  if (const auto diagnosis = diagnose_absence(status)) raise(*diagnosis);
+  if (const auto diagnosis = diagnose_crossed_wrappers(status)) raise(*diagnosis);
 
   // Nobody is called silent before having had time to answer.
   const Seconds patience = std::max(patience_, question_interval_ + kAnswerTime);
-  if (waited >= patience || hurried_) {
-    Evidence fuller = evidence;
-    fuller.mine.whereabouts = watcher_->interpreter().locate(station().thread);
-    if (auto verdict = judge_foreign_collective(fuller)) {
-      if (hurried_)
-        verdict->message.insert(0, cat("backward raised on rank ", evidence.rank, ", and "));
-      raise(*verdict);
+  if (waited >= patience || fail_fast_) {
+    GroupStatus fuller = status;
+    fuller.mine.stack_info = monitor_->interpreter().sample_stack(progress().thread);
+    if (auto diagnosis = diagnose_foreign_collective(fuller)) {
+      if (fail_fast_)
+        diagnosis->message.insert(0, cat("backward raised on rank ", status.rank, ", and "));
+      raise(*diagnosis);
     }
   }
   if (waited < patience) return;
 
-  Verdict delay = describe_delay(evidence, waited);
-  if (hurried_) {
+  Diagnosis delay = describe_delay(status, waited);
+  if (fail_fast_) {
     raise({false,
            "failed",
-           cat("backward raised on rank ", evidence.rank, ", which could not end the step in good ",
+           cat("backward raised on rank ", status.rank, ", which could not end the step in good ",
                "order: ", delay.message, "Fix that error, or restart the job."),
-           {evidence.rank}});
+           {status.rank}});
   }
   if (waited >= timeout_.load()) {
     delay.cause = "timeout";
@@ -106,45 +106,47 @@ void Vigil::judge(const Evidence& evidence, Seconds waited) {
   }
 }
 
-void Vigil::failed(const std::string& what) {
+void Watchdog::failed(const std::string& what) {
   // A backend says "connection closed" of whichever neighbour it noticed, which need not be the
   // rank where the trouble began.
   const Seconds since = now();
-  while (now() - since < kInquest) {
-    watcher_->ask(wrapper());
+  while (now() - since < kGracePeriod) {
+    monitor_->ask(wrapper());
     std::this_thread::sleep_for(std::chrono::duration<double>(kTick));
     check_presence(since);
   }
   constexpr size_t kMostText = 2000;
-  Verdict verdict = describe_delay(look(since, since), kInquest);
-  verdict.cause = "backend";
-  verdict.message = cat("the process group failed:\n", indent(what.substr(0, kMostText), "  "),
-                        "Since then, ", verdict.message, "Check the network, and restart the job.");
-  raise(verdict);
+  Diagnosis diagnosis = describe_delay(look(since, since), kGracePeriod);
+  diagnosis.cause = "backend";
+  diagnosis.message =
+      cat("the process group failed:\n", indent(what.substr(0, kMostText), "  "), "Since then, ",
+          diagnosis.message, "Check the network, and restart the job.");
+  raise(diagnosis);
 }
 
-Evidence Vigil::look(Seconds since, Seconds heard_after) const {
-  Evidence evidence = watcher_->evidence(wrapper(), since, heard_after);
-  if (describe_) evidence.call = describe_();
-  return evidence;
+GroupStatus Watchdog::look(Seconds since, Seconds heard_after) const {
+  GroupStatus status = monitor_->group_status(wrapper(), since, heard_after);
+  if (describe_) status.call = describe_();
+  return status;
 }
 
-void Vigil::raise_if_announced() {
-  if (const auto verdict = watcher_->verdict(wrapper())) raise(*verdict);
+void Watchdog::raise_if_announced() {
+  if (const auto diagnosis = monitor_->diagnosis(wrapper())) raise(*diagnosis);
 }
 
-void Vigil::raise(const Verdict& verdict) {
-  // Or those who wait there would only hear that this rank has left.
-  for (const WrapperId other : verdict.also_ends) watcher_->announce(other, verdict);
-  watcher_->announce(wrapper(), verdict);
-  const Fields fields{{"ranks", verdict.ranks},
-                      {"step", static_cast<int64_t>(station().steps + 1)}};
-  if (verdict.cause == "lost") {
+void Watchdog::raise(const Diagnosis& diagnosis) {
+  // Send the diagnosis to the other deadlocked wrappers first. Otherwise their ranks would report
+  // this rank's exit as the cause.
+  for (const WrapperId other : diagnosis.also_ends) monitor_->announce(other, diagnosis);
+  monitor_->announce(wrapper(), diagnosis);
+  const Fields fields{{"ranks", diagnosis.ranks},
+                      {"step", static_cast<int64_t>(progress().steps + 1)}};
+  if (diagnosis.cause == "lost") {
     const std::string advice = advise_ ? advise_() : kCanStillSave;
-    log_.raise<PeerLostError>(verdict.cause, cat(verdict.message, "\n", advice), fields);
+    log_.raise<PeerLostError>(diagnosis.cause, cat(diagnosis.message, "\n", advice), fields);
   }
-  if (verdict.is_loss) log_.raise<PeerLostError>(verdict.cause, verdict.message, fields);
-  log_.raise<DesyncError>(verdict.cause, verdict.message, fields);
+  if (diagnosis.is_loss) log_.raise<PeerLostError>(diagnosis.cause, diagnosis.message, fields);
+  log_.raise<DesyncError>(diagnosis.cause, diagnosis.message, fields);
 }
 
 }  // namespace instep

@@ -19,13 +19,13 @@ struct Deadlines {
 // The Waiter of one wrapper, or one backend: turns a long wait into an explanation. It throws
 // PeerLostError or DesyncError, after logging it and telling the other ranks, or whatever the
 // interpreter throws for an interrupt. For one thread at a time.
-class Vigil final : public Waiter {
+class Watchdog final : public Waiter {
  public:
-  Vigil(std::shared_ptr<Watcher> watcher, Deadlines deadlines, Log log);
-  ~Vigil() override { leave("dropped the wrapper"); }
+  Watchdog(std::shared_ptr<PeerMonitor> monitor, Deadlines deadlines, Log log);
+  ~Watchdog() override { leave("dropped the wrapper"); }
 
-  WrapperId wrapper() const { return enrolment_.first; }
-  Station& station() const { return *enrolment_.second; }
+  WrapperId wrapper() const { return registration_.first; }
+  LiveProgress& progress() const { return *registration_.second; }
 
   void still_waiting(Seconds since) override;
   void failed(const std::string& what) override;
@@ -33,9 +33,9 @@ class Vigil final : public Waiter {
   // For a wait that will end by itself: throws only if a rank is gone, or another has given up.
   void check_presence(Seconds since);
 
-  // While set, this rank is holding back an exception from its user: a certain deadlock ends the
-  // wait at once, and the patience is the deadline.
-  void set_hurried(bool hurried) { hurried_ = hurried; }
+  // While set, this rank is delaying an exception from backward. A certain deadlock then ends the
+  // wait at once, and any other wait ends when the patience runs out.
+  void set_fail_fast(bool fail_fast) { fail_fast_ = fail_fast; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
   // Makes messages speak of collectives and not of steps. `describe` names the one in progress.
   void serve_collectives(std::function<std::string()> describe) { describe_ = std::move(describe); }
@@ -43,12 +43,12 @@ class Vigil final : public Waiter {
   // that is to save a checkpoint.
   void set_advice_on_saving(std::function<std::string()> advise) { advise_ = std::move(advise); }
   void check_interrupt(Seconds since) const;
-  // See Watcher::patrol.
-  void patrol() {
-    if (!station().is_patrolled.exchange(true)) watcher_->patrol();
+  // See PeerMonitor::poll_liveness.
+  void poll_liveness() {
+    if (!progress().polls_liveness.exchange(true)) monitor_->poll_liveness();
   }
-  // See Watcher::leave.
-  void leave(const std::string& how) { watcher_->leave(wrapper(), how); }
+  // See PeerMonitor::leave.
+  void leave(const std::string& how) { monitor_->leave(wrapper(), how); }
 
  private:
   struct Wait {
@@ -58,13 +58,13 @@ class Vigil final : public Waiter {
     bool has_warned = false;
   };
 
-  Evidence look(Seconds since, Seconds heard_after) const;
+  GroupStatus look(Seconds since, Seconds heard_after) const;
   void raise_if_announced();
-  [[noreturn]] void raise(const Verdict& verdict);
-  void judge(const Evidence& evidence, Seconds waited);
+  [[noreturn]] void raise(const Diagnosis& diagnosis);
+  void diagnose(const GroupStatus& status, Seconds waited);
 
-  const std::shared_ptr<Watcher> watcher_;
-  const std::pair<WrapperId, std::shared_ptr<Station>> enrolment_;
+  const std::shared_ptr<PeerMonitor> monitor_;
+  const std::pair<WrapperId, std::shared_ptr<LiveProgress>> registration_;
   const Seconds patience_;
   const Seconds question_interval_;
   const Log log_;
@@ -73,7 +73,7 @@ class Vigil final : public Waiter {
   std::function<std::string()> describe_;
   std::function<std::string()> advise_;
   Wait wait_;
-  bool hurried_ = false;
+  bool fail_fast_ = false;
 };
 
 }  // namespace instep

@@ -18,21 +18,21 @@ class Arrivals {
   // Call only for a step that ran to its end.
   void end_step();
 
-  // Each parameter's turn in the latest step that used it, or kLate if over a quarter of the steps
-  // since the last call did without it.
-  std::vector<Turn> take_turns();
+  // Each parameter's ready order in the latest step that used it, or kLate if over a quarter of the
+  // steps since the last call did without it.
+  std::vector<ReadyOrder> take_ready_orders();
 
  private:
-  struct Habit {
+  struct ParamHistory {
     uint32_t count = 0;     // gradients in this step
     uint32_t expected = 1;  // gradients in the last step that had any (reentrant checkpoints)
     uint32_t misses = 0;
-    Turn turn = kLate;
+    ReadyOrder ready_order = kLate;
   };
 
-  std::vector<Habit> habits_;
+  std::vector<ParamHistory> histories_;
   std::vector<size_t> missing_;  // by bucket
-  Turn next_turn_ = 0;
+  ReadyOrder next_ready_order_ = 0;
   uint32_t steps_ = 0;
 };
 

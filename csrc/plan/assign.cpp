@@ -12,21 +12,21 @@ struct OpenBucket {
   size_t closed_before = 0;
 };
 
-struct KindHash {
-  size_t operator()(const Kind& kind) const { return kind.hash; }
+struct BucketKeyHash {
+  size_t operator()(const BucketKey& key) const { return key.hash; }
 };
 
 }  // namespace
 
 std::vector<Bucket> assign_by_size(std::span<const Item> items, std::span<const size_t> limits) {
   std::vector<Bucket> buckets;
-  std::unordered_map<Kind, OpenBucket, KindHash> open_by_kind;
+  std::unordered_map<BucketKey, OpenBucket, BucketKeyHash> open_by_key;
   for (const Item& item : items) {
     if (item.alone) {
       buckets.push_back({{item.index}, 0});
       continue;
     }
-    OpenBucket& open = open_by_kind[item.kind];
+    OpenBucket& open = open_by_key[item.key];
     open.bucket.members.push_back(item.index);
     open.bucket.limit = limits[std::min(open.closed_before, limits.size() - 1)];
     open.bytes += item.bytes;
@@ -35,7 +35,7 @@ std::vector<Bucket> assign_by_size(std::span<const Item> items, std::span<const 
       open = {.bucket = {}, .bytes = 0, .closed_before = open.closed_before + 1};
     }
   }
-  for (auto& [kind, open] : open_by_kind) {
+  for (auto& [key, open] : open_by_key) {
     if (!open.bucket.members.empty()) buckets.push_back(std::move(open.bucket));
   }
   return buckets;

@@ -9,18 +9,18 @@
 namespace instep {
 
 // What tensors must share to share a bucket: a dtype and a device.
-struct Kind {
+struct BucketKey {
   uint32_t id = 0;
   // Decides the order of the buckets that are still open when the items run out.
   size_t hash = 0;
 
-  bool operator==(const Kind&) const = default;
+  bool operator==(const BucketKey&) const = default;
 };
 
 struct Item {
   size_t index = 0;  // what the item is called in the result
   size_t bytes = 0;
-  Kind kind;
+  BucketKey key;
   bool alone = false;  // gets a bucket of its own, with limit 0
 };
 
@@ -31,8 +31,8 @@ struct Bucket {
   bool operator==(const Bucket&) const = default;
 };
 
-// Fills one bucket per kind in the items' order, closing it once it holds its limit or more. Each
-// kind works through `limits` (not empty) and then stays at the last. Buckets come out in the order
+// Fills one bucket per key in the items' order, closing it once it holds its limit or more. Each
+// key works through `limits` (not empty) and then stays at the last. Buckets come out in the order
 // they closed. Takes linear time.
 std::vector<Bucket> assign_by_size(std::span<const Item> items, std::span<const size_t> limits);
 

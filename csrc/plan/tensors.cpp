@@ -8,7 +8,7 @@
 
 namespace instep {
 
-Kind kind_of(at::ScalarType dtype, c10::Device device) {
+BucketKey bucket_key_of(at::ScalarType dtype, c10::Device device) {
   const auto id = (static_cast<uint32_t>(dtype) << 16) |
                   (static_cast<uint32_t>(device.type()) << 8) |
                   static_cast<uint8_t>(device.index());
@@ -49,7 +49,7 @@ std::vector<Bucket> assign_tensors(std::span<const at::Tensor* const> tensors,
       refuse("tensor_indices holds ", index, ", which is past the end of expect_sparse_gradient.");
     }
     items.push_back({static_cast<size_t>(index), tensor.numel() * tensor.itemsize(),
-                     kind_of(tensor.scalar_type(), tensor.device()),
+                     bucket_key_of(tensor.scalar_type(), tensor.device()),
                      !expect_sparse.empty() && expect_sparse[index]});
   }
 

@@ -8,7 +8,7 @@
 
 namespace instep {
 
-Kind kind_of(at::ScalarType dtype, c10::Device device);
+BucketKey bucket_key_of(at::ScalarType dtype, c10::Device device);
 
 // `expect_sparse` and `indices` are empty or have one entry per tensor. With `indices`, a tensor is
 // called by its entry there, in the result and in `expect_sparse`, and buckets stay in the order

@@ -13,21 +13,21 @@ class Agreement {
   Agreement(Replica& replica, const Planner& planner, std::function<void()> replan)
       : replica_(replica), planner_(planner), replan_(std::move(replan)) {}
 
-  // For a header: of all that decides which bytes travel together.
+  // A digest of all that decides which bytes travel together, for a header.
   uint64_t digest() const;
   // Whether the exchange that these headers open can go ahead without `settle`.
   bool holds(const Headers& headers) const;
-  // Returns if it can go ahead, perhaps with another plan. Otherwise all ranks throw the same
-  // MismatchError, after which the channel is still good, or DesyncError.
-  void settle(Channel& channel, const Headers& headers);
+  // Returns if the exchange can go ahead, perhaps with another plan. Otherwise all ranks throw the
+  // same MismatchError, after which the communicator is still usable, or DesyncError.
+  void settle(Communicator& comm, const Headers& headers);
   // Opens an exchange: posts, collects and settles.
-  Headers meet(Channel& channel, const Header& header);
+  Headers meet(Communicator& comm, const Header& header);
 
  private:
   // Returns the ranks' digests.
-  std::vector<uint64_t> require_same_plan(Channel& channel) const;
+  std::vector<uint64_t> require_same_plan(Communicator& comm) const;
   // A broadcast sends each device's tensors together.
-  void require_same_split(Channel& channel, bool with_params) const;
+  void require_same_split(Communicator& comm, bool with_params) const;
 
   Replica& replica_;
   const Planner& planner_;

@@ -8,25 +8,25 @@ namespace instep {
 
 namespace dist = torch::distributed::autograd;
 
-Context::Context(const std::shared_ptr<Native>& native)
+DistContext::DistContext(const std::shared_ptr<Native>& native)
     : native_(native), id_(native->contextId()) {}
 
-std::optional<Context> Context::of_gradient() {
+std::optional<DistContext> DistContext::of_gradient() {
   const auto native = dist::ThreadLocalDistAutogradContext::getContextPtr();
-  return native ? std::optional(Context(native)) : std::nullopt;
+  return native ? std::optional(DistContext(native)) : std::nullopt;
 }
 
-std::optional<Context> Context::of_thread() {
+std::optional<DistContext> DistContext::of_thread() {
   if (dist::DistAutogradContainer::currentContextId() < 0) return std::nullopt;
   try {
-    return Context(dist::DistAutogradContainer::getInstance().currentContext());
+    return DistContext(dist::DistAutogradContainer::getInstance().currentContext());
   } catch (const c10::Error&) {
     return std::nullopt;  // its owner has released it
   }
 }
 
-void Context::update(const at::Tensor& param,
-                     const std::function<void(at::Tensor&)>& change) const {
+void DistContext::update(const at::Tensor& param,
+                         const std::function<void(at::Tensor&)>& change) const {
   if (const auto native = native_.lock()) {
     native->runGradCallbackForVariable(param, [&](at::Tensor& gradient) {
       change(gradient);
@@ -35,28 +35,28 @@ void Context::update(const at::Tensor& param,
   }
 }
 
-Diversion::Diversion(Replica& replica, Context context, bool copies)
+DistAutogradScope::DistAutogradScope(Replica& replica, DistContext context, bool copies)
     : replica_(replica), context_(std::move(context)), copies_(copies) {
   const auto native = context_.native_.lock();
   if (!native) throw Error("the distributed autograd context of this backward has been released.");
   gradients_ = native->getGradients();
   for (Param& param : replica_.params()) {
     if (copies_ && param.grad().defined()) param.grad() = param.grad().clone();
-    param.diverted.emplace();
-    were_fresh_.push_back(std::exchange(param.is_fresh, false));
+    param.dist_grad.emplace();
+    were_dirty_.push_back(std::exchange(param.is_dirty, false));
   }
 }
 
-void Diversion::take_the_rest() {
+void DistAutogradScope::load_gradients() {
   for (Param& param : replica_.params()) {
     const auto entry = gradients_.find(param.tensor());
     if (param.grad().defined() || entry == gradients_.end()) continue;
     param.grad() = entry->value();
-    param.is_fresh = true;
+    param.is_dirty = true;
   }
 }
 
-void Diversion::give_back() {
+void DistAutogradScope::store_gradients() {
   for (const Param& param : replica_.params()) {
     const at::Tensor& gradient = param.grad();
     if (!gradient.defined()) {
@@ -69,10 +69,10 @@ void Diversion::give_back() {
   }
 }
 
-Diversion::~Diversion() {
-  for (size_t i = 0; i < were_fresh_.size(); ++i) {
-    replica_.params()[i].diverted.reset();
-    replica_.params()[i].is_fresh = were_fresh_[i];
+DistAutogradScope::~DistAutogradScope() {
+  for (size_t i = 0; i < were_dirty_.size(); ++i) {
+    replica_.params()[i].dist_grad.reset();
+    replica_.params()[i].is_dirty = were_dirty_[i];
   }
 }
 

@@ -14,49 +14,49 @@ class DistAutogradContext;
 namespace instep {
 
 // Refers to a context without keeping it alive.
-class Context {
+class DistContext {
  public:
   // The one that a gradient is being put into. Known only inside a parameter's hooks.
-  static std::optional<Context> of_gradient();
+  static std::optional<DistContext> of_gradient();
   // The one that this thread has entered, or is serving a call from.
-  static std::optional<Context> of_thread();
+  static std::optional<DistContext> of_thread();
 
-  bool operator==(const Context& other) const { return id_ == other.id_; }
+  bool operator==(const DistContext& other) const { return id_ == other.id_; }
 
   // Lets `change` see and replace the gradient of `param`, which must have one.
   void update(const at::Tensor& param, const std::function<void(at::Tensor&)>& change) const;
 
  private:
-  friend class Diversion;
+  friend class DistAutogradScope;
   using Native = torch::distributed::autograd::DistAutogradContext;
 
-  explicit Context(const std::shared_ptr<Native>& native);
+  explicit DistContext(const std::shared_ptr<Native>& native);
 
   std::weak_ptr<Native> native_;
   int64_t id_;
 };
 
 // While this lives, the replica's gradients are the context's, and `.grad` is out of reach.
-class Diversion {
+class DistAutogradScope {
  public:
   // With `copies`, neither the results nor `.grad` are left as views of a bucket.
-  Diversion(Replica& replica, Context context, bool copies);
-  Diversion(const Diversion&) = delete;
-  Diversion& operator=(const Diversion&) = delete;
-  ~Diversion();
+  DistAutogradScope(Replica& replica, DistContext context, bool copies);
+  DistAutogradScope(const DistAutogradScope&) = delete;
+  DistAutogradScope& operator=(const DistAutogradScope&) = delete;
+  ~DistAutogradScope();
 
-  const Context& context() const { return context_; }
+  const DistContext& context() const { return context_; }
   // These two are for the end of a backward that succeeded, when no other thread adds to the
   // context. One fetches what earlier backwards left there, and the other stores the results.
-  void take_the_rest();
-  void give_back();
+  void load_gradients();
+  void store_gradients();
 
  private:
   Replica& replica_;
-  const Context context_;
+  const DistContext context_;
   const bool copies_;
   c10::Dict<at::Tensor, at::Tensor> gradients_;  // the context's own, shared
-  std::vector<bool> were_fresh_;
+  std::vector<bool> were_dirty_;
 };
 
 }  // namespace instep

@@ -7,9 +7,9 @@
 // forward issued a collective, as SyncBatchNorm's does; in the first step, when nothing is known;
 // and for good once any rank has seen one during a backward.
 //
-// A collective that first appears in a later backward may find buckets in flight. So buckets start
-// at points that depend on the graph alone, and the ranks then check that their orders were the
-// same.
+// If a user's collective first appears in a later backward, buckets may already be in flight. So
+// they are launched at points that depend on the graph alone, and ranks compare the launch order
+// afterwards.
 #pragma once
 
 #include <functional>
@@ -28,10 +28,10 @@ struct CollectiveCounts {
 };
 
 // Not thread safe.
-class Interleaving {
+class CollectiveOrderGuard {
  public:
   // `count` gives nothing while no bucket uses a shared backend.
-  explicit Interleaving(std::function<std::optional<CollectiveCounts>()> count)
+  explicit CollectiveOrderGuard(std::function<std::optional<CollectiveCounts>()> count)
       : count_(std::move(count)) {}
 
   void begin_call() { call_began_ = counts().of_thread; }
@@ -44,10 +44,10 @@ class Interleaving {
   void issue(const std::function<size_t()>& issue);
   // Returns whether anything else was issued during the step.
   bool end_backward();
-  // After that: for each bucket that started before another collective on the wrapper's group, how
-  // many had come before the bucket.
-  std::vector<uint64_t> places() const;
-  void end_step(const Headers& endings);
+  // After `end_backward`: for each bucket that was followed by one of the user's collectives on the
+  // wrapper's group, how many of those came before the bucket.
+  std::vector<uint64_t> positions() const;
+  void end_step(const Headers& end_headers);
 
  private:
   CollectiveCounts counts() const { return count_().value_or(CollectiveCounts()); }
@@ -55,11 +55,11 @@ class Interleaving {
   const std::function<std::optional<CollectiveCounts>()> count_;
   uint64_t call_began_ = 0;
   bool has_seen_in_call_ = false;
-  // As of the step's beginning, plus the wrapper's own since. Nothing if they were not counted.
+  // The counts when the step began, plus the wrapper's own since. Nothing if they were not counted.
   std::optional<CollectiveCounts> expected_;
-  std::vector<uint64_t> places_;
-  uint64_t last_place_ = 0;
-  Hold experience_ = Hold::kFirstStep;
+  std::vector<uint64_t> positions_;
+  uint64_t last_position_ = 0;
+  Hold learnt_hold_ = Hold::kFirstStep;
 };
 
 }  // namespace instep

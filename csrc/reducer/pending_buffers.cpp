@@ -27,9 +27,9 @@ int64_t version_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-void PendingBuffers::receive(Channel& channel, const Replica& replica, int root) {
+void PendingBuffers::receive(Communicator& comm, const Replica& replica, int root) {
   clear();
-  if (channel.size() == 1) return;
+  if (comm.size() == 1) return;
   std::vector<Tensors> by_device;
   std::vector<int64_t> lengths;
   for (const at::Tensor& buffer : strided_buffers(replica)) {
@@ -46,11 +46,11 @@ void PendingBuffers::receive(Channel& channel, const Replica& replica, int root)
   Tensors travelling;
   for (const Tensors& tensors : by_device) {
     const at::Tensor own = at::cat(tensors);
-    travelling.push_back(channel.rank() == root ? own : at::empty(own.sizes(), own.options()));
+    travelling.push_back(comm.rank() == root ? own : at::empty(own.sizes(), own.options()));
     flats_.push_back({own, travelling.back()});
   }
-  broadcast(channel, travelling, root);
-  if (channel.rank() == root) clear();
+  broadcast(comm, travelling, root);
+  if (comm.rank() == root) clear();
 }
 
 void PendingBuffers::apply(const Replica& replica) {

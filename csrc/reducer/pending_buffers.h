@@ -11,7 +11,7 @@ namespace instep {
 class PendingBuffers {
  public:
   // Collective. The ranks' buffers have the same shapes.
-  void receive(Channel& channel, const Replica& replica, int root);
+  void receive(Communicator& comm, const Replica& replica, int root);
   // Overwrites each buffer that nothing has changed since. The host does not wait for a device.
   void apply(const Replica& replica);
   void clear();

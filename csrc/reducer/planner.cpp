@@ -32,31 +32,32 @@ Event describe_plan(const Plan& plan, const Replica& replica) {
 
 bool Planner::replan(const Replica& replica) {
   const std::vector<Param>& params = replica.params();
-  std::vector<Turn> turns =
-      turns_.size() == params.size() ? turns_ : std::vector<Turn>(params.size());
+  std::vector<ReadyOrder> ready_orders = ready_orders_.size() == params.size()
+                                             ? ready_orders_
+                                             : std::vector<ReadyOrder>(params.size());
   for (size_t i = 0; i < params.size(); ++i) {
-    if (params[i].expects_sparse || params[i].is_delayed) turns[i] = kLate;
+    if (params[i].expects_sparse || params[i].is_delayed) ready_orders[i] = kLate;
   }
-  Plan plan = make_plan(replica.planned_items(), turns, limits_);
+  Plan plan = make_plan(replica.planned_items(), ready_orders, limits_);
   if (plan == plan_) return false;
   plan_ = std::move(plan);
-  digest_ = plan_.timely;
+  digest_ = plan_.early_buckets;
   for (const Bucket& bucket : plan_.buckets) digest_ = mix(digest_, digest_of(bucket.members));
   log_.record(describe_plan(plan_, replica));
   return true;
 }
 
-bool Planner::learn(Channel& channel, const Replica& replica, bool only_once) {
+bool Planner::rebuild_if_due(Communicator& comm, const Replica& replica, bool only_once) {
   arrivals_.end_step();
   ++steps_;
   const bool is_due = std::has_single_bit(steps_) || steps_ % kLongestGap == 0;
-  if (!is_due || (only_once && has_learnt())) return false;
-  ++lessons_;
+  if (!is_due || (only_once && has_rebuilt())) return false;
+  ++rebuilds_;
   // A bucket can go only when the last rank has it.
-  turns_.assign(replica.params().size(), 0);
-  for (const std::vector<Turn>& theirs : channel.gather(arrivals_.take_turns())) {
-    std::ranges::transform(turns_, theirs, turns_.begin(),
-                           [](Turn a, Turn b) { return std::max(a, b); });
+  ready_orders_.assign(replica.params().size(), 0);
+  for (const std::vector<ReadyOrder>& theirs : comm.gather(arrivals_.take_ready_orders())) {
+    std::ranges::transform(ready_orders_, theirs, ready_orders_.begin(),
+                           [](ReadyOrder a, ReadyOrder b) { return std::max(a, b); });
   }
   return replan(replica);
 }

@@ -7,8 +7,8 @@ namespace instep {
 
 // Keeps the plan, and improves it from the order in which gradients really arrive.
 //
-// The plan is a pure function of the replica and of turns that change only by agreement. So ranks
-// that hold the same model hold the same plan, whatever each did on its own in between.
+// The plan is a pure function of the replica and of ready orders that change only by agreement. So
+// ranks that hold the same model hold the same plan, whatever each did on its own in between.
 class Planner {
  public:
   explicit Planner(Log log) : log_(std::move(log)) {}
@@ -16,9 +16,9 @@ class Planner {
   const Plan& plan() const { return plan_; }
   uint64_t digest() const { return digest_; }  // of the plan
   Arrivals& arrivals() { return arrivals_; }
-  bool has_learnt() const { return lessons_ > 0; }
+  bool has_rebuilt() const { return rebuilds_ > 0; }
 
-  // They count from the next `replan`.
+  // The limits take effect at the next `replan`.
   void set_limits(std::vector<size_t> limits) { limits_ = std::move(limits); }
 
   // Plans anew. Returns whether the plan changed, and if so logs it.
@@ -27,7 +27,7 @@ class Planner {
   // Counts a finished step. After steps 1, 2, 4, 8 and so on, and then every 1,024, all ranks pool
   // their arrival orders and plan anew; with `only_once`, after the first alone. Returns whether
   // the plan changed.
-  bool learn(Channel& channel, const Replica& replica, bool only_once);
+  bool rebuild_if_due(Communicator& comm, const Replica& replica, bool only_once);
 
  private:
   const Log log_;
@@ -36,9 +36,9 @@ class Planner {
   Plan plan_;
   uint64_t digest_ = 0;
   Arrivals arrivals_;
-  std::vector<Turn> turns_;
+  std::vector<ReadyOrder> ready_orders_;
   uint64_t steps_ = 0;
-  uint64_t lessons_ = 0;
+  uint64_t rebuilds_ = 0;
 };
 
 }  // namespace instep

@@ -20,8 +20,8 @@ Reducer::Reducer(bool gradients_as_views, std::shared_ptr<Wrapper> wrapper, Log 
       wrapper_(std::move(wrapper)),
       log_(std::move(log)),
       planner_(log_),
-      destination_(make_mean_destination(gradients_as_views_)),
-      interleaving_([this] { return count_collectives(); }) {}
+      reduction_(make_all_reduce(gradients_as_views_)),
+      order_guard_([this] { return count_collectives(); }) {}
 
 void Reducer::set_bucket_limits(const std::vector<size_t>& limits) {
   const Lock lock(mutex_);
@@ -50,17 +50,17 @@ void Reducer::set_setting(const std::string& name, const std::string& value) {
 void Reducer::set_comm_hook(std::shared_ptr<CommHook> hook) {
   const Lock lock(mutex_);
   if (step_) log_.raise("argument", "a communication hook cannot be registered during backward.");
-  destination_ = make_hook_destination(std::move(hook), gradients_as_views_);
-  destination_->replan(planner_.plan());
+  reduction_ = make_hook_reduction(std::move(hook), gradients_as_views_);
+  reduction_->replan(planner_.plan());
 }
 
-void Reducer::set_shardings(std::vector<Sharding> shardings, size_t backlog_bytes) {
+void Reducer::set_shardings(std::vector<Sharding> shardings, size_t backpressure_bytes) {
   const Lock lock(mutex_);
   if (step_) log_.raise("argument", "gradients cannot be sharded anew during backward.");
   replica_.set_shardings(std::move(shardings));
-  destination_ = make_owners_destination();
+  reduction_ = make_reduce_scatter();
   calls_.rule_out_doubt();
-  backlog_.set_allowance(backlog_bytes);
+  backpressure_.set_allowance(backpressure_bytes);
 }
 
 uint64_t Reducer::model_digest() {
@@ -83,7 +83,7 @@ void Reducer::set_drift_check(bool enabled) {
 void Reducer::turn_checks_off() {
   const Lock lock(mutex_);
   drift_.set_enabled(false);
-  non_finite_.close_for_good();
+  non_finite_limit_.close_for_good();
 }
 
 void Reducer::set_step_callbacks(bool enabled) {
@@ -126,7 +126,7 @@ std::vector<std::string> Reducer::unused_names() const {
   return names;
 }
 
-std::pair<uint64_t, bool> Reducer::progress() const {
+std::pair<uint64_t, bool> Reducer::averaging_state() const {
   const Lock lock(mutex_);
   return {stats_.steps, has_local_gradients_};
 }
@@ -140,9 +140,9 @@ std::vector<size_t> Reducer::params_where(bool Param::* flag) const {
   return indices;
 }
 
-bool Reducer::has_learnt_plan() const {
+bool Reducer::has_rebuilt_plan() const {
   const Lock lock(mutex_);
-  return planner_.has_learnt();
+  return planner_.has_rebuilt();
 }
 
 bool Reducer::is_stepping() const {
@@ -156,41 +156,41 @@ void Reducer::refresh() {
 
 void Reducer::replan() {
   planner_.replan(replica_);
-  destination_->replan(planner_.plan());
+  reduction_->replan(planner_.plan());
   drift_.replan(replica_);
   if (has_accelerator(replica_)) wrapper_->on_accelerator();
 }
 
 std::optional<CollectiveCounts> Reducer::count_collectives() const {
-  DeviceKinds kinds{channel_ && channel_->shared_kinds().cpu, has_accelerator(replica_)};
+  DeviceKinds kinds{comm_ && comm_->shared_kinds().cpu, has_accelerator(replica_)};
   // A hook may use any group.
-  if (destination_->takes_whole_buckets()) kinds = {true, true};
+  if (reduction_->takes_whole_buckets()) kinds = {true, true};
   if (!kinds.any()) return std::nullopt;
   start_counting_collectives();
   return CollectiveCounts{collectives_of_thread(kinds), collectives_in_backward(kinds),
-                          channel_ ? channel_->collectives_on_group() : 0};
+                          comm_ ? comm_->collectives_on_group() : 0};
 }
 
-Workshop Reducer::workshop() {
-  return {replica_,      planner_, agreement_,       *destination_, drift_,     non_finite_,
-          interleaving_, backlog_, pending_buffers_, record_,       wire_dtype_};
+StepContext Reducer::step_context() {
+  return {replica_,     planner_,      agreement_,       *reduction_, drift_,     non_finite_limit_,
+          order_guard_, backpressure_, pending_buffers_, record_,     wire_dtype_};
 }
 
-Header Reducer::header_for(Purpose purpose) const {
-  return {.purpose = purpose,
+Header Reducer::header_for(OpKind kind) const {
+  return {.kind = kind,
           .model = agreement_.digest(),
-          .buffers = purpose == Purpose::kBegin ? 0 : replica_.buffer_digest()};
+          .buffers = kind == OpKind::kBegin ? 0 : replica_.buffer_digest()};
 }
 
-void Reducer::set_place(Place place) {
-  if (channel_ && !breakdown_) channel_->vigil().station().place = place;
+void Reducer::set_activity(Activity activity) {
+  if (comm_ && !fatal_error_) comm_->watchdog().progress().activity = activity;
 }
 
 void Reducer::refuse_if_broken() const {
-  if (channel_ && channel_->is_inherited()) {
+  if (comm_ && comm_->is_inherited()) {
     log_.raise("fork", "a forked process cannot train through its parent's wrapper.");
   }
-  if (breakdown_) refuse_after(*breakdown_, "wrapper", log_);
+  if (fatal_error_) refuse_after(*fatal_error_, "wrapper", log_);
 }
 
 void Reducer::refuse_if_unfinalized() const {
@@ -201,23 +201,23 @@ void Reducer::refuse_if_unfinalized() const {
       "call finalize_backward() once for each backward that synchronises.");
 }
 
-void Reducer::communicate(const std::function<void(Channel&)>& exchange) {
+void Reducer::communicate(const std::function<void(Communicator&)>& exchange) {
   try {
     refuse_if_broken();
-    if (!channel_) channel_ = wrapper_->connect();
-    channel_->use_devices(replica_.devices());
+    if (!comm_) comm_ = wrapper_->connect();
+    comm_->use_devices(replica_.devices());
   } catch (...) {
     forget_step();
     throw;
   }
-  const Place place = channel_->vigil().station().place;
-  set_place(Place::kExchange);
+  const Activity activity = comm_->watchdog().progress().activity;
+  set_activity(Activity::kExchange);
   const auto carry_on = [&] {
     forget_step();
-    set_place(Place::kOutside);
+    set_activity(Activity::kOutside);
   };
   try {
-    exchange(*channel_);
+    exchange(*comm_);
   } catch (const MismatchError&) {
     carry_on();
     throw;
@@ -225,25 +225,25 @@ void Reducer::communicate(const std::function<void(Channel&)>& exchange) {
     carry_on();
     throw;
   } catch (const Error&) {
-    break_down(std::current_exception(), "met an error");
+    set_fatal_error(std::current_exception(), "met an error");
     throw;
   } catch (...) {
-    break_down(std::current_exception(), "was interrupted, or its hook raised");
+    set_fatal_error(std::current_exception(), "was interrupted, or its hook raised");
     throw;
   }
-  set_place(place == Place::kForward || step_ ? place : Place::kOutside);
+  set_activity(activity == Activity::kForward || step_ ? activity : Activity::kOutside);
 }
 
-void Reducer::break_down(const std::exception_ptr& cause, const std::string& how) {
-  if (breakdown_) return;
-  breakdown_ = breakdown_from(cause, how);
+void Reducer::set_fatal_error(const std::exception_ptr& cause, const std::string& how) {
+  if (fatal_error_) return;
+  fatal_error_ = fatal_error_from(cause, how);
   if (step_) {
     step_->abandon();
-  } else if (channel_) {
-    channel_->transport().abandon();
+  } else if (comm_) {
+    comm_->transport().abandon();
   }
   forget_step();
-  if (channel_) channel_->vigil().leave(how);
+  if (comm_) comm_->watchdog().leave(how);
 }
 
 }  // namespace instep

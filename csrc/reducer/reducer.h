@@ -14,7 +14,7 @@ class Wrapper {
  public:
   virtual ~Wrapper() = default;
   // Collective. Called once, when the reducer first has to communicate.
-  virtual std::shared_ptr<Channel> connect() = 0;
+  virtual std::shared_ptr<Communicator> connect() = 0;
   // A parameter has turned up on an accelerator.
   virtual void on_accelerator() = 0;
   // Whether syncing is on now, which it is not inside no_sync().
@@ -25,13 +25,13 @@ class Wrapper {
   virtual void after_step() = 0;
 };
 
-// What a rank that follows found the others doing.
-struct Followed {
-  Purpose purpose;
+// What a shadowing rank found the others doing.
+struct Shadowed {
+  OpKind kind;
   uint64_t code;  // for an announcement: all announcers' codes, combined with "or"
 };
 
-// Keeps one replica in step with its twins: listens to autograd, and runs a Step for each backward
+// Keeps one replica in step with its peers: listens to autograd, and runs a Step for each backward
 // that synchronises. Create it with std::make_shared.
 //
 // Thread safe. Members marked collective must be called by all ranks. After a lost peer, an
@@ -50,13 +50,13 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   // See assign_by_size.
   void set_bucket_limits(const std::vector<size_t>& limits);
   void set_comm_hook(std::shared_ptr<CommHook> hook);
-  // One for each parameter. From then on gradients go to their owners. Not during a step.
-  void set_shardings(std::vector<Sharding> shardings, size_t backlog_bytes);
+  // One for each parameter. From then on gradients are reduce-scattered. Not during a step.
+  void set_shardings(std::vector<Sharding> shardings, size_t backpressure_bytes);
   // Changes when a parameter is added, frozen, cast or moved, or a setting changes.
   uint64_t model_digest();
   void set_wire_dtype(std::optional<at::ScalarType> dtype);
   void set_drift_check(bool enabled);
-  // For measuring what they cost. All ranks or none.
+  // For measuring what the drift and non-finite checks cost. Call it on all ranks or none.
   void turn_checks_off();
   void set_step_callbacks(bool enabled);
   // Whether flat buckets are freed after each step.
@@ -81,30 +81,30 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   // See PendingBuffers.
   void take_pending_buffers();
   // Collective. Throws MismatchError unless all ranks' parameters hold the same bits.
-  void audit(bool with_frozen);
+  void verify_values(bool with_frozen);
   // Collective. Completes a step under manual finalization, after its backward or in a late hook.
   void finalize();
   // Collective. A step with the gradients as they are, and no backward.
   void reduce_now();
-  // Collective. Tell ranks that follow what comes next; the code is the caller's to define.
-  // `announce` returns whether any follows.
+  // Collective. Tell shadowing ranks what comes next; the code is the caller's to define.
+  // `announce` returns whether any rank shadows.
   bool announce(uint64_t code);
-  void rest();
+  void skip_announced_step();
   // Collective. Takes part in the others' next exchange with no gradients of its own. In a step
   // this rank has `weight`, and receives the mean.
-  Followed follow(double weight, bool has_joined);
+  Shadowed shadow(double weight, bool has_joined);
 
   Stats stats() const;
   std::vector<std::string> unused_names() const;
   // How many steps have ended, and whether a gradient has arrived since that is still local.
-  std::pair<uint64_t, bool> progress() const;
+  std::pair<uint64_t, bool> averaging_state() const;
   std::vector<size_t> params_where(bool Param::* flag) const;
-  bool has_learnt_plan() const;
+  bool has_rebuilt_plan() const;
   bool is_stepping() const;
 
   void on_output() override;
   void before_gradient(size_t param, const at::Tensor& incoming) override;
-  void after_gradient(size_t param, const at::Tensor& incoming, bool contested) override;
+  void after_gradient(size_t param, const at::Tensor& incoming, bool shared_by_wrappers) override;
   void on_backward_end() override;
   void on_backward_failure(bool at_once) noexcept override;
   uint64_t serial() const override { return serial_; }
@@ -112,9 +112,9 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
  private:
   using Lock = std::scoped_lock<std::recursive_mutex>;
 
-  Workshop workshop();
-  Header header_for(Purpose purpose) const;
-  void set_place(Place place);
+  StepContext step_context();
+  Header header_for(OpKind kind) const;
+  void set_activity(Activity activity);
   void refresh();
   std::optional<CollectiveCounts> count_collectives() const;
   void report_hold(Hold hold);
@@ -122,16 +122,16 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void replan();
   void refuse_if_unfinalized() const;
   bool graph_syncs();
-  void begin_step(const std::optional<Context>& context, bool is_tentative);
+  void begin_step(const std::optional<DistContext>& context, bool is_tentative);
   void open_step(bool creates_graph, bool is_tentative);
   void look_for_hooks();
   void end_step();
   void finish_step();
   void forget_step();
   void average_derivatives(const std::vector<size_t>& params, Tensors& derivatives, uint64_t step);
-  // Runs `exchange` on the channel; if it ends with ranks out of step, the reducer breaks.
-  void communicate(const std::function<void(Channel&)>& exchange);
-  void break_down(const std::exception_ptr& cause, const std::string& how);
+  // Runs `exchange`. If it fails with ranks out of step, its error becomes the fatal error.
+  void communicate(const std::function<void(Communicator&)>& exchange);
+  void set_fatal_error(const std::exception_ptr& cause, const std::string& how);
 
   const uint64_t serial_;
   const bool gradients_as_views_;
@@ -140,46 +140,46 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
 
   // Guards all below. Recursive, because hooks, loggers and signal handlers call back in.
   mutable std::recursive_mutex mutex_;
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Communicator> comm_;
   Replica replica_;
   Planner planner_;
   Agreement agreement_{replica_, planner_, [this] { replan(); }};
-  std::unique_ptr<Destination> destination_;
+  std::unique_ptr<BucketReduction> reduction_;
   std::optional<at::ScalarType> wire_dtype_;
   bool step_callbacks_ = false;
   bool has_lazy_buckets_ = false;
   bool is_manual_ = false;
   SyncedCalls calls_;
-  // That the last call was made in, if it had syncing on. A distributed backward in it
+  // The distributed autograd context of the last call, if that had syncing on. A backward in it
   // synchronises, even if the outputs left by RPC or the graph was made on other threads.
-  std::optional<Context> synced_context_;
+  std::optional<DistContext> synced_context_;
   DriftCheck drift_;
-  RateLimit non_finite_;
-  Interleaving interleaving_;
-  Backlog backlog_;
+  RateLimit non_finite_limit_;
+  CollectiveOrderGuard order_guard_;
+  Backpressure backpressure_;
   PendingBuffers pending_buffers_;
   bool has_local_gradients_ = false;
   bool has_warned_of_clearing_ = false;
   Stats stats_;
   std::set<Hold> reported_holds_{Hold::kNone, Hold::kFirstStep};
 
-  // Of the step to come, or in progress.
+  // The state of the step to come, or in progress.
   std::optional<double> weight_;
   std::optional<Seconds> call_started_;
   StepRecord record_;
-  std::optional<Diversion> diversion_;
+  std::optional<DistAutogradScope> dist_scope_;
   std::optional<Step> step_;
   bool creates_graph_ = false;
   // Under manual finalization, what `finalize` has left to do.
   enum class Deferral : uint8_t { kNone, kAll, kFinish, kNothing } deferral_ = Deferral::kNone;
   int finalized_task_ = task::kNone;  // whose step a hook has finalized
   std::vector<int> searched_tasks_;
-  task::PythonCode python_code_;  // in this step, and until it is searched for, in the last
+  task::PythonCode python_code_;  // found in this step or, before its search, in the last
 
   // Shared with every live graph that differentiates averaged gradients.
   const std::shared_ptr<const int> second_order_token_ = std::make_shared<const int>();
   // Why the reducer refuses to go on, once it does.
-  std::optional<Verdict> breakdown_;
+  std::optional<Diagnosis> fatal_error_;
 };
 
 }  // namespace instep

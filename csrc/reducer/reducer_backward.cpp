@@ -25,7 +25,7 @@ void unshare(at::Tensor& gradient, const at::Tensor& incoming) {
 
 NodeRange Reducer::begin_call(bool syncs) {
   const Lock lock(mutex_);
-  // A step that began in a nested backward hears nothing if the node around it raises.
+  // A step that began in a nested backward is not told if the enclosing node raises. End it now.
   if (step_ && task::id() == task::kNone && deferral_ == Deferral::kNone) {
     on_backward_failure(/*at_once=*/false);
   }
@@ -37,16 +37,16 @@ NodeRange Reducer::begin_call(bool syncs) {
     const Seconds time = now();
     if (record_.start == 0) record_.start = time;
     call_started_ = time;
-    interleaving_.begin_call();
-    set_place(Place::kForward);
-    if (channel_) channel_->vigil().station().thread = pthread_self();
+    order_guard_.begin_call();
+    set_activity(Activity::kForward);
+    if (comm_) comm_->watchdog().progress().thread = pthread_self();
   }
   return NodeRange::starting_now();
 }
 
 void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs, bool is_forward) {
   const Lock lock(mutex_);
-  synced_context_ = syncs ? Context::of_thread() : std::nullopt;
+  synced_context_ = syncs ? DistContext::of_thread() : std::nullopt;
   if (syncs) {
     calls_.add(started.ending_now());
     calls_.mark(outputs, weak_from_this());
@@ -55,9 +55,9 @@ void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs, bo
     calls_.note_local_call();
   }
   if (step_) return;
-  interleaving_.end_call();
+  order_guard_.end_call();
   if (call_started_) record_.compute += now() - *std::exchange(call_started_, std::nullopt);
-  set_place(Place::kOutside);
+  set_activity(Activity::kOutside);
 }
 
 void Reducer::expect_backward(const Tensors& outputs) {
@@ -94,7 +94,7 @@ void Reducer::on_output() {
 
 void Reducer::before_gradient(size_t param, const at::Tensor& incoming) {
   const Lock lock(mutex_);
-  const std::optional<Context> context = Context::of_gradient();
+  const std::optional<DistContext> context = DistContext::of_gradient();
   if (context && !incoming.defined()) return;
   try {
     refuse_if_unfinalized();
@@ -107,7 +107,7 @@ void Reducer::before_gradient(size_t param, const at::Tensor& incoming) {
       begin_step(context, !is_certain && calls_.is_armed_in_doubt());
     }
   }
-  if (step_ && context != (diversion_ ? std::optional(diversion_->context()) : std::nullopt)) {
+  if (step_ && context != (dist_scope_ ? std::optional(dist_scope_->context()) : std::nullopt)) {
     log_.raise("context",
                "backwards of two distributed autograd contexts overlap in one wrapper. Finish each "
                "context's forward and backward before starting the next.");
@@ -124,7 +124,7 @@ void Reducer::look_for_hooks() {
   // A reentrant checkpoint's graph does not exist yet, so go by its parameters and the last step.
   const bool is_first = searched_tasks_.empty();
   const auto has_hooks = [](const Param& param) {
-    return param.tap && param.tap->has_python_hooks();
+    return param.grad_hook && param.grad_hook->has_python_hooks();
   };
   if (found.hooks || (is_first && found.functions &&
                       (python_code_.hooks || std::ranges::any_of(replica_.params(), has_hooks)))) {
@@ -136,25 +136,25 @@ void Reducer::look_for_hooks() {
   searched_tasks_.push_back(task::id());
 }
 
-void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool contested) {
+void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shared_by_wrappers) {
   const Lock lock(mutex_);
   Param& owner = replica_.params()[param];
-  if (const std::optional<Context> context = Context::of_gradient()) {
+  if (const std::optional<DistContext> context = DistContext::of_gradient()) {
     if (!incoming.defined()) return;
     context->update(owner.tensor(), [&](at::Tensor& gradient) {
       unshare(gradient, incoming);
-      if (owner.diverted) owner.grad() = gradient;
+      if (owner.dist_grad) owner.grad() = gradient;
     });
-    if (!owner.diverted) return;
+    if (!owner.dist_grad) return;
   } else {
     unshare(owner.grad(), incoming);
   }
   if (!incoming.defined() && !owner.grad().defined()) return;
-  owner.is_fresh = has_local_gradients_ = true;
+  owner.is_dirty = has_local_gradients_ = true;
   if (!step_) return;
   // torch ends a step after the callbacks that were queued before its last gradient.
   if (python_code_.hooks || python_code_.functions) postpone_end();
-  if (!owner.grad().defined() && owner.tensor().requires_grad() && !contested &&
+  if (!owner.grad().defined() && owner.tensor().requires_grad() && !shared_by_wrappers &&
       !std::exchange(has_warned_of_clearing_, true)) {
     log_.warn(
         "unaveraged",
@@ -165,15 +165,15 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool cont
   }
   try {
     // Two wrappers must not average one tensor at the same time; at the end they take turns.
-    step_->after_gradient(param, /*may_leave=*/!contested);
+    step_->after_gradient(param, /*may_leave=*/!shared_by_wrappers);
   } catch (const Error&) {
     const std::exception_ptr error = std::current_exception();
-    break_down(error, "met an error");
+    set_fatal_error(error, "met an error");
     throw_through_engine(error);
   }
 }
 
-void Reducer::begin_step(const std::optional<Context>& context, bool is_tentative) {
+void Reducer::begin_step(const std::optional<DistContext>& context, bool is_tentative) {
   if (task::id() == finalized_task_) return;
   try {
     if (replica_.may_thaw()) refresh();
@@ -183,7 +183,7 @@ void Reducer::begin_step(const std::optional<Context>& context, bool is_tentativ
     if (std::ranges::none_of(replica_.params(), may_train)) return;
     refuse_if_broken();
     if (step_callbacks_) wrapper_->before_step();
-    if (context) diversion_.emplace(replica_, *context, gradients_as_views_);
+    if (context) dist_scope_.emplace(replica_, *context, gradients_as_views_);
   } catch (...) {
     throw_through_engine(std::current_exception());
   }
@@ -197,51 +197,51 @@ void Reducer::open_step(bool creates_graph, bool is_tentative) {
   // A second-order backward has an exchange of its own to make first.
   const bool holds = creates_graph_ || second_order_token_.use_count() > 1;
 
-  Header opening = header_for(Purpose::kBegin);
-  opening.hold = interleaving_.begin_step();
-  if (destination_->takes_whole_buckets() && task::may_reenter()) {
-    opening.hold = std::max(opening.hold, Hold::kReentrant);
+  Header begin_header = header_for(OpKind::kBegin);
+  begin_header.hold = order_guard_.begin_step();
+  if (reduction_->takes_whole_buckets() && task::may_reenter()) {
+    begin_header.hold = std::max(begin_header.hold, Hold::kReentrant);
   }
   if (is_tentative) {
-    opening.hold = Hold::kTentative;
-    opening.flags |= Header::kTentative;
+    begin_header.hold = Hold::kTentative;
+    begin_header.flags |= Header::kTentative;
   }
-  if (holds) opening.hold = Hold::kSecondOrder;
-  if (creates_graph_) opening.flags |= Header::kWhole;
-  if (diversion_) opening.flags |= Header::kWhole | Header::kInContext;
+  if (holds) begin_header.hold = Hold::kSecondOrder;
+  if (creates_graph_) begin_header.flags |= Header::kWhole;
+  if (dist_scope_) begin_header.flags |= Header::kWhole | Header::kInContext;
   if (const auto weight = std::exchange(weight_, std::nullopt)) {
-    opening.weight = *weight;
-    opening.flags |= Header::kWeighted;
+    begin_header.weight = *weight;
+    begin_header.flags |= Header::kWeighted;
   }
   calls_.disarm();
   searched_tasks_.clear();
   deferral_ = Deferral::kNone;
-  set_place(Place::kBackward);
-  if (channel_) channel_->use_devices(replica_.devices());
-  step_.emplace(workshop(), opening, holds || is_tentative ? nullptr : channel_.get());
+  set_activity(Activity::kBackward);
+  if (comm_) comm_->use_devices(replica_.devices());
+  step_.emplace(step_context(), begin_header, holds || is_tentative ? nullptr : comm_.get());
 }
 
 void Reducer::on_backward_end() {
   const Lock lock(mutex_);
   if (!step_) return;
-  if (!is_manual_ || creates_graph_ || diversion_ || step_->is_tentative()) {
+  if (!is_manual_ || creates_graph_ || dist_scope_ || step_->is_tentative()) {
     const uint64_t steps = stats_.steps;
     end_step();
     if (is_manual_ && stats_.steps != steps) deferral_ = Deferral::kNothing;
     return;
   }
   step_->end_backward();
-  // On a shared backend, all must be issued before whatever the user issues next.
+  // On a shared backend, issue all buckets now, before the user can issue another collective.
   const bool launches = count_collectives().has_value();
   if (launches) {
-    communicate([&](Channel& channel) {
-      step_->open(channel);
+    communicate([&](Communicator& comm) {
+      step_->open(comm);
       step_->launch();
-      channel.transport().read_all(channel.vigil());
+      comm.transport().read_all(comm.watchdog());
     });
   }
   deferral_ = launches ? Deferral::kFinish : Deferral::kAll;
-  set_place(Place::kOutside);
+  set_activity(Activity::kOutside);
 }
 
 void Reducer::finalize() {
@@ -270,12 +270,12 @@ void Reducer::finalize() {
 }
 
 void Reducer::end_step() {
-  if (diversion_) diversion_->take_the_rest();
+  if (dist_scope_) dist_scope_->load_gradients();
   const Tensors own = creates_graph_ ? detach_gradients(replica_) : Tensors();
   bool is_withdrawn = false;
-  communicate([&](Channel& channel) {
+  communicate([&](Communicator& comm) {
     if (deferral_ != Deferral::kFinish) {
-      is_withdrawn = !step_->open(channel);
+      is_withdrawn = !step_->open(comm);
       if (is_withdrawn) return forget_step();
       step_->launch();
     }
@@ -289,9 +289,9 @@ void Reducer::end_step() {
         if (!self) throw Error("the wrapper that averaged these gradients no longer exists.");
         self->average_derivatives(params, derivatives, step);
       };
-      calls_.mark(attach_gradients(replica_, step_->states(), own, step_->share() * channel.size(),
-                                   average),
-                  weak_from_this());
+      calls_.mark(
+          attach_gradients(replica_, step_->states(), own, step_->share() * comm.size(), average),
+          weak_from_this());
     }
     finish_step();
   });
@@ -302,11 +302,11 @@ void Reducer::finish_step() {
   step_.reset();
   deferral_ = Deferral::kNone;
   has_local_gradients_ = false;
-  if (has_lazy_buckets_) destination_->release_buffers();
-  if (diversion_) diversion_->give_back();
-  diversion_.reset();
-  if (planner_.learn(*channel_, replica_, destination_->takes_whole_buckets())) {
-    destination_->replan(planner_.plan());
+  if (has_lazy_buckets_) reduction_->release_buffers();
+  if (dist_scope_) dist_scope_->store_gradients();
+  dist_scope_.reset();
+  if (planner_.rebuild_if_due(*comm_, replica_, reduction_->takes_whole_buckets())) {
+    reduction_->replan(planner_.plan());
   }
   StepRecord record = std::exchange(record_, {});
   record.end = now();
@@ -314,7 +314,7 @@ void Reducer::finish_step() {
   record.compute += record.backward_end - record.backward_start - record.communication;
   record.communication += record.end - record.backward_end - record.waiting + record.buffer_time;
   stats_.add(record);
-  channel_->vigil().station().steps = stats_.steps;
+  comm_->watchdog().progress().steps = stats_.steps;
   if (log_.wants_steps()) log_.record(describe_step(stats_.steps, record));
   report_hold(record.hold);
 }
@@ -324,14 +324,14 @@ void Reducer::report_hold(Hold hold) {
   const auto& devices = replica_.devices();
   const auto device = std::ranges::find_if_not(devices, &c10::Device::is_cpu);
   log_.record(describe_hold(
-      hold, device == devices.end() ? "" : channel_->users_group().backend_name(*device)));
+      hold, device == devices.end() ? "" : comm_->users_group().backend_name(*device)));
 }
 
 void Reducer::forget_step() {
   if (step_) calls_.disarm();
   step_.reset();
   deferral_ = Deferral::kNone;
-  diversion_.reset();
+  dist_scope_.reset();
   record_ = {};
 }
 
@@ -340,16 +340,16 @@ void Reducer::on_backward_failure(bool at_once) noexcept {
   if (!step_ || deferral_ != Deferral::kNone) return;
   try {
     if (at_once) throw Error("a backward was interrupted.");
-    communicate([&](Channel& channel) {
-      channel.vigil().set_hurried(true);
-      step_->fail(channel);
-      channel.vigil().set_hurried(false);
+    communicate([&](Communicator& comm) {
+      comm.watchdog().set_fail_fast(true);
+      step_->fail(comm);
+      comm.watchdog().set_fail_fast(false);
     });
   } catch (const MismatchError&) {
-    channel_->vigil().set_hurried(false);
+    comm_->watchdog().set_fail_fast(false);
   } catch (...) {
-    // The user is about to get backward's own exception. This one is kept for the next step.
-    break_down(std::current_exception(), "was interrupted");
+    // The user is about to get backward's own exception, so keep this error for the next step.
+    set_fatal_error(std::current_exception(), "was interrupted");
   }
   forget_step();
 }
@@ -359,16 +359,17 @@ void Reducer::average_derivatives(const std::vector<size_t>& params, Tensors& de
   const Lock lock(mutex_);
   const at::NoGradGuard no_grad;
   try {
-    communicate([&](Channel& channel) {
-      Header header = header_for(Purpose::kSecondOrder);
+    communicate([&](Communicator& comm) {
+      Header header = header_for(OpKind::kSecondOrder);
       header.detail = step;
-      agreement_.meet(channel, header);
-      Means means(channel, Shares::from_weights(std::vector<double>(channel.size(), 1)), {}, {});
+      agreement_.meet(comm, header);
+      GradientAverager averager(comm, Weights::normalized(std::vector<double>(comm.size(), 1)), {},
+                                {});
       for (size_t i = 0; i < params.size(); ++i) {
-        means.add(derivatives[i], replica_.params().at(params[i]), params[i]);
+        averager.add(derivatives[i], replica_.params().at(params[i]), params[i]);
       }
-      means.start();
-      means.finish();
+      averager.start();
+      averager.finish();
     });
   } catch (...) {
     throw_through_engine(std::current_exception());

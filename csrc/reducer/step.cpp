@@ -7,134 +7,134 @@
 namespace instep {
 namespace {
 
-// Marks a wait in mid-backward. The watcher then leaves a verdict for that wait to raise, and does
-// not log it as well.
+// Marks a wait in mid-backward. The PeerMonitor then leaves a diagnosis for that wait to raise, and
+// does not log it as well.
 class InExchange {
  public:
-  explicit InExchange(Station& station)
-      : station_(station), before_(station.place.exchange(Place::kExchange)) {}
+  explicit InExchange(LiveProgress& progress)
+      : progress_(progress), before_(progress.activity.exchange(Activity::kExchange)) {}
   InExchange(const InExchange&) = delete;
   InExchange& operator=(const InExchange&) = delete;
-  ~InExchange() { station_.place = before_; }
+  ~InExchange() { progress_.activity = before_; }
 
  private:
-  Station& station_;
-  const Place before_;
+  LiveProgress& progress_;
+  const Activity before_;
 };
 
 }  // namespace
 
-Step::Step(Workshop workshop, Header opening, Channel* channel)
-    : shop_(workshop), opening_(opening), channel_(channel), hold_(opening.hold) {
-  shop_.planner.arrivals().begin_step(plan());
-  shop_.backlog.begin_step();
-  shop_.destination.open(shop_.replica);
-  shop_.record.backward_start = now();
-  if (channel_ == nullptr) return;
-  channel_->post_header(opening_);
-  phase_ = Phase::kOpening;
+Step::Step(StepContext step_context, Header begin_header, Communicator* comm)
+    : context_(step_context), begin_header_(begin_header), comm_(comm), hold_(begin_header.hold) {
+  context_.planner.arrivals().begin_step(plan());
+  context_.backpressure.begin_step();
+  context_.reduction.open(context_.replica);
+  context_.record.backward_start = now();
+  if (comm_ == nullptr) return;
+  comm_->post_header(begin_header_);
+  phase_ = Phase::kPosted;
 }
 
-Step::Step(Workshop workshop, Channel& channel, Headers openings)
-    : Step(workshop, openings[channel.rank()], nullptr) {
-  channel_ = &channel;
-  openings_ = std::move(openings);
+Step::Step(StepContext step_context, Communicator& comm, Headers begin_headers)
+    : Step(step_context, begin_headers[comm.rank()], nullptr) {
+  comm_ = &comm;
+  begin_headers_ = std::move(begin_headers);
   run();
 }
 
 Step::~Step() {
-  for (const Param& param : shop_.replica.params()) param.snapshot.reset();
-  shop_.destination.close(shop_.replica, states_);
+  for (const Param& param : context_.replica.params()) param.snapshot.reset();
+  context_.reduction.close(context_.replica, states_);
 }
 
 bool Step::has_all_gradients() const {
-  return std::ranges::all_of(shop_.replica.params(), [](const Param& param) {
-    return param.is_fresh || !param.tensor().requires_grad();
+  return std::ranges::all_of(context_.replica.params(), [](const Param& param) {
+    return param.is_dirty || !param.tensor().requires_grad();
   });
 }
 
 void Step::take_snapshot(const Param& param) const {
-  if (opening_.weight == 0) return;
+  if (begin_header_.weight == 0) return;
   if (!param.snapshot.defined()) param.snapshot = param.new_gradient(param.grad_dtype());
   param.snapshot.copy_(param.grad());
 }
 
 void Step::before_gradient(size_t param) {
-  // Until a bucket has started, `param` may be a number from before the wrapper last listed them.
-  if (started_ > 0 && plan().bucket_of[param] < started_ && !aside_.contains(param)) {
-    aside_[param] = std::exchange(shop_.replica.params()[param].grad(), {});
+  // Until a bucket has started, `param` may be an index from before the last set_params.
+  if (started_ > 0 && plan().bucket_of[param] < started_ && !late_grads_.contains(param)) {
+    late_grads_[param] = std::exchange(context_.replica.params()[param].grad(), {});
   }
 }
 
 void Step::after_gradient(size_t param, bool may_leave) {
   const size_t bucket = plan().bucket_of[param];
   if (bucket == Plan::kNoBucket) return;
-  const Param& owner = shop_.replica.params()[param];
+  const Param& owner = context_.replica.params()[param];
   const at::Tensor& gradient = owner.grad();
   if (!gradient.defined() || gradient.layout() != at::kStrided) return;
   if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
   if (bucket >= started_ && !gradient.requires_grad()) {
-    shop_.destination.receive(shop_.replica, plan(), param);
-    if (uses_snapshots_ && !opening_.has(Header::kWhole)) take_snapshot(owner);
+    context_.reduction.receive(context_.replica, plan(), param);
+    if (uses_snapshots_ && !begin_header_.has(Header::kWhole)) take_snapshot(owner);
   }
-  if (shop_.destination.frees_gradients()) shop_.backlog.add(gradient.nbytes());
+  if (context_.reduction.frees_gradients()) context_.backpressure.add(gradient.nbytes());
   if (!may_leave || owner.is_delayed) return;
-  shop_.planner.arrivals().arrived(plan(), param);
+  context_.planner.arrivals().arrived(plan(), param);
   pump();
 }
 
 void Step::run() {
-  const uint64_t step = channel_->vigil().station().steps;
-  means_.emplace(*channel_, shares_of(openings_), shop_.wire_dtype,
-                 shop_.non_finite.is_open(step) ? std::optional(step) : std::nullopt);
-  if (shop_.destination.frees_gradients() && ranks_with(openings_, Header::kWhole).empty()) {
-    means_->send_to_owners();
+  const uint64_t step = comm_->watchdog().progress().steps;
+  averager_.emplace(*comm_, weights_of(begin_headers_), context_.wire_dtype,
+                    context_.non_finite_limit.is_open(step) ? std::optional(step) : std::nullopt);
+  if (context_.reduction.frees_gradients() && ranks_with(begin_headers_, Header::kWhole).empty()) {
+    averager_->use_reduce_scatter();
   }
-  shop_.record.hold = hold_ = agreed_hold();
+  context_.record.hold = hold_ = agreed_hold();
   phase_ = Phase::kRunning;
 }
 
 Hold Step::agreed_hold() const {
-  Hold hold = std::ranges::max(openings_, {}, &Header::hold).hold;
+  Hold hold = std::ranges::max(begin_headers_, {}, &Header::hold).hold;
   if (hold >= Hold::kTentative) return hold;
-  const bool is_hooked = shop_.destination.takes_whole_buckets();
-  if (!is_hooked && !channel_->shared_kinds().any()) return Hold::kNone;
-  if (!all_equal(openings_, &Header::collectives)) hold = std::max(hold, Hold::kUnequal);
+  const bool is_hooked = context_.reduction.takes_whole_buckets();
+  if (!is_hooked && !comm_->shared_kinds().any()) return Hold::kNone;
+  if (!all_equal(begin_headers_, &Header::collectives)) hold = std::max(hold, Hold::kUnequal);
   const auto may_block = [this](c10::Device device) {
-    return !device.is_cpu() && !channel_->users_group().is_stream_ordered(device);
+    return !device.is_cpu() && !comm_->users_group().is_stream_ordered(device);
   };
-  return !is_hooked && std::ranges::any_of(shop_.replica.devices(), may_block) ? Hold::kBackend
-                                                                               : hold;
+  return !is_hooked && std::ranges::any_of(context_.replica.devices(), may_block) ? Hold::kBackend
+                                                                                  : hold;
 }
 
 bool Step::is_shared(size_t bucket) const {
   const size_t first = plan().buckets[bucket].members.front();
-  return shop_.destination.takes_whole_buckets() ||
-         !channel_->transport().is_private(shop_.replica.params()[first].tensor().device());
+  return context_.reduction.takes_whole_buckets() ||
+         !comm_->transport().is_private(context_.replica.params()[first].tensor().device());
 }
 
 bool Step::is_on_accelerator(size_t bucket) const {
-  return !shop_.replica.params()[plan().buckets[bucket].members.front()].tensor().is_cpu();
+  return !context_.replica.params()[plan().buckets[bucket].members.front()].tensor().is_cpu();
 }
 
 bool Step::next_is_full() {
-  return started_ < plan().buckets.size() && shop_.planner.arrivals().is_full(started_);
+  return started_ < plan().buckets.size() && context_.planner.arrivals().is_full(started_);
 }
 
 bool Step::next_may_start() {
   // A rank that does not count must not make a parameter look used.
-  if (opening_.weight == 0 || !next_is_full()) return false;
+  if (begin_header_.weight == 0 || !next_is_full()) return false;
   if (hold_ != Hold::kNone && is_shared(started_)) return false;
-  return started_ < plan().timely || shop_.destination.takes_whole_buckets() ||
-         !(shop_.destination.frees_gradients() || is_shared(started_));
+  return started_ < plan().early_buckets || context_.reduction.takes_whole_buckets() ||
+         !(context_.reduction.frees_gradients() || is_shared(started_));
 }
 
-void Step::hear_openings(Waiter& waiter) {
-  const InExchange place(channel_->vigil().station());
-  openings_ = channel_->collect_headers(waiter);
-  if (has_withdrawals(openings_)) return channel_->post_header(opening_);
-  phase_ = Phase::kDisputed;
-  if (shop_.agreement.holds(openings_)) run();
+void Step::collect_begin_headers(Waiter& waiter) {
+  const InExchange activity(comm_->watchdog().progress());
+  begin_headers_ = comm_->collect_headers(waiter);
+  if (has_withdrawals(begin_headers_)) return comm_->post_header(begin_header_);
+  phase_ = Phase::kMismatched;
+  if (context_.agreement.holds(begin_headers_)) run();
 }
 
 void Step::wait_for_producers() const {
@@ -146,37 +146,35 @@ void Step::wait_for_producers() const {
 void Step::drain(Waiter& waiter) {
   // Results are written on this thread's streams, which for another device are not the engine's.
   wait_for_producers();
-  for (const c10::Device device : shop_.replica.devices()) {
+  for (const c10::Device device : context_.replica.devices()) {
     if (!device.is_cpu()) producers_.add(current_stream(device));
   }
-  const InExchange place(channel_->vigil().station());
-  means_->drain(waiter);
+  const InExchange activity(comm_->watchdog().progress());
+  averager_->drain(waiter);
 }
 
 void Step::make_room() {
   const Seconds start = now();
   const at::NoGradGuard no_grad;
-  // A shared CPU backend is given its loads as buffers come free, and so needs the whole wait.
-  const bool may_give_up = !is_shared(started_) || is_on_accelerator(started_);
-  shop_.backlog.drain(channel_->vigil(), may_give_up, [this](Waiter& waiter) {
-    if (phase_ == Phase::kOpening) return hear_openings(waiter);
-    shop_.interleaving.issue([&] {
+  // A shared CPU backend gets its batches as buffers come free, so its wait must not time out.
+  const bool may_time_out = !is_shared(started_) || is_on_accelerator(started_);
+  context_.backpressure.drain(comm_->watchdog(), may_time_out, [this](Waiter& waiter) {
+    if (phase_ == Phase::kPosted) return collect_begin_headers(waiter);
+    context_.order_guard.issue([&] {
       drain(waiter);
       return 0;
     });
   });
-  shop_.record.communication += now() - start;
+  context_.record.communication += now() - start;
 }
 
 void Step::pump() {
-  const bool has_headers = phase_ == Phase::kOpening || phase_ == Phase::kRunning;
-  if (has_headers && shop_.backlog.is_worth_a_wait() && next_may_start()) make_room();
-  while (phase_ == Phase::kOpening && next_may_start() &&
-         (is_shared(started_) || channel_->poll())) {
-    hear_openings(channel_->vigil());
+  const bool has_headers = phase_ == Phase::kPosted || phase_ == Phase::kRunning;
+  if (has_headers && context_.backpressure.is_worth_a_wait() && next_may_start()) make_room();
+  while (phase_ == Phase::kPosted && next_may_start() && (is_shared(started_) || comm_->poll())) {
+    collect_begin_headers(comm_->watchdog());
   }
-  if (phase_ != Phase::kRunning || (!next_may_start() && channel_->transport().has_read_all()))
-    return;
+  if (phase_ != Phase::kRunning || (!next_may_start() && comm_->transport().has_read_all())) return;
   const Seconds start = now();
   const at::NoGradGuard no_grad;
   const auto start_what_may = [this] {
@@ -186,22 +184,22 @@ void Step::pump() {
       shared += is_shared(started_) ? 1 : 0;
       start_bucket(plan().buckets[started_].members);
     }
-    channel_->transport().poll();
+    comm_->transport().poll();
     return shared;
   };
   if (next_may_start()) {
-    shop_.interleaving.issue(start_what_may);
+    context_.order_guard.issue(start_what_may);
   } else {
-    channel_->transport().poll();
+    comm_->transport().poll();
   }
-  shop_.record.communication += now() - start;
+  context_.record.communication += now() - start;
 }
 
 void Step::start_bucket(std::span<const size_t> members) {
   if (!members.empty()) {
     RECORD_USER_SCOPE("instep::bucket");
-    shop_.record.bucket_starts.push_back(now());
-    shop_.destination.start(shop_.replica, plan(), started_, members, *means_);
+    context_.record.bucket_starts.push_back(now());
+    context_.reduction.start(context_.replica, plan(), started_, members, *averager_);
   }
   ++started_;
 }

@@ -6,39 +6,40 @@
 namespace instep {
 namespace {
 
-struct GaveUp : std::exception {};
+struct TimedOut : std::exception {};
 
-class Impatient final : public Waiter {
+class TimedWaiter final : public Waiter {
  public:
-  Impatient(Vigil& vigil, Seconds patience) : vigil_(vigil), patience_(patience) {}
+  TimedWaiter(Watchdog& watchdog, Seconds timeout) : watchdog_(watchdog), timeout_(timeout) {}
 
   void still_waiting(Seconds since) override {
-    vigil_.check_presence(since);
-    if (now() - since >= patience_) throw GaveUp();
+    watchdog_.check_presence(since);
+    if (now() - since >= timeout_) throw TimedOut();
   }
-  void failed(const std::string& what) override { vigil_.failed(what); }
+  void failed(const std::string& what) override { watchdog_.failed(what); }
 
  private:
-  Vigil& vigil_;
-  const Seconds patience_;
+  Watchdog& watchdog_;
+  const Seconds timeout_;
 };
 
 }  // namespace
 
-void Backlog::begin_step() {
-  const double change = std::exchange(has_given_up_, false) ? 0.1 : 1.05;
-  patience_ = std::clamp(patience_ * change, kTick, kMostPatience);
+void Backpressure::begin_step() {
+  const double change = std::exchange(has_timed_out_, false) ? 0.1 : 1.05;
+  timeout_ = std::clamp(timeout_ * change, kTick, kLongestTimeout);
   bytes_ = 0;
 }
 
-void Backlog::drain(Vigil& vigil, bool may_give_up, const std::function<void(Waiter&)>& drain) {
+void Backpressure::drain(Watchdog& watchdog, bool may_time_out,
+                         const std::function<void(Waiter&)>& drain) {
   bytes_ = 0;
-  if (!may_give_up) return drain(vigil);
-  Impatient waiter(vigil, patience_);
+  if (!may_time_out) return drain(watchdog);
+  TimedWaiter waiter(watchdog, timeout_);
   try {
     drain(waiter);
-  } catch (const GaveUp&) {
-    has_given_up_ = true;
+  } catch (const TimedOut&) {
+    has_timed_out_ = true;
   }
 }
 

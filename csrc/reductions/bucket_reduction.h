@@ -1,4 +1,4 @@
-// Where a bucket of gradients goes.
+// How a bucket of gradients is reduced: all-reduce, reduce-scatter, or a communication hook.
 #pragma once
 
 #include <span>
@@ -10,10 +10,10 @@ namespace instep {
 
 // What is true of one parameter's gradient at the end of backward. Ranks combine theirs with "or".
 enum GradientState : uint8_t {
-  kFresh = 1,   // it holds something new
-  kDense = 2,   // a rank that counts has a dense one
-  kSparse = 4,  // a rank that counts has a sparse one
-  kAgain = 8,   // more arrived after its bucket had left
+  kDirty = 1,     // it holds local contributions that have not been averaged
+  kDense = 2,     // a rank that counts has a dense one
+  kSparse = 4,    // a rank that counts has a sparse one
+  kLateGrad = 8,  // more arrived after its bucket had left
 };
 using States = std::vector<uint8_t>;  // by parameter
 
@@ -22,15 +22,15 @@ inline bool has_any(uint8_t state) {
 }
 
 // Not thread safe.
-class Destination {
+class BucketReduction {
  public:
-  virtual ~Destination() = default;
+  virtual ~BucketReduction() = default;
 
   // Whether every bucket goes whole, once in every step, used or not, by means of its own that may
-  // block. Otherwise a bucket may go in part or not at all, through the channel's transport.
+  // block. Otherwise a bucket may go in part or not at all, through the communicator's transport.
   virtual bool takes_whole_buckets() const = 0;
 
-  // Whether gradients are given up as they go, so that backward should keep pace with them.
+  // Whether gradients are freed as they are reduced, so that backward needs Backpressure.
   virtual bool frees_gradients() const { return false; }
 
   // Whether it sends a parameter's snapshot, if there is one, in the place of `.grad`.
@@ -45,16 +45,16 @@ class Destination {
   // A dense gradient has arrived, and its bucket has not started.
   virtual void receive(Replica& replica, const Plan& plan, size_t param) = 0;
   virtual void start(Replica& replica, const Plan& plan, size_t bucket,
-                     std::span<const size_t> members, Means& means) = 0;
-  // Leaves the results of all started buckets in the gradients, once `means` has finished.
+                     std::span<const size_t> members, GradientAverager& averager) = 0;
+  // Leaves the results of all started buckets in the gradients, once `averager` has finished.
   virtual void finish(Replica& replica, const Plan& plan, const States& states, Waiter& waiter) = 0;
 };
 
 // The weighted mean. With `as_views`, gradients become views of one buffer per bucket.
-std::unique_ptr<Destination> make_mean_destination(bool as_views);
+std::unique_ptr<BucketReduction> make_all_reduce(bool as_views);
 
-// The same, but a parameter that has a Shard keeps only this rank's piece of it.
-std::unique_ptr<Destination> make_owners_destination();
+// The same, but a parameter that has a GradShard keeps only this rank's shard (ZeRO-2).
+std::unique_ptr<BucketReduction> make_reduce_scatter();
 
 // What a communication hook is given: the parts of torch's GradBucket.
 struct HookBucket {
@@ -72,6 +72,6 @@ class CommHook {
   virtual std::optional<at::Tensor> take(Seconds limit) = 0;
 };
 
-std::unique_ptr<Destination> make_hook_destination(std::shared_ptr<CommHook> hook, bool as_views);
+std::unique_ptr<BucketReduction> make_hook_reduction(std::shared_ptr<CommHook> hook, bool as_views);
 
 }  // namespace instep

@@ -7,9 +7,9 @@
 namespace instep {
 namespace {
 
-class ThroughHook final : public Destination {
+class HookReduction final : public BucketReduction {
  public:
-  ThroughHook(std::shared_ptr<CommHook> hook, bool as_views)
+  HookReduction(std::shared_ptr<CommHook> hook, bool as_views)
       : hook_(std::move(hook)), flat_(as_views) {}
 
   bool takes_whole_buckets() const override { return true; }
@@ -25,7 +25,7 @@ class ThroughHook final : public Destination {
   }
 
   void start(Replica& replica, const Plan& plan, size_t bucket, std::span<const size_t> members,
-             Means& means) override {
+             GradientAverager& averager) override {
     HookBucket given{bucket, plan.buckets.size(), {}, {}};
     for (const size_t index : members) given.params.push_back(replica.params()[index].tensor());
     if (const Param& first = replica.params()[members.front()]; first.expects_sparse) {
@@ -35,15 +35,15 @@ class ThroughHook final : public Destination {
       given.buffer = flat_.buffer(bucket);
     }
     // Hooks divide by the number of ranks, so this makes their mean the weighted one.
-    const Channel& channel = means.channel();
+    const Communicator& comm = averager.comm();
     const double scale =
-        means.shares().factors[channel.rank()] * channel.size() / means.shares().divisor;
+        averager.weights().factors[comm.rank()] * comm.size() / averager.weights().divisor;
     if (scale == 0) {
       given.buffer.zero_();
     } else if (scale != 1) {
       given.buffer.mul_(scale);
     }
-    means.channel().set_hook_in_flight(!given.buffer.is_cpu());
+    averager.comm().set_hook_in_flight(!given.buffer.is_cpu());
     hook_->start(given);
     ++started_;
   }
@@ -92,8 +92,9 @@ class ThroughHook final : public Destination {
 
 }  // namespace
 
-std::unique_ptr<Destination> make_hook_destination(std::shared_ptr<CommHook> hook, bool as_views) {
-  return std::make_unique<ThroughHook>(std::move(hook), as_views);
+std::unique_ptr<BucketReduction> make_hook_reduction(std::shared_ptr<CommHook> hook,
+                                                     bool as_views) {
+  return std::make_unique<HookReduction>(std::move(hook), as_views);
 }
 
 }  // namespace instep

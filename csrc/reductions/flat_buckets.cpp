@@ -45,7 +45,7 @@ at::Tensor FlatBuckets::make_view(const at::Tensor& param, size_t bucket, int64_
 void FlatBuckets::load(Replica& replica, const Plan& plan, size_t param) {
   const size_t bucket = plan.bucket_of[param];
   if (!buffers_[bucket].defined()) allocate(replica, plan, bucket);
-  // `grad.data = ...`, which Module.to() does too, points a view that was lent out elsewhere.
+  // `grad.data = ...`, which Module.to() does too, makes a view point outside the bucket.
   if (!views_[param].defined() || !views_[param].has_storage() ||
       !views_[param].is_alias_of(buffers_[bucket])) {
     views_[param] = make_view(replica.params()[param].tensor(), bucket, offsets_[param]);

@@ -29,7 +29,7 @@ Tensors detach_gradients(Replica& replica) {
   Tensors own(replica.params().size());
   for (size_t i = 0; i < own.size(); ++i) {
     at::Tensor& gradient = replica.params()[i].grad();
-    if (gradient.defined() && gradient.requires_grad() && replica.params()[i].is_fresh) {
+    if (gradient.defined() && gradient.requires_grad() && replica.params()[i].is_dirty) {
       own[i] = std::exchange(gradient, gradient.detach().clone());
     }
   }
@@ -42,7 +42,7 @@ Tensors attach_gradients(Replica& replica, const States& states, const Tensors& 
   Tensors inputs;
   Tensors means;
   for (size_t i = 0; i < own.size(); ++i) {
-    if ((states[i] & (kFresh | kDense)) != (kFresh | kDense)) continue;
+    if ((states[i] & (kDirty | kDense)) != (kDirty | kDense)) continue;
     at::Tensor& gradient = replica.params()[i].grad();
     // It may be a view of a bucket, which the next step would overwrite under the graph.
     gradient = gradient.detach().clone();

@@ -11,9 +11,9 @@ namespace instep {
 
 // Small messages from every rank to every rank, in rounds. It is independent of the Transport, so
 // ranks can talk while they have started different numbers of buckets. Not thread safe.
-class Mailbox {
+class ControlChannel {
  public:
-  virtual ~Mailbox() = default;
+  virtual ~ControlChannel() = default;
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
@@ -30,12 +30,13 @@ class Mailbox {
 };
 
 // Every rank's message, whatever their lengths, in as many rounds as it takes.
-std::vector<std::string> gather_bytes(Mailbox& mailbox, const std::string& mine, Waiter& waiter);
+std::vector<std::string> gather_bytes(ControlChannel& control, const std::string& mine,
+                                      Waiter& waiter);
 
 template <typename T>
-std::vector<T> gather(Mailbox& mailbox, const T& mine, Waiter& waiter) {
+std::vector<T> gather(ControlChannel& control, const T& mine, Waiter& waiter) {
   std::vector<T> all;
-  for (const std::string& bytes : gather_bytes(mailbox, encode(mine), waiter)) {
+  for (const std::string& bytes : gather_bytes(control, encode(mine), waiter)) {
     all.push_back(decode<T>(bytes));
   }
   return all;

@@ -10,14 +10,15 @@ class Router final : public Transport {
 
   bool is_private(c10::Device device) const override { return pick(device).is_private(device); }
 
-  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
-    Transport& transport = pick(parcels.front().tensor.device());
-    transport.start_mean(std::move(parcels), shares, wire);
+  void start_mean(std::vector<TensorRef> refs, const Weights& weights,
+                  at::ScalarType wire) override {
+    Transport& transport = pick(refs.front().tensor.device());
+    transport.start_mean(std::move(refs), weights, wire);
   }
 
-  void start_broadcast(std::vector<Parcel> parcels, int root) override {
-    Transport& transport = pick(parcels.front().tensor.device());
-    transport.start_broadcast(std::move(parcels), root);
+  void start_broadcast(std::vector<TensorRef> refs, int root) override {
+    Transport& transport = pick(refs.front().tensor.device());
+    transport.start_broadcast(std::move(refs), root);
   }
 
   void poll() override {
@@ -52,9 +53,9 @@ class Router final : public Transport {
     return cpu_->abandon() && settled;
   }
 
-  std::optional<int64_t> take_suspect() override {
-    const auto earlier = accelerator_->take_suspect();
-    const auto latest = cpu_->take_suspect();
+  std::optional<int64_t> take_non_finite() override {
+    const auto earlier = accelerator_->take_non_finite();
+    const auto latest = cpu_->take_non_finite();
     return earlier ? earlier : latest;
   }
 

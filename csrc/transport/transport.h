@@ -14,7 +14,7 @@ namespace instep {
 inline constexpr int kEverybody = -1;
 
 // A tensor whose elements fill one block of memory, in the same order on every rank.
-struct Parcel {
+struct TensorRef {
   at::Tensor tensor;
   int64_t tag = -1;  // names it if it turns out not to be finite; if negative, nobody looks
   // In a mean, the only rank that wants the result. The others' copies are left in any state.
@@ -32,15 +32,16 @@ class Transport {
   // backward could pair with one of the user's collectives.
   virtual bool is_private(c10::Device device) const = 0;
 
-  // The tensors share a floating or complex dtype. Somebody has a share. They travel as `wire`,
-  // which on the CPU is their own dtype. Either none has an owner, or they are sorted by owner.
-  virtual void start_mean(std::vector<Parcel> parcels, const Shares& shares,
+  // The tensors share a floating or complex dtype, and some rank's weight is not 0. They travel as
+  // `wire`, which on the CPU is their own dtype. Either none has an owner (an all-reduce), or they
+  // are sorted by owner (a reduce-scatter).
+  virtual void start_mean(std::vector<TensorRef> refs, const Weights& weights,
                           at::ScalarType wire) = 0;
-  virtual void start_broadcast(std::vector<Parcel> parcels, int root) = 0;
+  virtual void start_broadcast(std::vector<TensorRef> refs, int root) = 0;
 
   // Does what can be done without waiting for a peer. A failure shows in `finish`.
   virtual void poll() = 0;
-  // Whether every started mean has read this rank's values, so that `suspect` is final.
+  // Whether every started mean has read this rank's values, so that `take_non_finite` is final.
   virtual bool has_read_all() const = 0;
   virtual void read_all(Waiter& waiter) = 0;
   // Completes every exchange. On an accelerator that means ordering the current stream after it.
@@ -53,9 +54,9 @@ class Transport {
   // Gives up for good. Returns whether the tensors are certain not to be written again.
   virtual bool abandon() = 0;
 
-  // The tag of the first parcel that this rank contributed with a NaN or infinity in it since the
-  // last call. From an accelerator the news may come some steps late.
-  virtual std::optional<int64_t> take_suspect() = 0;
+  // The tag of the first tensor that this rank contributed with a NaN or infinity in it since the
+  // last call. From an accelerator it may come some steps late.
+  virtual std::optional<int64_t> take_non_finite() = 0;
 };
 
 // Sends CPU tensors through `cpu` and all others through `accelerator`.

@@ -5,7 +5,7 @@
 
 namespace instep {
 
-Shares Shares::from_weights(std::vector<double> weights) {
+Weights Weights::normalized(std::vector<double> weights) {
   const double largest = std::ranges::max(weights);
   if (largest == 0) return {std::move(weights), 1};
   double total = 0;
@@ -18,7 +18,7 @@ Shares Shares::from_weights(std::vector<double> weights) {
   return {std::move(weights), total * scale};
 }
 
-bool Shares::nobody_counts() const {
+bool Weights::nobody_counts() const {
   return std::ranges::max(factors) == 0;
 }
 

@@ -8,9 +8,9 @@
 namespace instep {
 
 // A collective that has been issued.
-class Pending {
+class Work {
  public:
-  virtual ~Pending() = default;
+  virtual ~Work() = default;
   // Whether `wait` would return, or fail, at once.
   virtual bool is_done() = 0;
   virtual void wait(Waiter& waiter) = 0;
@@ -19,13 +19,13 @@ class Pending {
 
   // Once it is done: what the backend said, if it failed.
   std::optional<std::string> failure() {
-    struct Doubter final : Waiter {
+    struct FailureRecorder final : Waiter {
       void still_waiting(Seconds) override {}
       void failed(const std::string& what) override { heard = what; }
       std::optional<std::string> heard;
-    } doubter;
-    wait(doubter);
-    return doubter.heard;
+    } recorder;
+    wait(recorder);
+    return recorder.heard;
   }
 };
 

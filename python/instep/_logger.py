@@ -73,10 +73,6 @@ class Logger:
     def set_runtime_stats_and_log(self) -> None:
         """For subclasses that copy torch's forward. Every step is measured anyway."""
 
-    def _raise(self, error: Exception, cause: str = "argument", **data: Any) -> NoReturn:
-        self._receive("error", str(error), {"cause": cause, **data})
-        raise error
-
     def _receive(self, kind: str, message: str, data: dict[str, Any]) -> None:
         event = Event(kind, message, data, self._rank, time.time())
         if kind == "error":
@@ -91,6 +87,33 @@ class Logger:
                 callback(event)
             except Exception:
                 _log.exception("%sa logger callback raised; training goes on", prefix)
+
+
+# For the rest of the package. They are not methods, since Logger's methods are public.
+
+
+def record(log: Logger, kind: str, message: str, data: dict[str, Any]) -> None:
+    log._receive(kind, message, data)
+
+
+def raise_logged(log: Logger, error: Exception, cause: str = "argument", **data: Any) -> NoReturn:
+    record(log, "error", str(error), {"cause": cause, **data})
+    raise error
+
+
+def handle_of(log: Logger) -> _C.LoggerHandle:
+    return log._handle
+
+
+def last_error_of(log: Logger) -> str:
+    return log._error
+
+
+def logger_for_rank(rank: int) -> Logger:
+    """For use before the default process group exists."""
+    log = Logger()
+    log._rank = rank
+    return log
 
 
 def list_names(names: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from instep._ddp.direct_calls import (
     compute_bucket_assignment_by_size,
     verify_params_across_processes,
 )
-from instep._ddp.torch_private import TorchDDP
+from instep._ddp.interfaces import TorchDDP
 from instep._ddp.wrapper import DistributedDataParallel
 from instep._logger import Logger
 
@@ -69,7 +69,7 @@ def patch() -> Patch:
     with _lock:
         handle = Patch()
         _active.add(handle)
-        _install(_convert, StandIn)
+        _install(_convert, PatchedDDP)
     return handle
 
 
@@ -88,16 +88,18 @@ def _convert(self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 class _LikeTorch(abc.ABCMeta):
-    """Lets ``StandIn`` pass for torch's class, also where its name outlives the patch."""
+    """Lets ``PatchedDDP`` pass for torch's class, also where its name outlives the patch."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls is StandIn and not _active:
+        if cls is PatchedDDP and not _active:
             return TorchDDP(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     # No __subclasscheck__: ABCMeta asks subclasses, so torch's wrappers would pass for instep's.
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, TorchDDP) if cls is StandIn else super().__instancecheck__(value)
+        return (
+            isinstance(value, TorchDDP) if cls is PatchedDDP else super().__instancecheck__(value)
+        )
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if name == "_active_ddp_module":  # dynamo looks for it on torch's class
@@ -106,29 +108,29 @@ class _LikeTorch(abc.ABCMeta):
             super().__setattr__(name, value)
 
 
-class StandIn(DistributedDataParallel, metaclass=_LikeTorch):
+class PatchedDDP(DistributedDataParallel, metaclass=_LikeTorch):
     """instep's wrapper, under torch's name."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle names only classes that can be imported where there is no patch."""
         kind = type(self)
-        named = DistributedDataParallel if kind is StandIn else vars(kind).get("_origin", kind)
+        named = DistributedDataParallel if kind is PatchedDDP else vars(kind).get("_origin", kind)
         return _blank, (named,), self.__getstate__()
 
 
-StandIn.__name__ = TorchDDP.__name__
+PatchedDDP.__name__ = TorchDDP.__name__
 
 
 @functools.cache
 def _on_instep(kind: type) -> type:
     """``kind``, with instep's class put between it and torch's."""
     if kind is TorchDDP:
-        return StandIn
+        return PatchedDDP
     if issubclass(kind, DistributedDataParallel):
         return kind
     metaclass = type("_Both", (_LikeTorch, type(kind)), {})
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_origin": kind}
-    mixed: type = metaclass(kind.__name__, (kind, StandIn), members)
+    mixed: type = metaclass(kind.__name__, (kind, PatchedDDP), members)
     return mixed
 
 

@@ -18,7 +18,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep._logger import Event, Logger
+from instep._logger import (
+    Event,
+    Logger,
+    record,
+)
 
 VERSION = 1
 MOST_BYTES = 8 << 20
@@ -38,7 +42,7 @@ def follow(log: Logger, folder: str, group: dist.ProcessGroup, wrapper: int) -> 
         file = _file_for(Path(folder).expanduser().absolute(), os.getpid())
     except OSError as error:
         message = f"INSTEP_TRACE is {folder!r}, where no trace can be written: {error}"
-        log._receive("warning", message, {"cause": "trace"})
+        record(log, "warning", message, {"cause": "trace"})
         return
     track = file.add_track(f"wrapper {wrapper + 1} of group {group.group_name}")
     log.add_callback(functools.partial(file.record, track))

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from instep._collectives import claims, traced
-from instep._collectives.eager import Deal
+from instep._collectives import signatures, traced
+from instep._collectives.eager import CheckedCall
 from instep._collectives.linear_maps import Route
 from instep._collectives.signatures import Call
 from instep._compat.dynamo import not_compiled
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_Deal = Deal | traced.TracedDeal
+_Checked = CheckedCall | traced.TracedCall
 _Op = ReduceOp | ReduceOp.RedOpType
 # What every backend can add up.
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
@@ -50,11 +50,11 @@ def _traced_whole_or_not_at_all(function: _F) -> _F:
 @_traced_whole_or_not_at_all
 def broadcast(tensor: Tensor, src: int, group: ProcessGroup | None = None) -> Tensor:
     """``src``'s tensor. The other ranks' tensors give the shape, and get a gradient of zero."""
-    deal = _agree(Call("broadcast", [tensor], root=src), group)
+    checked = _agree(Call("broadcast", [tensor], root=src), group)
     count = tensor.numel()
-    sent = count if deal.rank == deal.root else 0
-    route = Route("broadcast", [sent], [count], deal.root)
-    return deal.carry(tensor.reshape(-1)[:sent], route).view(tensor.shape)
+    sent = count if checked.rank == checked.root else 0
+    route = Route("broadcast", [sent], [count], checked.root)
+    return checked.run(tensor.reshape(-1)[:sent], route).view(tensor.shape)
 
 
 @_traced_whole_or_not_at_all
@@ -65,15 +65,15 @@ def reduce(
 
     The other ranks get zeros, to run backward through. Gradients sent to those go nowhere.
     """
-    deal = _agree(Call("reduce", [tensor], op=op, root=dst), group)
+    checked = _agree(Call("reduce", [tensor], op=op, root=dst), group)
     flat, count = tensor.reshape(-1), tensor.numel()
     if _is_sum(op, flat):
-        received = count if deal.rank == deal.root else 0
-        result = _add_up(deal, flat, op, Route("reduce", [count], [received], deal.root))
+        received = count if checked.rank == checked.root else 0
+        result = _add_up(checked, flat, op, Route("reduce", [count], [received], checked.root))
     else:
-        shares = _shares(count, deal.size)
-        result = _to_root(deal, _combine(deal, flat, op, shares), shares)
-    if deal.rank != deal.root:
+        counts_by_rank = _split_evenly(count, checked.size)
+        result = _to_root(checked, _combine(checked, flat, op, counts_by_rank), counts_by_rank)
+    if checked.rank != checked.root:
         return _placeholder(result, tensor.shape)
     return result.view(tensor.shape)
 
@@ -81,13 +81,13 @@ def reduce(
 @_traced_whole_or_not_at_all
 def all_reduce(tensor: Tensor, op: _Op = ReduceOp.SUM, group: ProcessGroup | None = None) -> Tensor:
     """All ranks' tensors, combined by ``op``. Ranks that tie for MAX or MIN share the gradient."""
-    deal = _agree(Call("all_reduce", [tensor], op=op), group)
+    checked = _agree(Call("all_reduce", [tensor], op=op), group)
     flat, count = tensor.reshape(-1), tensor.numel()
     if _is_sum(op, flat):
-        return _add_up(deal, flat, op, Route("all_reduce", [count], [count])).view(tensor.shape)
-    shares = _shares(count, deal.size)
-    route = Route("all_gather", [shares[deal.rank]], shares)
-    return deal.carry(_combine(deal, flat, op, shares), route).view(tensor.shape)
+        return _add_up(checked, flat, op, Route("all_reduce", [count], [count])).view(tensor.shape)
+    counts_by_rank = _split_evenly(count, checked.size)
+    route = Route("all_gather", [counts_by_rank[checked.rank]], counts_by_rank)
+    return checked.run(_combine(checked, flat, op, counts_by_rank), route).view(tensor.shape)
 
 
 @_traced_whole_or_not_at_all
@@ -99,22 +99,22 @@ def reduce_scatter(
 ) -> Tensor:
     """On rank ``i``, all ranks' ``input_list[i]`` combined by ``op``. ``output`` gets a copy."""
     input_list = _listed(input_list)
-    deal = _agree(Call("reduce_scatter", input_list, [output], op), group)
+    checked = _agree(Call("reduce_scatter", input_list, [output], op), group)
     flat, counts = _joined(input_list), [tensor.numel() for tensor in input_list]
     if _is_sum(op, flat):
-        result = _add_up(deal, flat, op, Route("reduce_scatter", counts, [counts[deal.rank]]))
+        result = _add_up(checked, flat, op, Route("reduce_scatter", counts, [counts[checked.rank]]))
     else:
-        result = _combine(deal, flat, op, counts)
+        result = _combine(checked, flat, op, counts)
     return _copied_to(output, result)
 
 
 @_traced_whole_or_not_at_all
 def all_gather(tensor: Tensor, group: ProcessGroup | None = None) -> tuple[Tensor, ...]:
     """Every rank's tensor, in rank order. Their shapes may differ."""
-    deal = _agree(Call("all_gather", [tensor]), group)
-    shapes = deal.gathered_shapes()
+    checked = _agree(Call("all_gather", [tensor]), group)
+    shapes = checked.gathered_shapes()
     route = Route("all_gather", [tensor.numel()], _counts(shapes))
-    return _parted(deal, deal.carry(tensor.reshape(-1), route), shapes)
+    return _parted(checked, checked.run(tensor.reshape(-1), route), shapes)
 
 
 @_traced_whole_or_not_at_all
@@ -123,12 +123,12 @@ def gather(tensor: Tensor, dst: int = 0, group: ProcessGroup | None = None) -> t
 
     The other ranks get zeros, to run backward through. Gradients sent to those go nowhere.
     """
-    deal = _agree(Call("gather", [tensor], root=dst), group)
-    shapes = deal.gathered_shapes()
-    result = _to_root(deal, tensor.reshape(-1), _counts(shapes))
-    if deal.rank != deal.root:
+    checked = _agree(Call("gather", [tensor], root=dst), group)
+    shapes = checked.gathered_shapes()
+    result = _to_root(checked, tensor.reshape(-1), _counts(shapes))
+    if checked.rank != checked.root:
         return tuple([_placeholder(result, shape) for shape in shapes])
-    return _parted(deal, result, shapes)
+    return _parted(checked, result, shapes)
 
 
 @_traced_whole_or_not_at_all
@@ -140,18 +140,18 @@ def scatter(
     The other ranks pass None, or tensors that get a gradient of zero.
     """
     tensors = _listed(tensors)
-    deal = _agree(Call("scatter", tensors, root=src), group)
-    dtype, device, shapes = deal.scattered()
+    checked = _agree(Call("scatter", tensors, root=src), group)
+    dtype, device, shapes = checked.scattered()
     counts = _counts(shapes)
     if not tensors:
         flat = torch.empty(0, dtype=dtype, device=device)
-    elif deal.rank == deal.root:
+    elif checked.rank == checked.root:
         flat = _joined(tensors)
     else:
         flat = _joined([tensor.reshape(-1)[:0] for tensor in tensors]).to(dtype)
-    sent = counts if deal.rank == deal.root else [0] * deal.size
-    route = Route("all_to_all", sent, _only_root(deal, counts[deal.rank]))
-    return deal.carry(flat, route).view(shapes[deal.rank])
+    sent = counts if checked.rank == checked.root else [0] * checked.size
+    route = Route("all_to_all", sent, _only_root(checked, counts[checked.rank]))
+    return checked.run(flat, route).view(shapes[checked.rank])
 
 
 @_traced_whole_or_not_at_all
@@ -163,14 +163,14 @@ def all_to_all(
     """On rank ``i``, every rank's ``input_tensor_list[i]``. The output tensors get copies."""
     input_tensor_list = _listed(input_tensor_list)
     call = Call("all_to_all", input_tensor_list, output_tensor_list)
-    deal = _agree(call, group)
-    route = Route("all_to_all", *claims.amounts(call, deal.size))
-    flat = deal.carry(_joined(input_tensor_list), route)
-    results = _parted(deal, flat, [output.shape for output in output_tensor_list])
+    checked = _agree(call, group)
+    route = Route("all_to_all", *signatures.amounts(call, checked.size))
+    flat = checked.run(_joined(input_tensor_list), route)
+    results = _parted(checked, flat, [output.shape for output in output_tensor_list])
     for output, result in zip(output_tensor_list, results, strict=True):
         # In torch these outputs join the graph, and programs rely on it. Views cannot leave the
         # graph of an earlier call, so they stay out.
-        if isinstance(deal, Deal) and _can_join(output):
+        if isinstance(checked, CheckedCall) and _can_join(output):
             output.detach_().copy_(result)
         else:
             _copied_to(output, result)
@@ -185,16 +185,16 @@ def all_to_all_single(
     input_split_sizes: Sequence[int] | None = None,
     group: ProcessGroup | None = None,
 ) -> Tensor:
-    """Deals ``input``'s rows out to the ranks, and returns the rows received, in rank order.
+    """Splits ``input``'s rows among the ranks, and returns the rows received, in rank order.
 
     The split sizes count rows for each rank, and are equal by default. ``output`` gets a copy.
     """
     call = Call(
         "all_to_all_single", [input], [output], None, None, input_split_sizes, output_split_sizes
     )
-    deal = _agree(call, group)
-    route = Route("all_to_all", *claims.amounts(call, deal.size))
-    return _copied_to(output, deal.carry(input.reshape(-1), route))
+    checked = _agree(call, group)
+    route = Route("all_to_all", *signatures.amounts(call, checked.size))
+    return _copied_to(output, checked.run(input.reshape(-1), route))
 
 
 @_traced_whole_or_not_at_all
@@ -202,18 +202,18 @@ def _all_gather_base(
     output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup | None = None
 ) -> Tensor:
     """``all_gather`` into one tensor. It is private in torch too, and used all the same."""
-    deal = _agree(Call("_all_gather_base", [input_tensor], [output_tensor]), group)
+    checked = _agree(Call("_all_gather_base", [input_tensor], [output_tensor]), group)
     count = input_tensor.numel()
-    route = Route("all_gather", [count], [count] * deal.size)
-    return _copied_to(output_tensor, deal.carry(input_tensor.reshape(-1), route))
+    route = Route("all_gather", [count], [count] * checked.size)
+    return _copied_to(output_tensor, checked.run(input_tensor.reshape(-1), route))
 
 
-def _agree(call: Call, group: ProcessGroup | None) -> _Deal:
+def _agree(call: Call, group: ProcessGroup | None) -> _Checked:
     if torch.compiler.is_compiling() and traced.can_trace(call):
         chosen = dist.group.WORLD if group is None else group
         if isinstance(chosen, ProcessGroup):
-            return traced.TracedDeal(call, chosen)
-    return Deal(call, group)
+            return traced.TracedCall(call, chosen)
+    return CheckedCall(call, group)
 
 
 def _listed(tensors: Any) -> Any:
@@ -223,15 +223,15 @@ def _listed(tensors: Any) -> Any:
 
 def _is_sum(op: _Op, flat: Tensor) -> bool:
     is_summable = flat.dtype in _SUMMABLE or flat.is_complex()
-    return is_summable and claims.name_of(op) in ("SUM", "AVG")
+    return is_summable and signatures.name_of(op) in ("SUM", "AVG")
 
 
-def _add_up(deal: _Deal, flat: Tensor, op: _Op, route: Route) -> Tensor:
-    if claims.name_of(op) == "SUM":
-        return deal.carry(flat, route)
+def _add_up(checked: _Checked, flat: Tensor, op: _Op, route: Route) -> Tensor:
+    if signatures.name_of(op) == "SUM":
+        return checked.run(flat, route)
     # The mean may be in range where the sum is not.
     wider = {torch.float16: torch.float32, torch.int32: torch.int64}.get(flat.dtype, flat.dtype)
-    return _divided(deal.carry(flat.to(wider), route), deal.size).to(flat.dtype)
+    return _divided(checked.run(flat.to(wider), route), checked.size).to(flat.dtype)
 
 
 def _divided(total: Tensor, size: int) -> Tensor:
@@ -239,47 +239,51 @@ def _divided(total: Tensor, size: int) -> Tensor:
     return total / size if is_exact else total.div(size, rounding_mode="trunc")
 
 
-def _combine(deal: _Deal, flat: Tensor, op: _Op, shares: list[int]) -> Tensor:
+def _combine(checked: _Checked, flat: Tensor, op: _Op, counts_by_rank: list[int]) -> Tensor:
     """Each rank fetches all the terms of its share, and combines them as one process would.
 
     Autograd then knows every derivative, at ties and zeros too.
     """
-    mine = shares[deal.rank]
-    terms = deal.carry(flat, Route("all_to_all", shares, [mine] * deal.size)).view(deal.size, mine)
-    return _COMBINATIONS[claims.name_of(op) or ""](terms).to(flat.dtype)
+    mine = counts_by_rank[checked.rank]
+    agreed = checked.run(flat, Route("all_to_all", counts_by_rank, [mine] * checked.size)).view(
+        checked.size, mine
+    )
+    return _COMBINATIONS[signatures.name_of(op) or ""](agreed).to(flat.dtype)
 
 
-def _fold(step: Callable[[Tensor, Tensor], Tensor], terms: Tensor) -> Tensor:
-    result = terms[0]
-    for term in terms[1:]:
+def _fold(step: Callable[[Tensor, Tensor], Tensor], agreed: Tensor) -> Tensor:
+    result = agreed[0]
+    for term in agreed[1:]:
         result = step(result, term)
     return result
 
 
 _COMBINATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "SUM": lambda terms: terms.sum(0),
-    "AVG": lambda terms: _divided(terms.sum(0), len(terms)),
+    "SUM": lambda agreed: agreed.sum(0),
+    "AVG": lambda agreed: _divided(agreed.sum(0), len(agreed)),
     # Not prod(), whose gradient divides the product, and so is lost when that underflows.
-    "PRODUCT": lambda terms: _fold(torch.mul, terms),
-    "MIN": lambda terms: terms.amin(0),
-    "MAX": lambda terms: terms.amax(0),
-    "BAND": lambda terms: _fold(torch.bitwise_and, terms),
-    "BOR": lambda terms: _fold(torch.bitwise_or, terms),
-    "BXOR": lambda terms: _fold(torch.bitwise_xor, terms),
+    "PRODUCT": lambda agreed: _fold(torch.mul, agreed),
+    "MIN": lambda agreed: agreed.amin(0),
+    "MAX": lambda agreed: agreed.amax(0),
+    "BAND": lambda agreed: _fold(torch.bitwise_and, agreed),
+    "BOR": lambda agreed: _fold(torch.bitwise_or, agreed),
+    "BXOR": lambda agreed: _fold(torch.bitwise_xor, agreed),
 }
 
 
-def _shares(count: int, size: int) -> list[int]:
+def _split_evenly(count: int, size: int) -> list[int]:
     return [(count + rank) // size for rank in range(size)]
 
 
-def _only_root(deal: _Deal, count: int) -> list[int]:
-    return [count if rank == deal.root else 0 for rank in range(deal.size)]
+def _only_root(checked: _Checked, count: int) -> list[int]:
+    return [count if rank == checked.root else 0 for rank in range(checked.size)]
 
 
-def _to_root(deal: _Deal, flat: Tensor, counts: list[int]) -> Tensor:
-    received = counts if deal.rank == deal.root else [0] * deal.size
-    return deal.carry(flat, Route("all_to_all", _only_root(deal, counts[deal.rank]), received))
+def _to_root(checked: _Checked, flat: Tensor, counts: list[int]) -> Tensor:
+    received = counts if checked.rank == checked.root else [0] * checked.size
+    return checked.run(
+        flat, Route("all_to_all", _only_root(checked, counts[checked.rank]), received)
+    )
 
 
 def _placeholder(empty: Tensor, shape: Sequence[int]) -> Tensor:
@@ -297,8 +301,8 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(1, tensor.numel()) for tensor in tensors], 1).view(-1)
 
 
-def _parted(deal: _Deal, flat: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
-    parts = deal.split(flat, _counts(shapes))
+def _parted(checked: _Checked, flat: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+    parts = checked.split(flat, _counts(shapes))
     return tuple([part.view(shape) for part, shape in zip(parts, shapes, strict=True)])
 
 

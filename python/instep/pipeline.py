@@ -9,8 +9,8 @@ from torch import nn
 from torch._C._distributed_rpc import PyRRef
 from torch.distributed import rpc
 
-from instep._pipeline import held, layout, result, worker
-from instep._pipeline.worker_set import Crew, method
+from instep._pipeline import layout, remote_value, result, worker
+from instep._pipeline.worker_set import WorkerSet, method
 
 __all__ = ["DistributedLoss", "MultiProcessPipe", "RemoteModuleParams", "create_sequence_pipeline"]
 
@@ -58,10 +58,14 @@ class MultiProcessPipe(nn.Module):
         stages = layout.cut(layout.layers_from(layers), balance, devices)
         self.chunks = chunks
         self.checkpoint = checkpoint
-        self._crew = crew = Crew([place for place, _ in stages])
-        crew.hosts += crew.ask_all((worker.create_host, (crew.key,)), "the construction").values()
-        for place, own in stages:
-            crew.ask(place.worker, method(crew.key, "add", place, own), "the construction")
+        self._worker_set = worker_set = WorkerSet([placement for placement, _ in stages])
+        worker_set.hosts += worker_set.ask_all(
+            (worker.create_host, (worker_set.key,)), "the construction"
+        ).values()
+        for placement, own in stages:
+            worker_set.ask(
+                placement.worker, method(worker_set.key, "add", placement, own), "the construction"
+            )
 
     def forward(self, *inputs: Any) -> rpc.RRef[Any]:
         """Returns an RRef to the output, on the last stage's worker, once that is complete.
@@ -70,29 +74,35 @@ class MultiProcessPipe(nn.Module):
         along the first dimension.
         """
         layout.check_options(self.chunks, self.checkpoint)
-        return result.run(self._crew, inputs, self.chunks, self.checkpoint)
+        return result.run(self._worker_set, inputs, self.chunks, self.checkpoint)
 
     def parameter_rrefs(self) -> list[rpc.RRef[nn.Parameter]]:
         """RRefs to the parameters, in layer order, for ``DistributedOptimizer``."""
-        crew = self._crew
-        answers = crew.ask_all(method(crew.key, "parameter_rrefs"), "parameter_rrefs()")
-        return [rref for place in crew.places for rref in answers[place.worker][place.index]]
+        worker_set = self._worker_set
+        answers = worker_set.ask_all(method(worker_set.key, "parameter_rrefs"), "parameter_rrefs()")
+        return [
+            rref
+            for placement in worker_set.placements
+            for rref in answers[placement.worker][placement.index]
+        ]
 
     def train(self, mode: bool = True) -> MultiProcessPipe:
         super().train(mode)
-        self._crew.ask_all(method(self._crew.key, "train", mode), "train()")
+        self._worker_set.ask_all(method(self._worker_set.key, "train", mode), "train()")
         return self
 
     def extra_repr(self) -> str:
         options = f"chunks={self.chunks}, checkpoint={self.checkpoint!r}"
-        return "\n".join([*map(str, self._crew.places), options])
+        return "\n".join([*map(str, self._worker_set.placements), options])
 
     # The state dict is that of an nn.Sequential with the same names.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        crew = self._crew
-        for place in crew.places:
-            state = crew.ask(place.worker, method(crew.key, "state", place.index), "state_dict()")
+        worker_set = self._worker_set
+        for placement in worker_set.placements:
+            state = worker_set.ask(
+                placement.worker, method(worker_set.key, "state", placement.index), "state_dict()"
+            )
             destination.update({prefix + key: value for key, value in state.items()})
 
     def _load_from_state_dict(
@@ -105,12 +115,12 @@ class MultiProcessPipe(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        crew = self._crew
+        worker_set = self._worker_set
         left = {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
-        for place in crew.places:
-            own = {key: left.pop(key) for key in list(left) if key.split(".")[0] in place.names}
-            request = method(crew.key, "load", place.index, own)
-            missing, unexpected = crew.ask(place.worker, request, "load_state_dict()")
+        for placement in worker_set.placements:
+            own = {key: left.pop(key) for key in list(left) if key.split(".")[0] in placement.names}
+            request = method(worker_set.key, "load", placement.index, own)
+            missing, unexpected = worker_set.ask(placement.worker, request, "load_state_dict()")
             missing_keys += [prefix + key for key in missing]
             unexpected_keys += [prefix + key for key in unexpected]
         unexpected_keys += [prefix + key for key in left]
@@ -156,9 +166,11 @@ class DistributedLoss:
         The target may be an RRef or the value itself.
         """
         if isinstance(input_rref, result.Result):
-            return result.score(input_rref, self._loss, target_rref)
+            return result.compute_loss(input_rref, self._loss, target_rref)
         if not isinstance(input_rref, PyRRef):
             raise TypeError(f"the output must be an RRef, not {type(input_rref).__name__}.")
         arguments = self._loss, input_rref, target_rref
-        loss: rpc.RRef[Any] = rpc.remote(input_rref.owner(), held.score_elsewhere, arguments)
+        loss: rpc.RRef[Any] = rpc.remote(
+            input_rref.owner(), remote_value.compute_remote_loss, arguments
+        )
         return loss

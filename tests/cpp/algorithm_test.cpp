@@ -15,16 +15,17 @@ using Floats = std::vector<float>;
 using HostOf = std::vector<int>;
 
 // So that small tests wrap around many times.
-constexpr TwoLevelShape kTiny{{256, 2}, 512, 2};
+constexpr HierarchicalShape kTiny{{256, 2}, 512, 2};
 
-Run run_of(Floats& values, int64_t tag = 0) {
-  return Run::around({reinterpret_cast<std::byte*>(values.data()), 4 * values.size(), tag}, 0,
-                     4 * values.size());
+IoVec iovec_of(Floats& values, int64_t tag = 0) {
+  return IoVec::around({reinterpret_cast<std::byte*>(values.data()), 4 * values.size(), tag}, 0,
+                       4 * values.size());
 }
 
-Exchange mean_of(Run run, std::vector<double> weights) {
-  return Exchange::all_reduce(std::move(run), {.shares = Shares::from_weights(std::move(weights)),
-                                               .looks_for_suspects = true});
+CollectiveOp mean_of(IoVec iovec, std::vector<double> weights) {
+  return CollectiveOp::all_reduce(
+      std::move(iovec),
+      {.weights = Weights::normalized(std::move(weights)), .checks_finite = true});
 }
 
 // One random exchange, the same on every rank, and what it must leave behind.
@@ -44,9 +45,9 @@ class Trial {
   }
 
   // Each rank cuts its runs into spans in its own way.
-  Exchange exchange(std::mt19937& mine) {
-    Exchange result{.lanes = lanes_, .is_for_owners_only = is_for_owners_only_};
-    if (reduces_) result.reduction = {.shares = {weights_, 4}};
+  CollectiveOp collective(std::mt19937& mine) {
+    CollectiveOp result{.rank_bytes = lanes_, .is_reduce_scatter = is_for_owners_only_};
+    if (reduces_) result.reduction = {.weights = {weights_, 4}};
     for (size_t i = 0; i < owners_.size();) {
       const size_t lane_end = std::ranges::upper_bound(owners_, owners_[i]) - owners_.begin();
       const size_t count = std::min<size_t>(1 + (mine() % 90), lane_end - i);
@@ -100,40 +101,42 @@ class OnHosts : public testing::TestWithParam<HostOf> {
   static std::vector<double> equal_weights() { return std::vector<double>(size(), 1); }
 
   // Odd ranks use a worker thread.
-  void run(TwoLevelShape shape, const std::function<void(int, Driver&, Waiter&)>& body) {
+  void run(HierarchicalShape shape, const std::function<void(int, Executor&, Waiter&)>& body) {
     std::map<int, std::shared_ptr<std::byte>> memories;
     for (int rank = 0; rank < size(); ++rank) {
-      memories[GetParam()[rank]] = shared_zeros(TwoLevel::bytes_for({rank, GetParam()}, shape));
+      memories[GetParam()[rank]] =
+          shared_zeros(HierarchicalAlgorithm::bytes_for({rank, GetParam()}, shape));
     }
     on_ranks(size(), [&](int rank) {
       const Hosts hosts(rank, GetParam());
       const auto& memory = memories.at(hosts.host_of(rank));
-      std::unique_ptr<Engine> engine = std::make_unique<Ring>(memory, rank, size(), shape.ring);
+      std::unique_ptr<Algorithm> algorithm =
+          std::make_unique<ShmAlgorithm>(memory, rank, size(), shape.shm);
       if (hosts.count() > 1) {
-        engine = std::make_unique<TwoLevel>(memory, hosts, shape,
-                                            std::make_unique<LocalNetwork>(wires, hosts));
+        algorithm = std::make_unique<HierarchicalAlgorithm>(
+            memory, hosts, shape, std::make_unique<LocalNetwork>(fabric, hosts));
       }
-      Driver driver(std::move(engine), rank % 2 == 1);
+      Executor executor(std::move(algorithm), rank % 2 == 1);
       Deadline deadline;
-      body(rank, driver, deadline);
+      body(rank, executor, deadline);
     });
   }
 
-  Wires wires;
+  Fabric fabric;
 };
 
-TEST_P(OnHosts, RandomExchangesLeaveWhatTheirDescriptionsSay) {
-  run(kTiny, [](int rank, Driver& driver, Waiter& waiter) {
+TEST_P(OnHosts, RandomCollectivesLeaveWhatTheirDescriptionsSay) {
+  run(kTiny, [](int rank, Executor& executor, Waiter& waiter) {
     std::mt19937 mine(rank);
     for (unsigned seed = 0; seed < 40; ++seed) {
       std::mt19937 random(seed);
       std::deque<Trial> trials;
       for (size_t n = 1 + (random() % 4); n > 0; --n) {
-        driver.start(trials.emplace_back(random, rank, size()).exchange(mine));
-        if (mine() % 2 == 0) driver.poll();
+        executor.start(trials.emplace_back(random, rank, size()).collective(mine));
+        if (mine() % 2 == 0) executor.poll();
         if (mine() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(mine() % 3000));
       }
-      EXPECT_EQ(driver.finish(waiter), std::nullopt);
+      EXPECT_EQ(executor.finish(waiter), std::nullopt);
       for (const Trial& trial : trials) trial.check();
     }
   });
@@ -141,86 +144,86 @@ TEST_P(OnHosts, RandomExchangesLeaveWhatTheirDescriptionsSay) {
 
 TEST_P(OnHosts, AllGetTheSameBitsAndEachHostSendsTheDataOnce) {
   std::vector<Floats> data(size(), Floats(400'001));
-  run({RingShape::for_ranks(size()), 1 << 19, 4}, [&](int rank, Driver& driver, Waiter& waiter) {
+  run({ShmShape::for_ranks(size()), 1 << 19, 4}, [&](int rank, Executor& executor, Waiter& waiter) {
     std::mt19937 random(rank);
     for (float& value : data[rank]) value = std::uniform_real_distribution<float>(4, 6)(random);
-    driver.start(mean_of(run_of(data[rank]), equal_weights()));
-    driver.poll();
-    driver.finish(waiter);
+    executor.start(mean_of(iovec_of(data[rank]), equal_weights()));
+    executor.poll();
+    executor.finish(waiter);
   });
   for (const Floats& theirs : data) EXPECT_TRUE(theirs == data[0]);
   EXPECT_NEAR(data[0].back(), 5, 1);
   const size_t hosts = Hosts(0, GetParam()).count();
-  EXPECT_EQ(wires.bytes, hosts == 1 ? 0 : hosts * 4 * data[0].size());
+  EXPECT_EQ(fabric.bytes, hosts == 1 ? 0 : hosts * 4 * data[0].size());
 }
 
-TEST_P(OnHosts, OnlyTheRankThatBroughtANanSuspectsIt) {
-  run(kTiny, [](int rank, Driver& driver, Waiter& waiter) {
+TEST_P(OnHosts, OnlyTheRankThatBroughtANanReportsIt) {
+  run(kTiny, [](int rank, Executor& executor, Waiter& waiter) {
     for (int place = 0; place < 200; place += 13) {
       Floats clean(90, 1);
       Floats spoilt(200, 1);
       const bool is_guilty = rank == place % size();
       if (is_guilty) spoilt[place] = NAN;
-      driver.start(mean_of(run_of(clean, 4), equal_weights()));
-      driver.start(mean_of(run_of(spoilt, 5), equal_weights()));
-      EXPECT_EQ(driver.finish(waiter), is_guilty ? std::optional<int64_t>(5) : std::nullopt);
+      executor.start(mean_of(iovec_of(clean, 4), equal_weights()));
+      executor.start(mean_of(iovec_of(spoilt, 5), equal_weights()));
+      EXPECT_EQ(executor.finish(waiter), is_guilty ? std::optional<int64_t>(5) : std::nullopt);
       EXPECT_TRUE(std::isnan(spoilt[place]));
     }
   });
 }
 
 TEST_P(OnHosts, ARankWithNoWeightSpreadsNothing) {
-  run(kTiny, [](int rank, Driver& driver, Waiter& waiter) {
+  run(kTiny, [](int rank, Executor& executor, Waiter& waiter) {
     Floats values(300, rank == 0 ? 3 : NAN);
     std::vector<double> weights(size(), 0);
     weights[0] = 1;
-    driver.start(mean_of(run_of(values), weights));
-    EXPECT_EQ(driver.finish(waiter), std::nullopt);
+    executor.start(mean_of(iovec_of(values), weights));
+    EXPECT_EQ(executor.finish(waiter), std::nullopt);
     EXPECT_EQ(values, Floats(300, 3));
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Engine, OnHosts,
+INSTANTIATE_TEST_SUITE_P(Algorithm, OnHosts,
                          testing::Values(HostOf(1), HostOf(2), HostOf(3), HostOf(4), HostOf(7),
                                          HostOf{0, 1}, HostOf{0, 1, 1},
                                          HostOf{0, 1, 2, 1, 0, 2, 0}));
 
-Driver one_of_two(const std::shared_ptr<std::byte>& memory, int rank) {
-  return {std::make_unique<Ring>(memory, rank, 2, kTiny.ring), true};
+Executor one_of_two(const std::shared_ptr<std::byte>& memory, int rank) {
+  return {std::make_unique<ShmAlgorithm>(memory, rank, 2, kTiny.shm), true};
 }
 
-TEST(Engine, AWaitSleepsAndEndsAtItsDeadline) {
+TEST(Algorithm, AWaitSleepsAndEndsAtItsDeadline) {
   Floats values(1000);
-  Driver driver = one_of_two(shared_zeros(Ring::bytes_for(2, kTiny.ring)), 0);
-  driver.start(mean_of(run_of(values), {1, 1}));
-  driver.poll();
+  Executor executor = one_of_two(shared_zeros(ShmAlgorithm::bytes_for(2, kTiny.shm)), 0);
+  executor.start(mean_of(iovec_of(values), {1, 1}));
+  executor.poll();
   Deadline deadline(0.5);
   const std::clock_t before = std::clock();
-  EXPECT_THROW(driver.finish(deadline), PeerLostError);
+  EXPECT_THROW(executor.finish(deadline), PeerLostError);
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 4);
 }
 
-TEST(Engine, AbandonedMemoryIsNotTouchedWhenThePeerComesAfterAll) {
-  const auto memory = shared_zeros(Ring::bytes_for(2, kTiny.ring));
+TEST(Algorithm, AbandonedMemoryIsNotTouchedWhenThePeerComesAfterAll) {
+  const auto memory = shared_zeros(ShmAlgorithm::bytes_for(2, kTiny.shm));
   Floats early(1000, 0);
   Floats late(1000, 1);
-  Driver first = one_of_two(memory, 0);
-  first.start(mean_of(run_of(early), {1, 1}));
+  Executor first = one_of_two(memory, 0);
+  first.start(mean_of(iovec_of(early), {1, 1}));
   first.poll();
   first.abandon();
-  Driver second = one_of_two(memory, 1);
-  second.start(mean_of(run_of(late), {1, 1}));
+  Executor second = one_of_two(memory, 1);
+  second.start(mean_of(iovec_of(late), {1, 1}));
   Deadline deadline(0.1);
   EXPECT_THROW(second.finish(deadline), PeerLostError);
   EXPECT_EQ(early, Floats(1000, 0));
 }
 
-TEST(Shares, EqualWeightsCannotOverflowAndAnyScaleWorks) {
-  const Shares three = Shares::from_weights({1, 1, 1});
+TEST(Weights, EqualWeightsCannotOverflowAndAnyScaleWorks) {
+  const Weights three = Weights::normalized({1, 1, 1});
   EXPECT_EQ(three.factors, std::vector<double>(3, 0.25));
   EXPECT_EQ(three.divisor, 0.75);
-  EXPECT_EQ(Shares::from_weights({1.5e308, 0.5e308}).of(1), 0.25);
-  EXPECT_TRUE(Shares::from_weights({0, 0}).nobody_counts());
+  EXPECT_EQ(Weights::normalized({1.5e308, 0.5e308}).of(1), 0.25);
+  EXPECT_TRUE(Weights::normalized({0, 0}).nobody_counts());
 }
 
 }  // namespace

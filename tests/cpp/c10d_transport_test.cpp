@@ -19,7 +19,7 @@ class LateGroup final : public Group {
   int size() const override { return 2; }
   bool is_private() const override { return true; }
 
-  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
+  std::unique_ptr<Work> reduce(const at::Tensor& tensor, Op) override {
     issued.push_back(tensor);
     most_in_flight = std::max(most_in_flight, ++in_flight);
     return std::make_unique<Late>([this, tensor](Waiter& waiter) {
@@ -28,10 +28,10 @@ class LateGroup final : public Group {
       --in_flight;
     });
   }
-  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int) override {
+  std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int) override {
     return reduce(tensor, {});
   }
-  std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor&) override {
+  std::unique_ptr<Work> gather(const at::Tensor& all, const at::Tensor&) override {
     return reduce(all, {});
   }
 
@@ -41,7 +41,7 @@ class LateGroup final : public Group {
   bool is_broken = false;
 
  private:
-  struct Late final : Pending {
+  struct Late final : Work {
     explicit Late(std::function<void(Waiter&)> action) : complete(std::move(action)) {}
     bool is_done() override { return false; }
     void wait(Waiter& waiter) override { complete(waiter); }
@@ -52,12 +52,12 @@ class LateGroup final : public Group {
 
 class C10dTransport : public testing::Test {
  protected:
-  std::vector<Parcel> start(int count, int64_t length) {
-    std::vector<Parcel> parcels(count);
-    for (int i = 0; i < count; ++i) parcels[i] = {at::full({length}, 2.0 * i, at::kFloat), i};
-    transport->start_mean(parcels, Shares::from_weights({1, 1}), at::kFloat);
+  std::vector<TensorRef> start(int count, int64_t length) {
+    std::vector<TensorRef> refs(count);
+    for (int i = 0; i < count; ++i) refs[i] = {at::full({length}, 2.0 * i, at::kFloat), i};
+    transport->start_mean(refs, Weights::normalized({1, 1}), at::kFloat);
     transport->poll();
-    return parcels;
+    return refs;
   }
 
   const std::shared_ptr<LateGroup> group = std::make_shared<LateGroup>();
@@ -67,10 +67,10 @@ class C10dTransport : public testing::Test {
 };
 
 TEST_F(C10dTransport, SmallTensorsShareABoundedPool) {
-  const auto parcels = start(40, 8);
+  const auto refs = start(40, 8);
   EXPECT_FALSE(transport->has_read_all());
   transport->finish(deadline);
-  for (const auto& [tensor, tag, owner] : parcels) {
+  for (const auto& [tensor, tag, owner] : refs) {
     EXPECT_TRUE(tensor.equal(at::full({8}, tag + 1, at::kFloat)));
   }
   std::set<const void*> buffers;
@@ -81,10 +81,9 @@ TEST_F(C10dTransport, SmallTensorsShareABoundedPool) {
 }
 
 TEST_F(C10dTransport, LargeTensorsTravelWhereTheyLie) {
-  const auto parcels = start(3, 16);
+  const auto refs = start(3, 16);
   ASSERT_EQ(group->issued.size(), 3);
-  for (const auto& [tensor, tag, owner] : parcels)
-    EXPECT_TRUE(tensor.is_alias_of(group->issued[tag]));
+  for (const auto& [tensor, tag, owner] : refs) EXPECT_TRUE(tensor.is_alias_of(group->issued[tag]));
 }
 
 TEST_F(C10dTransport, AFailureReachesTheWaiterAndLeavesTheTensorsUnsettled) {
@@ -98,15 +97,15 @@ TEST(Packing, AtenAndTheHostKernelsAgree) {
   for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16}) {
     for (const Packer* packer : {&kHostPacker, &kAtenPacker}) {
       const at::Tensor whole = at::arange(40, dtype);
-      const std::vector<Parcel> parcels{{whole.narrow(0, 0, 16).view({2, 8}).t()},
+      const std::vector<TensorRef> refs{{whole.narrow(0, 0, 16).view({2, 8}).t()},
                                         {whole.narrow(0, 16, 24)}};
       const at::Tensor flat = at::empty({40}, dtype);
-      packer->pack(parcels, 0.5, flat);
+      packer->pack(refs, 0.5, flat);
       EXPECT_TRUE(flat.equal(at::arange(40, dtype).mul(0.5)));
-      packer->unpack(flat, parcels);
+      packer->unpack(flat, refs);
       EXPECT_TRUE(whole.equal(flat));
       whole.fill_(NAN);
-      packer->pack(parcels, 0, flat);
+      packer->pack(refs, 0, flat);
       EXPECT_TRUE(flat.equal(at::full({40}, 0, dtype)));
     }
   }

@@ -7,69 +7,69 @@
 namespace instep {
 namespace {
 
-void on_mailboxes(int size, const std::function<void(Mailbox&, Waiter&)>& body) {
-  const auto memory = shared_zeros(ShmMailbox::bytes_for(size));
+void on_channels(int size, const std::function<void(ControlChannel&, Waiter&)>& body) {
+  const auto memory = shared_zeros(ShmControl::bytes_for(size));
   on_ranks(size, [&](int rank) {
-    ShmMailbox mailbox(memory, rank, size);
+    ShmControl control(memory, rank, size);
     Deadline deadline;
-    body(mailbox, deadline);
+    body(control, deadline);
   });
 }
 
-TEST(Mailbox, RoundsNeverMix) {
+TEST(ControlChannel, RoundsNeverMix) {
   for (const int size : {1, 2, 3, 4, 7}) {
-    on_mailboxes(size, [size](Mailbox& mailbox, Waiter& waiter) {
+    on_channels(size, [size](ControlChannel& control, Waiter& waiter) {
       for (int round = 0; round < 500; ++round) {
-        mailbox.post(encode((round * size) + mailbox.rank()));
-        const auto all = records_in<int>(mailbox.collect(waiter));
+        control.post(encode((round * size) + control.rank()));
+        const auto all = records_in<int>(control.collect(waiter));
         for (int rank = 0; rank < size; ++rank) EXPECT_EQ(all.at(rank), (round * size) + rank);
       }
     });
   }
 }
 
-TEST(Mailbox, GathersMessagesOfAnyLength) {
+TEST(ControlChannel, GathersMessagesOfAnyLength) {
   const auto message = [](size_t rank) {
     std::string text;
     while (text.size() < rank * 9000) text += cat(text.size(), " ");
     return text;
   };
-  on_mailboxes(4, [&](Mailbox& mailbox, Waiter& waiter) {
-    const auto all = gather_bytes(mailbox, message(mailbox.rank()), waiter);
+  on_channels(4, [&](ControlChannel& control, Waiter& waiter) {
+    const auto all = gather_bytes(control, message(control.rank()), waiter);
     for (size_t rank = 0; rank < 4; ++rank) EXPECT_EQ(all.at(rank), message(rank));
   });
 }
 
-TEST(Mailbox, AnAbsentRankEndsTheWaitAtItsDeadline) {
-  ShmMailbox mailbox(shared_zeros(ShmMailbox::bytes_for(2)), 0, 2);
-  mailbox.post("x");
-  EXPECT_FALSE(mailbox.poll());
+TEST(ControlChannel, AnAbsentRankEndsTheWaitAtItsDeadline) {
+  ShmControl control(shared_zeros(ShmControl::bytes_for(2)), 0, 2);
+  control.post("x");
+  EXPECT_FALSE(control.poll());
   Deadline deadline(0.01);
-  EXPECT_THROW(mailbox.collect(deadline), PeerLostError);
+  EXPECT_THROW(control.collect(deadline), PeerLostError);
 }
 
-TEST(Mailbox, IsRelayedBetweenUnequalInterleavedHosts) {
+TEST(ControlChannel, IsRelayedBetweenUnequalInterleavedHosts) {
   const std::vector<int> host_of{0, 1, 0, 2, 0, 1};
-  const auto between = shared_zeros(ShmMailbox::bytes_for(3));
+  const auto between = shared_zeros(ShmControl::bytes_for(3));
   std::vector<std::shared_ptr<std::byte>> memories;
   for (const int first : {0, 1, 3}) {
-    memories.push_back(shared_zeros(RelayedMailbox::bytes_for({first, host_of})));
+    memories.push_back(shared_zeros(HierarchicalControl::bytes_for({first, host_of})));
   }
   on_ranks(6, [&](int rank) {
     const Hosts hosts(rank, host_of);
-    RelayedMailbox mailbox(memories[host_of[rank]], hosts,
-                           hosts.local_rank() == 0
-                               ? std::make_unique<ShmMailbox>(between, host_of[rank], 3)
-                               : nullptr);
+    HierarchicalControl control(memories[host_of[rank]], hosts,
+                                hosts.local_rank() == 0
+                                    ? std::make_unique<ShmControl>(between, host_of[rank], 3)
+                                    : nullptr);
     Deadline deadline;
     for (int round = 0; round < 200; ++round) {
-      const auto all = gather_bytes(mailbox, std::string(round + rank, 'a' + rank), deadline);
+      const auto all = gather_bytes(control, std::string(round + rank, 'a' + rank), deadline);
       for (int r = 0; r < 6; ++r) EXPECT_EQ(all.at(r), std::string(round + r, 'a' + r));
     }
   });
 }
 
-TEST(Wire, EveryTruncationIsAnError) {
+TEST(Serialize, EveryTruncationIsAnError) {
   using Texts = std::vector<std::string>;
   const Texts texts{"", "one", "three"};
   const std::string bytes = encode(texts);

@@ -41,31 +41,29 @@ struct Gpu {
   Stream* current = &main;
 };
 
-class PretendedAccelerator final : public Accelerator {
+class PretendedAccelerator final : public DeviceOps {
  public:
   explicit PretendedAccelerator(Gpu& gpu) : gpu_(gpu) {}
 
-  void aside(c10::Device, const std::function<void()>& queue_work) override {
+  void on_comm_stream(c10::Device, const std::function<void()>& queue_work) override {
     gpu_.side.order_after(*gpu_.current);
     Stream* before = std::exchange(gpu_.current, &gpu_.side);
     queue_work();
     gpu_.current = before;
   }
-  void rejoin() override { gpu_.current->order_after(gpu_.side); }
+  void wait_comm_stream() override { gpu_.current->order_after(gpu_.side); }
   void drain(Waiter&) override { gpu_.side.synchronize(); }
   bool becomes_idle(Seconds) const override { return false; }
-  void pack(std::span<const Parcel> parcels, std::optional<double> scale,
+  void pack(std::span<const TensorRef> refs, std::optional<double> scale,
             const at::Tensor& flat) override {
-    gpu_.current->queue([=, held = std::vector(parcels.begin(), parcels.end())] {
-      kAtenPacker.pack(held, scale, flat);
-    });
+    gpu_.current->queue(
+        [=, held = std::vector(refs.begin(), refs.end())] { kAtenPacker.pack(held, scale, flat); });
   }
-  void unpack(const at::Tensor& flat, std::span<const Parcel> parcels) override {
-    gpu_.current->queue([=, held = std::vector(parcels.begin(), parcels.end())] {
-      kAtenPacker.unpack(flat, held);
-    });
+  void unpack(const at::Tensor& flat, std::span<const TensorRef> refs) override {
+    gpu_.current->queue(
+        [=, held = std::vector(refs.begin(), refs.end())] { kAtenPacker.unpack(flat, held); });
   }
-  std::optional<int64_t> take_suspect() override { return std::nullopt; }
+  std::optional<int64_t> take_non_finite() override { return std::nullopt; }
 
  private:
   Gpu& gpu_;
@@ -81,17 +79,17 @@ class PretendedNccl final : public Group {
   bool is_private() const override { return false; }
   std::string backend_name(c10::Device) const override { return blocks ? "gloo" : "nccl"; }
 
-  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
+  std::unique_ptr<Work> reduce(const at::Tensor& tensor, Op) override {
     return issue(tensor, [tensor] { tensor.add_(1); });
   }
-  std::unique_ptr<Pending> sum_at(const at::Tensor& tensor, int root) override {
+  std::unique_ptr<Work> sum_at(const at::Tensor& tensor, int root) override {
     roots.push_back(root);
     return issue(tensor, [tensor, root] { root == 0 ? tensor.add_(1) : tensor.fill_(-1); });
   }
-  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) override {
+  std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int root) override {
     return issue(tensor, [tensor, root] { root == 0 ? tensor : tensor.fill_(1); });
   }
-  std::unique_ptr<Pending> gather(const at::Tensor&, const at::Tensor&) override {
+  std::unique_ptr<Work> gather(const at::Tensor&, const at::Tensor&) override {
     throw Error("headers must travel on the host");
   }
 
@@ -100,19 +98,19 @@ class PretendedNccl final : public Group {
   bool blocks = false;
 
  private:
-  struct Work final : Pending {
-    explicit Work(Gpu& on) : gpu(on) {}
+  struct NcclWork final : Work {
+    explicit NcclWork(Gpu& on) : gpu(on) {}
     bool is_done() override { return true; }
     void wait(Waiter&) override { gpu.current->order_after(gpu.nccl); }
     void then(std::function<void()> callback) override { callback(); }
     Gpu& gpu;
   };
 
-  std::unique_ptr<Pending> issue(const at::Tensor& tensor, std::function<void()> work) {
+  std::unique_ptr<Work> issue(const at::Tensor& tensor, std::function<void()> work) {
     calls.push_back(tensor);
     gpu_.nccl.order_after(*gpu_.current);
     gpu_.nccl.queue(std::move(work));
-    return std::make_unique<Work>(gpu_);
+    return std::make_unique<NcclWork>(gpu_);
   }
 
   Gpu& gpu_;
@@ -121,29 +119,29 @@ class PretendedNccl final : public Group {
 class DeviceTransport : public testing::Test {
  protected:
   // Backward has queued, but not yet run, the work that gives the gradients their values.
-  std::vector<Parcel> gradients(const std::vector<int64_t>& lengths,
-                                at::ScalarType dtype = at::kFloat) {
-    std::vector<Parcel> parcels;
+  std::vector<TensorRef> gradients(const std::vector<int64_t>& lengths,
+                                   at::ScalarType dtype = at::kFloat) {
+    std::vector<TensorRef> refs;
     for (const int64_t length : lengths) {
       const at::Tensor tensor = at::full({length}, 99, dtype);
       gpu.main.queue([tensor] { tensor.fill_(8); });
-      parcels.push_back({tensor});
+      refs.push_back({tensor});
     }
-    return parcels;
+    return refs;
   }
 
-  std::vector<Parcel> start_mean(const std::vector<int64_t>& lengths, at::ScalarType wire) {
-    std::vector<Parcel> parcels = gradients(lengths);
-    transport->start_mean(parcels, Shares::from_weights({1, 1}), wire);
+  std::vector<TensorRef> start_mean(const std::vector<int64_t>& lengths, at::ScalarType wire) {
+    std::vector<TensorRef> refs = gradients(lengths);
+    transport->start_mean(refs, Weights::normalized({1, 1}), wire);
     transport->poll();
-    return parcels;
+    return refs;
   }
 
-  void expect_after_finishing(const std::vector<Parcel>& parcels, double value) {
+  void expect_after_finishing(const std::vector<TensorRef>& refs, double value) {
     transport->finish(deadline);
     EXPECT_EQ(gpu.main.done() + gpu.side.done() + gpu.nccl.done(), 0) << "the host waited";
     gpu.main.synchronize();
-    for (const Parcel& parcel : parcels) EXPECT_TRUE(parcel.tensor.eq(value).all().item<bool>());
+    for (const TensorRef& ref : refs) EXPECT_TRUE(ref.tensor.eq(value).all().item<bool>());
   }
 
   Gpu gpu;
@@ -154,51 +152,51 @@ class DeviceTransport : public testing::Test {
 };
 
 TEST_F(DeviceTransport, LargeGradientsGoInPlaceAndSmallOnesTogether) {
-  const auto parcels = start_mean({3, 100, 0, 5, 15, 15}, at::kFloat);
+  const auto refs = start_mean({3, 100, 0, 5, 15, 15}, at::kFloat);
   ASSERT_EQ(group->calls.size(), 3) << "before backward ends";
-  EXPECT_TRUE(group->calls[0].is_alias_of(parcels[1].tensor));
+  EXPECT_TRUE(group->calls[0].is_alias_of(refs[1].tensor));
   EXPECT_EQ(group->calls[1].numel(), 2 * padded(1));
-  expect_after_finishing(parcels, 5);
+  expect_after_finishing(refs, 5);
 }
 
 TEST_F(DeviceTransport, ACastNeedsNoMoreThanOneBuffer) {
-  const auto parcels = start_mean({3, 200, 5}, at::kBFloat16);
+  const auto refs = start_mean({3, 200, 5}, at::kBFloat16);
   for (const at::Tensor& call : group->calls) {
     EXPECT_EQ(call.scalar_type(), at::kBFloat16);
     EXPECT_LE(call.nbytes(), 128);
   }
-  expect_after_finishing(parcels, 5);
+  expect_after_finishing(refs, 5);
 }
 
 TEST_F(DeviceTransport, EachOwnersPiecesAreSummedAtThatOwnerAlone) {
-  std::vector<Parcel> parcels = gradients({3, 100, 5, 4, 6});
-  for (size_t i = 0; i < parcels.size(); ++i) parcels[i].owner = i < 3 ? 0 : 1;
-  transport->start_mean(parcels, Shares::from_weights({1, 1}), at::kFloat);
-  expect_after_finishing({parcels.begin(), parcels.begin() + 3}, 5);
+  std::vector<TensorRef> refs = gradients({3, 100, 5, 4, 6});
+  for (size_t i = 0; i < refs.size(); ++i) refs[i].owner = i < 3 ? 0 : 1;
+  transport->start_mean(refs, Weights::normalized({1, 1}), at::kFloat);
+  expect_after_finishing({refs.begin(), refs.begin() + 3}, 5);
   EXPECT_EQ(group->roots, (std::vector{0, 0, 1}));
-  EXPECT_TRUE(parcels.back().tensor.eq(8).all().item<bool>()) << "nothing was unpacked";
+  EXPECT_TRUE(refs.back().tensor.eq(8).all().item<bool>()) << "nothing was unpacked";
 }
 
 TEST_F(DeviceTransport, ABroadcastMixesDtypesAndLeavesTheRootAlone) {
-  std::vector<Parcel> sent = gradients({3, 40}, at::kComplexFloat);
+  std::vector<TensorRef> sent = gradients({3, 40}, at::kComplexFloat);
   sent.push_back(gradients({5}, at::kLong)[0]);
   transport->start_broadcast(sent, 0);
-  const std::vector<Parcel> received = gradients({3, 70, 2}, at::kByte);
+  const std::vector<TensorRef> received = gradients({3, 70, 2}, at::kByte);
   transport->start_broadcast(received, 1);
   expect_after_finishing(sent, 8);
-  for (const Parcel& parcel : received) EXPECT_TRUE(parcel.tensor.eq(1).all().item<bool>());
+  for (const TensorRef& ref : received) EXPECT_TRUE(ref.tensor.eq(1).all().item<bool>());
 }
 
 TEST_F(DeviceTransport, ABackendThatBlocksIsNotCalledDuringBackward) {
   group->blocks = true;
-  const auto parcels = start_mean({100}, at::kFloat);
+  const auto refs = start_mean({100}, at::kFloat);
   EXPECT_TRUE(group->calls.empty());
-  expect_after_finishing(parcels, 5);
+  expect_after_finishing(refs, 5);
 }
 
 TEST_F(DeviceTransport, PaddingIsSummedAsZeros) {
-  const auto parcels = start_mean({3, 5}, at::kFloat);
-  expect_after_finishing(parcels, 5);
+  const auto refs = start_mean({3, 5}, at::kFloat);
+  expect_after_finishing(refs, 5);
   EXPECT_EQ(group->calls[0].eq(1).sum().item<int64_t>(), (2 * padded(1)) - 8);
 }
 

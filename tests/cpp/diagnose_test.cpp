@@ -9,110 +9,110 @@ namespace {
 
 using testing::HasSubstr;
 
-constexpr Standing kWaiting{.place = Place::kExchange, .steps = 4, .rounds = 9, .awaited = 9};
-constexpr Standing kBehind{.steps = 4, .rounds = 8};
+constexpr Progress kWaiting{.activity = Activity::kExchange, .steps = 4, .rounds = 9, .awaited = 9};
+constexpr Progress kBehind{.steps = 4, .rounds = 8};
 
 // Rank 0 waits in step 5, and so does everybody else.
-Evidence all_waiting(int size) {
-  Evidence evidence{.mine = {{kWaiting}, {.issued = {{"0", 2}}}}};
+GroupStatus all_waiting(int size) {
+  GroupStatus status{.mine = {{kWaiting}, {.issued = {{"0", 2}}}}};
   for (int rank = 0; rank < size; ++rank) {
-    evidence.witnesses.push_back({.member = {cat("node", rank / 8), 100 + rank},
-                                  .is_silent = false,
-                                  .latest = std::make_shared<Report>(evidence.mine)});
+    status.peers.push_back({.process = {cat("node", rank / 8), 100 + rank},
+                            .is_silent = false,
+                            .latest = std::make_shared<Report>(status.mine)});
   }
-  return evidence;
+  return status;
 }
 
-void answers(Witness& witness, const Report& report) {
-  witness.previous = witness.latest = std::make_shared<Report>(report);
+void answers(PeerStatus& peer, const Report& report) {
+  peer.previous = peer.latest = std::make_shared<Report>(report);
 }
 
-void leaves(Witness& witness, const Standing& standing) {
-  witness.farewell = std::make_shared<Farewell>(Farewell{"exited", false, {{standing}, {}}});
-  witness.is_gone = true;
+void leaves(PeerStatus& peer, const Progress& progress) {
+  peer.exit_notice = std::make_shared<ExitNotice>(ExitNotice{"exited", false, {{progress}, {}}});
+  peer.is_gone = true;
 }
 
 Report in_barrier(const std::string& group, uint64_t issued) {
   return {{kBehind}, {false, "train.py:7", "barrier", group, {{group, issued}}}};
 }
 
-Verdict or_nothing(const std::optional<Verdict>& verdict) {
-  return verdict.value_or(Verdict{});
+Diagnosis or_nothing(const std::optional<Diagnosis>& diagnosis) {
+  return diagnosis.value_or(Diagnosis{});
 }
 
-TEST(Judge, ADeadRankIsNamedWithHostPidAndStep) {
-  Evidence evidence = all_waiting(3);
-  evidence.witnesses[1] = {.member = {"node0", 101}, .is_gone = true};
-  leaves(evidence.witnesses[2], kBehind);  // it only noticed first
-  const Verdict verdict = or_nothing(judge_absence(evidence));
-  EXPECT_TRUE(verdict.is_loss);
-  EXPECT_EQ(verdict.ranks, Ranks{1});
-  EXPECT_THAT(verdict.message,
+TEST(Diagnose, ADeadRankIsNamedWithHostPidAndStep) {
+  GroupStatus status = all_waiting(3);
+  status.peers[1] = {.process = {"node0", 101}, .is_gone = true};
+  leaves(status.peers[2], kBehind);  // it only noticed first
+  const Diagnosis diagnosis = or_nothing(diagnose_absence(status));
+  EXPECT_TRUE(diagnosis.is_loss);
+  EXPECT_EQ(diagnosis.ranks, Ranks{1});
+  EXPECT_THAT(diagnosis.message,
               HasSubstr("rank 1 (host node0, pid 101) was last seen after step 4"));
 }
 
-TEST(Judge, ARankThatStandsStillAfterAStrayCollectiveIsADeadlock) {
-  Evidence evidence = all_waiting(2);
-  Standing standing = kBehind;
-  answers(evidence.witnesses[1], {{standing}, {.stack = "loss.item()"}});
-  EXPECT_FALSE(judge_foreign_collective(evidence));
-  standing.collectives = 1;
-  answers(evidence.witnesses[1], {{standing}, {.stack = "loss.item()"}});
-  EXPECT_THAT(or_nothing(judge_foreign_collective(evidence)).message,
+TEST(Diagnose, ARankThatStandsStillAfterAStrayCollectiveIsADeadlock) {
+  GroupStatus status = all_waiting(2);
+  Progress progress = kBehind;
+  answers(status.peers[1], {{progress}, {.stack = "loss.item()"}});
+  EXPECT_FALSE(diagnose_foreign_collective(status));
+  progress.collectives = 1;
+  answers(status.peers[1], {{progress}, {.stack = "loss.item()"}});
+  EXPECT_THAT(or_nothing(diagnose_foreign_collective(status)).message,
               HasSubstr("rank 1: blocked behind a collective that the others have not issued"));
 }
 
-TEST(Judge, SilenceIsNotDeath) {
-  Evidence evidence = all_waiting(2);
-  evidence.witnesses[1].is_silent = true;
-  EXPECT_FALSE(judge_absence(evidence));
-  EXPECT_THAT(describe_delay(evidence, 60).message, HasSubstr("does not answer"));
+TEST(Diagnose, SilenceIsNotDeath) {
+  GroupStatus status = all_waiting(2);
+  status.peers[1].is_silent = true;
+  EXPECT_FALSE(diagnose_absence(status));
+  EXPECT_THAT(describe_delay(status, 60).message, HasSubstr("does not answer"));
 }
 
-TEST(Judge, LeavingIsAFaultOnlyBeforeDoingOnesPart) {
-  Evidence evidence = all_waiting(3);
-  leaves(evidence.witnesses[1], {.steps = 5, .rounds = 9});
-  EXPECT_FALSE(judge_absence(evidence));
-  leaves(evidence.witnesses[1], kBehind);
-  EXPECT_THAT(or_nothing(judge_absence(evidence)).message,
+TEST(Diagnose, LeavingIsAFaultOnlyBeforeDoingOnesPart) {
+  GroupStatus status = all_waiting(3);
+  leaves(status.peers[1], {.steps = 5, .rounds = 9});
+  EXPECT_FALSE(diagnose_absence(status));
+  leaves(status.peers[1], kBehind);
+  EXPECT_THAT(or_nothing(diagnose_absence(status)).message,
               HasSubstr("finished 4 steps, then exited"));
 }
 
-TEST(Judge, ACollectiveIsADeadlockOnlyIfThisRankOwesIt) {
-  Evidence evidence = all_waiting(2);
-  answers(evidence.witnesses[1], in_barrier("0", 3));
-  EXPECT_THAT(or_nothing(judge_foreign_collective(evidence)).message,
+TEST(Diagnose, ACollectiveIsADeadlockOnlyIfThisRankOwesIt) {
+  GroupStatus status = all_waiting(2);
+  answers(status.peers[1], in_barrier("0", 3));
+  EXPECT_THAT(or_nothing(diagnose_foreign_collective(status)).message,
               HasSubstr("blocked in torch.distributed.barrier"));
-  evidence.witnesses[1].previous = nullptr;
-  EXPECT_FALSE(judge_foreign_collective(evidence)) << "seen there only once";
-  answers(evidence.witnesses[1], in_barrier("0", 2));
-  EXPECT_FALSE(judge_foreign_collective(evidence)) << "we have issued it too";
-  answers(evidence.witnesses[1], in_barrier("others", 3));
-  EXPECT_FALSE(judge_foreign_collective(evidence)) << "we are not in its group";
+  status.peers[1].previous = nullptr;
+  EXPECT_FALSE(diagnose_foreign_collective(status)) << "seen there only once";
+  answers(status.peers[1], in_barrier("0", 2));
+  EXPECT_FALSE(diagnose_foreign_collective(status)) << "we have issued it too";
+  answers(status.peers[1], in_barrier("others", 3));
+  EXPECT_FALSE(diagnose_foreign_collective(status)) << "we are not in its group";
 }
 
-TEST(Judge, WrappersCrossOnlyOnOneThread) {
-  Evidence evidence = all_waiting(2);
-  Standing elsewhere{.wrapper = 1, .place = Place::kExchange, .rounds = 1, .awaited = 1};
-  answers(evidence.witnesses[1], {{kBehind, elsewhere}, {}});
-  EXPECT_THAT(or_nothing(judge_crossed_wrappers(evidence)).message, HasSubstr("of wrapper 2"));
-  EXPECT_EQ(or_nothing(judge_crossed_wrappers(evidence)).also_ends, std::vector<WrapperId>{1});
+TEST(Diagnose, WrappersCrossOnlyOnOneThread) {
+  GroupStatus status = all_waiting(2);
+  Progress elsewhere{.wrapper = 1, .activity = Activity::kExchange, .rounds = 1, .awaited = 1};
+  answers(status.peers[1], {{kBehind, elsewhere}, {}});
+  EXPECT_THAT(or_nothing(diagnose_crossed_wrappers(status)).message, HasSubstr("of wrapper 2"));
+  EXPECT_EQ(or_nothing(diagnose_crossed_wrappers(status)).also_ends, std::vector<WrapperId>{1});
   elsewhere.thread = 7;
-  answers(evidence.witnesses[1], {{kBehind, elsewhere}, {}});
-  EXPECT_FALSE(judge_crossed_wrappers(evidence));
+  answers(status.peers[1], {{kBehind, elsewhere}, {}});
+  EXPECT_FALSE(diagnose_crossed_wrappers(status));
 }
 
-TEST(Judge, AMessageAboutAThousandRanksFitsAScreen) {
-  Evidence evidence = all_waiting(1024);
+TEST(Diagnose, AMessageAboutAThousandRanksFitsAScreen) {
+  GroupStatus status = all_waiting(1024);
   for (int rank = 1; rank < 1024; rank += 2) {
-    answers(evidence.witnesses[rank], {{kBehind}, {.stack = cat("line ", rank)}});
+    answers(status.peers[rank], {{kBehind}, {.stack = cat("line ", rank)}});
   }
-  const Verdict slow = describe_delay(evidence, 60);
-  for (int rank = 1; rank < 1024; rank += 2) evidence.witnesses[rank].is_gone = true;
-  for (const Verdict& verdict : {slow, or_nothing(judge_absence(evidence))}) {
-    EXPECT_EQ(verdict.ranks.size(), 512);
-    EXPECT_LT(std::ranges::count(verdict.message, '\n'), 24);
-    EXPECT_LT(verdict.message.size(), 1500);
+  const Diagnosis slow = describe_delay(status, 60);
+  for (int rank = 1; rank < 1024; rank += 2) status.peers[rank].is_gone = true;
+  for (const Diagnosis& diagnosis : {slow, or_nothing(diagnose_absence(status))}) {
+    EXPECT_EQ(diagnosis.ranks.size(), 512);
+    EXPECT_LT(std::ranges::count(diagnosis.message, '\n'), 24);
+    EXPECT_LT(diagnosis.message.size(), 1500);
   }
 }
 

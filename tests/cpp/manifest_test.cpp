@@ -14,17 +14,17 @@ TensorEntry entry(const std::string& name, int64_t rows = 10) {
   return {name, {rows, 512}, {512, 1}, "float32", "cpu", "Strided", true};
 }
 
-std::vector<Manifest> twins(size_t size) {
+std::vector<Manifest> replicas(size_t size) {
   return std::vector<Manifest>(size, {{entry("body"), entry("head")}, {entry("mean")}, {}});
 }
 
-TEST(Manifest, TwinsAgree) {
-  const Comparison result = compare(twins(3));
+TEST(Manifest, ReplicasAgree) {
+  const Comparison result = compare(replicas(3));
   EXPECT_EQ(result.error + result.warning, "");
 }
 
 TEST(Manifest, AMismatchShowsRanksAndValues) {
-  auto all = twins(8);
+  auto all = replicas(8);
   all[3].params[1] = entry("head", 12);
   const Comparison result = compare(all);
   EXPECT_THAT(result.error,
@@ -46,7 +46,7 @@ TEST(Manifest, EveryFieldChangesTheDigestAndIsNamed) {
       {"same buffer", [](Manifest& m) { m.buffers[0].sizes[0] = 3; }},
       {"setting cap", [](Manifest& m) { m.settings.push_back({"cap", "1"}); }}};
   for (const auto& [words, change] : changes) {
-    auto all = twins(2);
+    auto all = replicas(2);
     change(all[1]);
     EXPECT_NE(digest(all[0]), digest(all[1])) << words;
     EXPECT_THAT(compare(all).error, HasSubstr(words));
@@ -62,14 +62,14 @@ TEST(Manifest, StridesThatAddressNothingDoNotCount) {
 }
 
 TEST(Manifest, AMissingLayerDoesNotImplicateTheOnesAfterIt) {
-  auto all = twins(2);
+  auto all = replicas(2);
   all[1].params.insert(all[1].params.begin(), entry("extra", 3));
   EXPECT_THAT(compare(all).error, HasSubstr("extra is missing on some ranks"));
   EXPECT_THAT(compare(all).error, Not(HasSubstr("head")));
 }
 
 TEST(Manifest, OtherNamesAreOnlyAWarning) {
-  auto all = twins(2);
+  auto all = replicas(2);
   all[1].params[0].name = "trunk";
   EXPECT_EQ(compare(all).error, "");
   EXPECT_THAT(compare(all).warning, HasSubstr("rank 1: trunk"));

@@ -13,8 +13,8 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-struct PostOffice {
-  explicit PostOffice(int size) : boxes(size), closed(size) {}
+struct Queues {
+  explicit Queues(int size) : boxes(size), closed(size) {}
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -22,13 +22,13 @@ struct PostOffice {
   std::vector<bool> closed;
 };
 
-class LocalCourier final : public Courier {
+class LocalChannel final : public PeerChannel {
  public:
-  LocalCourier(std::shared_ptr<PostOffice> post, int rank) : post_(std::move(post)), rank_(rank) {}
+  LocalChannel(std::shared_ptr<Queues> post, int rank) : post_(std::move(post)), rank_(rank) {}
 
-  bool send(int rank, const std::string& letter) override {
+  bool send(int rank, const std::string& message) override {
     const std::scoped_lock lock(post_->mutex);
-    post_->boxes[rank].push_back(letter);
+    post_->boxes[rank].push_back(message);
     post_->changed.notify_all();
     return !post_->closed[rank];
   }
@@ -37,9 +37,9 @@ class LocalCourier final : public Courier {
     auto& box = post_->boxes[rank_];
     post_->changed.wait(lock, [&] { return post_->closed[rank_] || !box.empty(); });
     if (post_->closed[rank_]) return std::nullopt;
-    std::string letter = std::move(box.front());
+    std::string message = std::move(box.front());
     box.pop_front();
-    return letter;
+    return message;
   }
   bool has_delivered(int rank) override {
     const std::scoped_lock lock(post_->mutex);
@@ -52,35 +52,35 @@ class LocalCourier final : public Courier {
   }
 
  private:
-  const std::shared_ptr<PostOffice> post_;
+  const std::shared_ptr<Queues> post_;
   const int rank_;
 };
 
 struct Saving final : Interpreter {
-  Whereabouts locate(uint64_t) override { return {.stack = "in save_checkpoint"}; }
+  StackInfo sample_stack(uint64_t) override { return {.stack = "in save_checkpoint"}; }
   void check_interrupt(bool) override {}
 };
 
 // All ranks but the last wait for a round that the last never posts.
-void wait_for_last_rank(Deadlines deadlines, const std::function<void(Vigil&)>& last,
+void wait_for_last_rank(Deadlines deadlines, const std::function<void(Watchdog&)>& last,
                         const testing::Matcher<std::function<void()>>& outcome) {
   constexpr int kSize = 3;
-  const auto post = std::make_shared<PostOffice>(kSize);
+  const auto post = std::make_shared<Queues>(kSize);
   std::latch done(kSize);
   on_ranks(kSize, [&](int rank) {
-    Vigil vigil(std::make_shared<Watcher>(rank, std::vector<Member>(kSize, {"node", 1}),
-                                          std::make_unique<LocalCourier>(post, rank),
-                                          std::make_shared<Saving>()),
-                deadlines, Log());
+    Watchdog watchdog(std::make_shared<PeerMonitor>(
+                          rank, std::vector<ProcessInfo>(kSize, {"node", 1}),
+                          std::make_unique<LocalChannel>(post, rank), std::make_shared<Saving>()),
+                      deadlines, Log());
     const std::function<void()> wait = [&] {
-      vigil.station().place = Place::kExchange;
-      vigil.station().rounds = 1;
-      for (const Seconds since = now();; vigil.still_waiting(since)) {
+      watchdog.progress().activity = Activity::kExchange;
+      watchdog.progress().rounds = 1;
+      for (const Seconds since = now();; watchdog.still_waiting(since)) {
         std::this_thread::sleep_for(std::chrono::milliseconds(5));
       }
     };
     if (rank == kSize - 1) {
-      last(vigil);
+      last(watchdog);
     } else {
       EXPECT_THAT(wait, outcome);
     }
@@ -88,15 +88,15 @@ void wait_for_last_rank(Deadlines deadlines, const std::function<void(Vigil&)>& 
   });
 }
 
-TEST(Watcher, TheWaitingRanksLearnWhoLeft) {
+TEST(PeerMonitor, TheWaitingRanksLearnWhoLeft) {
   wait_for_last_rank(
-      {30, 60}, [](Vigil& vigil) { vigil.leave("dropped the wrapper"); },
+      {30, 60}, [](Watchdog& watchdog) { watchdog.leave("dropped the wrapper"); },
       ThrowsMessage<DesyncError>(HasSubstr("rank 2:    finished 0 steps, then dropped")));
 }
 
-TEST(Watcher, TheTimeoutShowsWhereTheLateRankIs) {
+TEST(PeerMonitor, TheTimeoutShowsWhereTheLateRankIs) {
   wait_for_last_rank(
-      {0.2, 1.5}, [](Vigil&) {},
+      {0.2, 1.5}, [](Watchdog&) {},
       ThrowsMessage<PeerLostError>(HasSubstr("stack of rank 2:\n    in save_checkpoint")));
 }
 

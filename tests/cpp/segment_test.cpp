@@ -9,17 +9,17 @@ namespace {
 
 TEST(Segment, IsSharedAndOutlivesItsCreatorsHandle) {
   auto created = Segment::create(4096);
-  const std::string ticket = created->ticket();
-  const auto attached = Segment::attach(ticket, 4096);
+  const std::string handle = created->handle();
+  const auto attached = Segment::attach(handle, 4096);
   created->data()[4095] = std::byte{7};
   created.reset();
   EXPECT_EQ(attached->data()[4095], std::byte{7});
-  EXPECT_THROW(Segment::attach(ticket, 4096), Error);
+  EXPECT_THROW(Segment::attach(handle, 4096), Error);
 }
 
 TEST(Segment, ATicketFromAnotherHostOpensNothing) {
   const auto mine = Segment::create(4096);
-  const std::string path = mine->ticket().substr(0, mine->ticket().find(' '));
+  const std::string path = mine->handle().substr(0, mine->handle().find(' '));
   EXPECT_THROW(Segment::attach(path + " instep-another", 4096), Error);
 }
 

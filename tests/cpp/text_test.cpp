@@ -20,16 +20,16 @@ TEST(Text, ManyRunsAreCutWithACount) {
   EXPECT_EQ(name_ranks(even), "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 504 more");
 }
 
-TEST(Text, TheOddRanksAreThoseOutsideTheLargestFaction) {
-  EXPECT_EQ(odd_ranks(factions_of({"a", "b", "b", "", "c"})), (Ranks{0, 4}));
-  EXPECT_EQ(odd_ranks(factions_of({"a", "b"})), Ranks{1});
+TEST(Text, TheMinorityIsOutsideTheLargestGroup) {
+  EXPECT_EQ(minority_ranks(group_ranks({"a", "b", "b", "", "c"})), (Ranks{0, 4}));
+  EXPECT_EQ(minority_ranks(group_ranks({"a", "b"})), Ranks{1});
 }
 
 TEST(Text, ATableIsAlignedAndBounded) {
-  EXPECT_EQ(tabulate(factions_of({"a", "a", "b"}), " "), " ranks 0-1: a\n rank 2:    b\n");
+  EXPECT_EQ(format_by_rank(group_ranks({"a", "a", "b"}), " "), " ranks 0-1: a\n rank 2:    b\n");
   std::vector<std::string> distinct(1024);
   for (size_t rank = 0; rank < distinct.size(); ++rank) distinct[rank] = cat(rank);
-  const std::string table = tabulate(factions_of(distinct), "");
+  const std::string table = format_by_rank(group_ranks(distinct), "");
   EXPECT_EQ(std::ranges::count(table, '\n'), 7);
   EXPECT_TRUE(table.ends_with("and 1018 more values\n"));
 }

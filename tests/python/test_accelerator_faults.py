@@ -39,10 +39,10 @@ def test_a_rank_that_never_comes_is_named(kind, absent, call):
 @on_accelerators(3)
 def test_keys_from_before_a_restart_mislead_nobody(rank):
     def gather(value):
-        with instep._comm.check_in.RollCall(
+        with instep._comm.check_in.StoreCheckIn(
             dist.group.WORLD, "a test", instep.Logger()
-        ) as roll_call:
-            return instep._comm.all_gather.all_gather(dist.group.WORLD, value, roll_call)
+        ) as check_in:
+            return instep._comm.all_gather.all_gather(dist.group.WORLD, value, check_in)
 
     for attempt in range(9):
         time.sleep(0.03 * (rank == attempt % 3))

@@ -84,8 +84,12 @@ def final_weights(job, options, folder, patched):
         steps = []
         if patched:
             instep.patch()
-            count = registry.count
-            registry.count = lambda ddp: (count(ddp), ddp.logger.add_callback(steps.append))
+            add = registry.add_wrapper
+            pytest.MonkeyPatch().setattr(
+                registry,
+                "add_wrapper",
+                lambda ddp, *rest: (add(ddp, *rest), ddp.logger.add_callback(steps.append)),
+            )
         module = getattr(frameworks, job)(str(folder), **options)
         assert any(event.kind == "step" for event in steps) == patched
         assert_same_everywhere(dict(module.named_parameters()))

@@ -24,8 +24,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import instep
-from instep._pipeline import crew, service
-from instep._pipeline.layout import Place
+from instep._pipeline import service, worker_set
+from instep._pipeline.layout import Placement
 from instep._pipeline.worker import schedule
 from instep.pipeline import (
     DistributedLoss,
@@ -310,7 +310,9 @@ def test_no_schedule_can_deadlock():
     choices = random.Random(0)
     for _ in range(200):
         workers = choices.choices("abc", k=choices.randint(1, 6))
-        places = [Place(i, ("x",), worker, torch.device("cpu")) for i, worker in enumerate(workers)]
+        places = [
+            Placement(i, ("x",), worker, torch.device("cpu")) for i, worker in enumerate(workers)
+        ]
         count = choices.randint(1, 5)
         for step in (1, -1):
             left = [schedule(places, count, worker)[::step] for worker in "abc"]
@@ -647,11 +649,11 @@ def lose_workers():
 
     pipe = trapped(4, "forward", freeze)
     rpc._set_rpc_timeout(1)
-    patience, crew._ANSWER_SECONDS = crew._ANSWER_SECONDS, 1
+    patience, worker_set._ANSWER_SECONDS = worker_set._ANSWER_SECONDS, 1
     with pytest.raises(instep.PeerLostError, match=r"stage 1 \([^)]*worker4/cpu\).* did not"):
         pipe(x)
     rpc._set_rpc_timeout(60)
-    crew._ANSWER_SECONDS = patience
+    worker_set._ANSWER_SECONDS = patience
 
     pipe = MultiProcessPipe(MLP, [2, 3], on(0, 1))
     with dist_autograd.context() as context:

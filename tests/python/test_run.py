@@ -15,6 +15,7 @@ import pytest
 
 import instep
 from instep._cli import allocator, worker
+from instep._cli import run as run_command
 from ranks import on_simulator, python, wait_until
 
 STARTUP = pathlib.Path(instep.__file__).with_name("_cli") / "startup"
@@ -93,7 +94,9 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
 
 @on_simulator(1)
 def test_beside_an_accelerator_the_allocator_is_left_alone():
-    assert list(run._for_workers(argparse.Namespace(no_allocator_tuning=False))) == ["PYTHONPATH"]
+    assert list(run_command._for_workers(argparse.Namespace(no_allocator_tuning=False))) == [
+        "PYTHONPATH"
+    ]
 
 
 def test_several_ranks_that_never_wrap_get_one_warning(script):
@@ -116,7 +119,7 @@ def test_a_failed_rank_fails_the_command_with_its_own_traceback(script):
     result = run(script("raise KeyError('lost')"))
     assert result.returncode == 1
     assert "KeyError: 'lost'" in result.stderr and "train.py FAILED" in result.stderr
-    assert "run.py" not in result.stderr and WARNING not in result.stderr
+    assert "_cli/run.py" not in result.stderr and WARNING not in result.stderr
 
 
 def test_a_signal_ends_the_ranks_and_leaves_no_files(script, tmp_path):
@@ -159,15 +162,15 @@ def test_a_signal_ends_the_ranks_and_leaves_no_files(script, tmp_path):
 )
 def test_bad_arguments_are_refused_before_any_rank_starts(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
-        run.main(arguments)
+        run_command.main(arguments)
     assert re.search(f"instep run: error: .*{message}", capsys.readouterr().err)
 
 
 def test_the_help_names_only_options_that_exist(capsys):
-    assert run.main(["--help"]) == 0
+    assert run_command.main(["--help"]) == 0
     named = set(re.findall(r" (--?[a-z][a-z-]*)", capsys.readouterr().out)) - {"--epochs"}
     with pytest.raises(SystemExit, match="0"):
-        run.main(["--standalone", "--help"])
+        run_command.main(["--standalone", "--help"])
     assert "--no-allocator-tuning" in named
     assert named <= set(re.findall(r"--?[a-z][a-z-]*", capsys.readouterr().out))
 

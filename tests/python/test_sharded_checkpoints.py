@@ -165,7 +165,7 @@ def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind
     def save(rank):
         pair = Pair(transposed(), kind)
         pair.train()
-        pair.oss._line.broadcast = None
+        pytest.MonkeyPatch().setattr(pair.oss._shards.comm, "broadcast", None)
         state = by_name(pair) if style == "by name" else {"optim": pair.oss}
         if style == "async":
             dcp.async_save(state, checkpoint_id=tmp_path).result()

@@ -13,7 +13,7 @@ from torch import nn, optim
 import instep
 from devices import here
 from instep._sharded.optimizer_traits import _ELEMENTWISE
-from instep._sharded.partition import Ledger, Size
+from instep._sharded.partition import Partitioner, Size
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, evaluate, mlp, ordinary
 from ranks import die, gathered, meet, on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, state_elements, torchs
@@ -71,7 +71,7 @@ def test_every_kind_of_optimizer_under_every_wrapper(wrap):
         pair = Pair(optim=kind, wrap=wrap)
         pair.train(tolerance=1e-4)
         whole = kind in (optim.Adafactor, Normalised) or dist.get_world_size() == 1
-        assert any(member.is_split for member in pair.oss._members) != whole
+        assert any(member.is_split for member in pair.oss._shards.params) != whole
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -79,11 +79,11 @@ def test_pieces_cover_each_tensor_and_no_rank_holds_over_five_percent_too_much(s
     chance = random.Random(seed)
     for _ in range(100):
         ranks = chance.choice([1, 2, 3, 4, 7, 64])
-        ledger, loads = Ledger(ranks), [0] * ranks
+        partitioner, loads = Partitioner(ranks), [0] * ranks
         for _ in range(chance.randint(1, 3)):
             counts = [int(10 ** chance.uniform(0, 6)) for _ in range(chance.randint(0, 20))]
             sizes = [Size(count, chance.choice([2, 4]), True) for count in [*counts, 0, 5000]]
-            for size, pieces in zip(sizes, ledger.deal(sizes), strict=True):
+            for size, pieces in zip(sizes, partitioner.assign(sizes), strict=True):
                 ends = [piece.start + piece.length for piece in pieces]
                 assert [piece.start for piece in pieces] + [size.elements] == [0, *ends]
                 assert [p.owner for p in pieces] == sorted({p.owner for p in pieces})

@@ -82,7 +82,7 @@ def test_a_fault_never_hangs_or_spoils_a_gradient(seed, transport):
                 hook.remove()
 
     def run(rank):
-        instep._comm.topology.has_spare_cores = lambda _: has_worker
+        pytest.MonkeyPatch().setattr(instep._comm.topology, "has_spare_cores", lambda _: has_worker)
         ddp = wrap(Ramp(LENGTH))
         pid = gathered(os.getpid())[victim]
         checked_step(ddp, rank, size, 0)

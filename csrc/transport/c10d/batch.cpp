@@ -6,68 +6,68 @@
 namespace instep {
 namespace {
 
-std::vector<Load> cut(std::vector<Parcel> parcels, Load blank, LoadShape shape) {
-  std::vector<Load> loads;
-  Load small = blank;
-  const auto send = [&](Load& load) {
-    if (load.bytes > 0) loads.push_back(std::exchange(load, blank));
+std::vector<Batch> cut(std::vector<TensorRef> refs, Batch blank, BatchShape shape) {
+  std::vector<Batch> batches;
+  Batch small = blank;
+  const auto send = [&](Batch& batch) {
+    if (batch.bytes > 0) batches.push_back(std::exchange(batch, blank));
   };
   const size_t width = c10::elementSize(blank.dtype);
   const auto room_for = [&](size_t bytes) {
     return shape.pads ? padded(bytes / width) * width : bytes;
   };
-  const auto add = [&](Load& load, Parcel parcel, size_t bytes) {
-    load.parcels.push_back(std::move(parcel));
-    load.bytes += room_for(bytes);
-    load.has_padding |= room_for(bytes) != bytes;
+  const auto add = [&](Batch& batch, TensorRef ref, size_t bytes) {
+    batch.refs.push_back(std::move(ref));
+    batch.bytes += room_for(bytes);
+    batch.has_padding |= room_for(bytes) != bytes;
   };
-  for (Parcel& parcel : parcels) {
-    if (blank.scale && parcel.owner != blank.root) {
+  for (TensorRef& ref : refs) {
+    if (blank.scale && ref.owner != blank.root) {
       send(small);
-      small.root = blank.root = parcel.owner;
+      small.root = blank.root = ref.owner;
     }
-    const at::ScalarType own = c10::toRealValueType(parcel.tensor.scalar_type());
+    const at::ScalarType own = c10::toRealValueType(ref.tensor.scalar_type());
     const bool casts = blank.scale && own != blank.dtype;
-    const size_t bytes = casts ? parcel.tensor.numel() * width : parcel.tensor.nbytes();
-    Load large = blank;
+    const size_t bytes = casts ? ref.tensor.numel() * width : ref.tensor.nbytes();
+    Batch large = blank;
     if (bytes == 0) continue;
     if (bytes < shape.in_place_bytes) {
       if (small.bytes + room_for(bytes) > shape.buffer_bytes) send(small);
-      add(small, std::move(parcel), bytes);
+      add(small, std::move(ref), bytes);
     } else if (!casts) {
-      add(large, std::move(parcel), bytes);
+      add(large, std::move(ref), bytes);
       send(large);
     } else {
       const auto length = static_cast<int64_t>(shape.buffer_bytes / width);
-      for (const at::Tensor& part : flat_view(parcel.tensor, own).split(length)) {
-        add(large, {part, parcel.tag}, part.numel() * width);
+      for (const at::Tensor& part : flat_view(ref.tensor, own).split(length)) {
+        add(large, {part, ref.tag}, part.numel() * width);
         send(large);
       }
     }
   }
   send(small);
-  return loads;
+  return batches;
 }
 
 }  // namespace
 
-bool Load::is_in_place() const {
-  const at::ScalarType own = c10::toRealValueType(parcels.front().tensor.scalar_type());
-  return parcels.size() == 1 && (!scale || own == dtype);
+bool Batch::is_in_place() const {
+  const at::ScalarType own = c10::toRealValueType(refs.front().tensor.scalar_type());
+  return refs.size() == 1 && (!scale || own == dtype);
 }
 
-std::unique_ptr<Pending> Load::issue(Group& group, const at::Tensor& flat) const {
+std::unique_ptr<Work> Batch::issue(Group& group, const at::Tensor& flat) const {
   if (!scale) return group.broadcast(flat, root);
   return root == kEverybody ? group.reduce(flat, Op::kSum) : group.sum_at(flat, root);
 }
 
-std::vector<Load> loads_of_mean(std::vector<Parcel> parcels, double share, at::ScalarType wire,
-                                LoadShape shape) {
-  return cut(std::move(parcels), {.dtype = c10::toRealValueType(wire), .scale = share}, shape);
+std::vector<Batch> batches_of_mean(std::vector<TensorRef> refs, double share, at::ScalarType wire,
+                                   BatchShape shape) {
+  return cut(std::move(refs), {.dtype = c10::toRealValueType(wire), .scale = share}, shape);
 }
 
-std::vector<Load> loads_of_broadcast(std::vector<Parcel> parcels, int root, LoadShape shape) {
-  return cut(std::move(parcels), {.root = root}, shape);
+std::vector<Batch> batches_of_broadcast(std::vector<TensorRef> refs, int root, BatchShape shape) {
+  return cut(std::move(refs), {.root = root}, shape);
 }
 
 }  // namespace instep

@@ -5,9 +5,9 @@
 namespace instep {
 namespace {
 
-class C10dMailbox final : public Mailbox {
+class C10dControl final : public ControlChannel {
  public:
-  C10dMailbox(std::shared_ptr<Group> group, c10::Device device)
+  C10dControl(std::shared_ptr<Group> group, c10::Device device)
       : group_(std::move(group)), device_(device) {}
 
   int rank() const override { return group_->rank(); }
@@ -18,14 +18,14 @@ class C10dMailbox final : public Mailbox {
     const at::Tensor mine = at::empty({std::ssize(message)}, at::kByte);
     message.copy(static_cast<char*>(mine.data_ptr()), message.size());
     all_ = at::empty({size(), mine.numel()}, mine.options().device(device_));
-    pending_ = group_->gather(all_, mine.to(device_));
+    work_ = group_->gather(all_, mine.to(device_));
   }
 
-  bool poll() override { return pending_->is_done(); }
+  bool poll() override { return work_->is_done(); }
 
   std::string collect(Waiter& waiter) override {
-    pending_->wait(waiter);
-    pending_.reset();
+    work_->wait(waiter);
+    work_.reset();
     const at::Tensor all = all_.cpu();
     return {static_cast<const char*>(all.data_ptr()), all.nbytes()};
   }
@@ -34,13 +34,14 @@ class C10dMailbox final : public Mailbox {
   const std::shared_ptr<Group> group_;
   const c10::Device device_;
   at::Tensor all_;
-  std::unique_ptr<Pending> pending_;
+  std::unique_ptr<Work> work_;
 };
 
 }  // namespace
 
-std::unique_ptr<Mailbox> make_c10d_mailbox(std::shared_ptr<Group> group, c10::Device device) {
-  return std::make_unique<C10dMailbox>(std::move(group), device);
+std::unique_ptr<ControlChannel> make_c10d_control(std::shared_ptr<Group> group,
+                                                  c10::Device device) {
+  return std::make_unique<C10dControl>(std::move(group), device);
 }
 
 }  // namespace instep

@@ -12,24 +12,24 @@ namespace instep {
 namespace {
 
 using Backend = c10::intrusive_ptr<c10d::Backend>;
-using Work = c10::intrusive_ptr<c10d::Work>;
+using NativeWork = c10::intrusive_ptr<c10d::Work>;
 
-class C10dPending final : public Pending {
+class C10dWork final : public Work {
  public:
-  C10dPending(Work work, std::shared_ptr<std::atomic<bool>> abandoned)
-      : work_(std::move(work)), abandoned_(std::move(abandoned)) {
+  C10dWork(NativeWork native, std::shared_ptr<std::atomic<bool>> abandoned)
+      : native_(std::move(native)), abandoned_(std::move(abandoned)) {
     try {
-      if (work_) future_ = work_->getFuture();
+      if (native_) future_ = native_->getFuture();
     } catch (const std::exception&) {
       future_ = nullptr;  // futures are optional for a backend
     }
   }
-  ~C10dPending() override {
+  ~C10dWork() override {
     if (!is_done()) abandoned_->store(true);
   }
 
   bool is_done() override {
-    return !work_ || (future_ ? future_->completed() : work_->isCompleted());
+    return !native_ || (future_ ? future_->completed() : native_->isCompleted());
   }
 
   void wait(Waiter& waiter) override {
@@ -38,7 +38,7 @@ class C10dPending final : public Pending {
     if (future_) await(*future_, waiter);
     try {
       RECORD_USER_SCOPE("instep::wait_for_collective");
-      if (work_) work_->wait();
+      if (native_) native_->wait();
     } catch (const std::exception& error) {
       waiter.failed(error.what());
     }
@@ -50,7 +50,7 @@ class C10dPending final : public Pending {
   }
 
  private:
-  const Work work_;
+  const NativeWork native_;
   const std::shared_ptr<std::atomic<bool>> abandoned_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
@@ -73,40 +73,40 @@ class C10dGroup : public Group {
     return {};
   }
 
-  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op) override {
+  std::unique_ptr<Work> reduce(const at::Tensor& tensor, Op) override {
     std::vector<at::Tensor> tensors{tensor};
     const OwnCollective own;
-    return pending(c10d_->allreduce(tensors));
+    return wrap(c10d_->allreduce(tensors));
   }
 
-  std::unique_ptr<Pending> sum_at(const at::Tensor& tensor, int root) override {
+  std::unique_ptr<Work> sum_at(const at::Tensor& tensor, int root) override {
     // Gloo's reduce is no quicker than its all-reduce, and other backends may have none.
     if (!is_stream_ordered(tensor.device())) return reduce(tensor, Op::kSum);
     std::vector<at::Tensor> tensors{tensor};
     c10d::ReduceOptions options;
     options.rootRank = root;
     const OwnCollective own;
-    return pending(c10d_->reduce(tensors, options));
+    return wrap(c10d_->reduce(tensors, options));
   }
 
-  std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) override {
+  std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int root) override {
     std::vector<at::Tensor> tensors{tensor};
     c10d::BroadcastOptions options;
     options.rootRank = root;
     const OwnCollective own;
-    return pending(c10d_->broadcast(tensors, options));
+    return wrap(c10d_->broadcast(tensors, options));
   }
 
-  std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor& mine) override {
+  std::unique_ptr<Work> gather(const at::Tensor& all, const at::Tensor& mine) override {
     std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
     std::vector<at::Tensor> inputs{mine};
     const OwnCollective own;
-    return pending(c10d_->allgather(outputs, inputs));
+    return wrap(c10d_->allgather(outputs, inputs));
   }
 
  protected:
-  std::unique_ptr<Pending> pending(Work work) {
-    return std::make_unique<C10dPending>(std::move(work), abandoned_);
+  std::unique_ptr<Work> wrap(NativeWork native) {
+    return std::make_unique<C10dWork>(std::move(native), abandoned_);
   }
 
   c10::intrusive_ptr<C10d> c10d_;
@@ -123,27 +123,27 @@ class OwnGroup final : public C10dGroup<c10d::Backend> {
     (void)in_order_.release();
   }
 
-  std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op op) override {
+  std::unique_ptr<Work> reduce(const at::Tensor& tensor, Op op) override {
     // Gloo rounds after each addition, which is once if there are only two ranks.
     const at::ScalarType dtype = tensor.scalar_type();
     const bool suits_gloo =
         op == Op::kSum && at::isFloatingType(dtype) && (tensor.element_size() > 2 || size() <= 2);
-    return suits_gloo ? C10dGroup::reduce(tensor, op) : pending(reduce_by_slices(tensor, op));
+    return suits_gloo ? C10dGroup::reduce(tensor, op) : wrap(reduce_by_slices(tensor, op));
   }
 
  private:
   // Each rank receives everybody's copy of one slice, combines them, and sends the result to all.
   // The backend's only thread runs the callback between the two collectives.
-  Work reduce_by_slices(const at::Tensor& tensor, Op op) {
+  NativeWork reduce_by_slices(const at::Tensor& tensor, Op op) {
     const at::Tensor whole = flat_view(tensor, at::kByte);
-    const std::vector<size_t> lanes = even_lanes(whole.nbytes(), size(), size());
-    const size_t bytes = lanes[rank()];
-    const std::vector<int64_t> slices(lanes.begin(), lanes.end());
+    const std::vector<size_t> rank_bytes = split_evenly(whole.nbytes(), size(), size());
+    const size_t bytes = rank_bytes[rank()];
+    const std::vector<int64_t> slices(rank_bytes.begin(), rank_bytes.end());
     const std::vector<int64_t> copies(size(), slices[rank()]);
     const at::Tensor mine = at::empty({size() * slices[rank()]}, at::kByte);
     swap(mine, whole, copies, slices)
         ->getFuture()
-        ->addCallback([mine, bytes, op, count = lanes.size(),
+        ->addCallback([mine, bytes, op, count = rank_bytes.size(),
                        number = number_of(tensor.scalar_type()).value()](c10::ivalue::Future&) {
           if (bytes == 0) return;
           auto* first = static_cast<std::byte*>(mine.data_ptr());
@@ -155,9 +155,9 @@ class OwnGroup final : public C10dGroup<c10d::Backend> {
     return swap(whole, mine, slices, copies);
   }
 
-  // Gloo takes the lists of sizes away from its caller.
-  Work swap(at::Tensor to, at::Tensor from, std::vector<int64_t> to_sizes,
-            std::vector<int64_t> from_sizes) {
+  // Takes the sizes by value, because Gloo moves from the lists that it is given.
+  NativeWork swap(at::Tensor to, at::Tensor from, std::vector<int64_t> to_sizes,
+                  std::vector<int64_t> from_sizes) {
     return in_order_->alltoall_base(to, from, to_sizes, from_sizes);
   }
 
@@ -174,8 +174,8 @@ std::shared_ptr<Group> own_group(Backend backend, Backend in_order) {
   return std::make_shared<OwnGroup>(std::move(backend), std::move(in_order));
 }
 
-std::unique_ptr<Pending> pending_of(Work work) {
-  return std::make_unique<C10dPending>(std::move(work), std::make_shared<std::atomic<bool>>());
+std::unique_ptr<Work> wrap_work(NativeWork native) {
+  return std::make_unique<C10dWork>(std::move(native), std::make_shared<std::atomic<bool>>());
 }
 
 }  // namespace instep

@@ -17,9 +17,9 @@ std::shared_ptr<Group> borrow_group(c10::intrusive_ptr<c10d::ProcessGroup> group
 std::shared_ptr<Group> own_group(c10::intrusive_ptr<c10d::Backend> backend,
                                  c10::intrusive_ptr<c10d::Backend> in_order = {});
 
-std::unique_ptr<Pending> pending_of(c10::intrusive_ptr<c10d::Work> work);
+std::unique_ptr<Work> wrap_work(c10::intrusive_ptr<c10d::Work> native);
 
 // `backend` is a Gloo backend that nothing else uses.
-std::unique_ptr<Courier> make_gloo_courier(c10::intrusive_ptr<c10d::Backend> backend);
+std::unique_ptr<PeerChannel> make_gloo_peer_channel(c10::intrusive_ptr<c10d::Backend> backend);
 
 }  // namespace instep

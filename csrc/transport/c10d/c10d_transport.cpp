@@ -9,31 +9,33 @@
 namespace instep {
 namespace {
 
-struct Issued : Load {
+struct Issued : Batch {
   at::Tensor buffer;  // from the pool, if packed
   at::Tensor flat;
-  std::unique_ptr<Pending> pending;
+  std::unique_ptr<Work> work;
 };
 
 class C10dTransport final : public Transport {
  public:
-  C10dTransport(std::shared_ptr<Group> group, LoadShape shape, size_t buffers)
+  C10dTransport(std::shared_ptr<Group> group, BatchShape shape, size_t buffers)
       : group_(std::move(group)), shape_(shape), free_(buffers) {}
 
   bool is_private(c10::Device) const override { return group_->is_private(); }
 
-  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
-    enqueue(loads_of_mean(std::move(parcels), shares.of(group_->rank()), wire, shape_));
+  void start_mean(std::vector<TensorRef> refs, const Weights& weights,
+                  at::ScalarType wire) override {
+    enqueue(batches_of_mean(std::move(refs), weights.of(group_->rank()), wire, shape_));
   }
 
-  void start_broadcast(std::vector<Parcel> parcels, int root) override {
-    enqueue(loads_of_broadcast(std::move(parcels), root, shape_));
+  void start_broadcast(std::vector<TensorRef> refs, int root) override {
+    enqueue(batches_of_broadcast(std::move(refs), root, shape_));
   }
 
   void poll() override {
-    // On a group that is shared, when a load is issued must not depend on when a buffer comes free.
-    while (group_->is_private() && !issued_.empty() && issued_.front().pending->is_done()) {
-      if (issued_.front().pending->failure()) return;
+    // On a shared group, the moment when a batch is issued must not depend on when a buffer comes
+    // free.
+    while (group_->is_private() && !issued_.empty() && issued_.front().work->is_done()) {
+      if (issued_.front().work->failure()) return;
       retire();
     }
     issue();
@@ -43,7 +45,7 @@ class C10dTransport final : public Transport {
 
   void read_all(Waiter& waiter) override {
     for (issue(); !queued_.empty(); issue()) {
-      issued_.front().pending->wait(waiter);
+      issued_.front().work->wait(waiter);
       retire();
     }
   }
@@ -51,38 +53,42 @@ class C10dTransport final : public Transport {
   void finish(Waiter& waiter) override {
     read_all(waiter);
     while (!issued_.empty()) {
-      issued_.front().pending->wait(waiter);
+      issued_.front().work->wait(waiter);
       retire();
     }
   }
 
   bool abandon() override {
     const bool settled =
-        std::ranges::all_of(issued_, [](const Issued& load) { return load.pending->is_done(); });
+        std::ranges::all_of(issued_, [](const Issued& batch) { return batch.work->is_done(); });
     queued_.clear();
     issued_.clear();
     return settled;
   }
 
-  std::optional<int64_t> take_suspect() override { return std::exchange(suspect_, std::nullopt); }
+  std::optional<int64_t> take_non_finite() override {
+    return std::exchange(non_finite_, std::nullopt);
+  }
 
  private:
-  void enqueue(std::vector<Load> loads) { std::ranges::move(loads, std::back_inserter(queued_)); }
+  void enqueue(std::vector<Batch> batches) {
+    std::ranges::move(batches, std::back_inserter(queued_));
+  }
 
   void issue() {
     for (; !queued_.empty() && (queued_.front().is_in_place() || !free_.empty());
          queued_.pop_front()) {
-      Issued load{std::move(queued_.front())};
-      if (!load.is_in_place()) load.buffer = take_buffer(static_cast<int64_t>(load.bytes));
-      load.flat = flat_view(
-          load.is_in_place() ? load.parcels.front().tensor : load.buffer.narrow(0, 0, load.bytes),
-          load.dtype);
-      if (load.is_read_by(group_->rank())) {
-        const auto suspect = kHostPacker.pack(load.parcels, load.scale, load.flat);
-        if (!suspect_) suspect_ = suspect;
+      Issued batch{std::move(queued_.front())};
+      if (!batch.is_in_place()) batch.buffer = take_buffer(static_cast<int64_t>(batch.bytes));
+      batch.flat = flat_view(
+          batch.is_in_place() ? batch.refs.front().tensor : batch.buffer.narrow(0, 0, batch.bytes),
+          batch.dtype);
+      if (batch.is_read_by(group_->rank())) {
+        const auto non_finite = kHostPacker.pack(batch.refs, batch.scale, batch.flat);
+        if (!non_finite_) non_finite_ = non_finite;
       }
-      load.pending = load.issue(*group_, load.flat);
-      issued_.push_back(std::move(load));
+      batch.work = batch.issue(*group_, batch.flat);
+      issued_.push_back(std::move(batch));
     }
   }
 
@@ -94,26 +100,26 @@ class C10dTransport final : public Transport {
   }
 
   void retire() {
-    Issued& load = issued_.front();
-    if (load.buffer.defined()) {
-      if (load.is_written_by(group_->rank())) kHostPacker.unpack(load.flat, load.parcels);
-      free_.push_back(std::move(load.buffer));
+    Issued& batch = issued_.front();
+    if (batch.buffer.defined()) {
+      if (batch.is_written_by(group_->rank())) kHostPacker.unpack(batch.flat, batch.refs);
+      free_.push_back(std::move(batch.buffer));
     }
     issued_.pop_front();
   }
 
   const std::shared_ptr<Group> group_;
-  const LoadShape shape_;
+  const BatchShape shape_;
 
   std::vector<at::Tensor> free_;  // undefined until first used
-  std::deque<Load> queued_;
+  std::deque<Batch> queued_;
   std::deque<Issued> issued_;
-  std::optional<int64_t> suspect_;
+  std::optional<int64_t> non_finite_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, LoadShape shape,
+std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group, BatchShape shape,
                                                size_t buffers) {
   return std::make_unique<C10dTransport>(std::move(group), shape, buffers);
 }

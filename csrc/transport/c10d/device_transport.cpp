@@ -1,9 +1,9 @@
 // Moves tensors on an accelerator through the user's process group.
 //
-// Each load is queued whole on a side stream: pack, collective, wait, unpack. Its buffer is
-// allocated and freed under that stream, so the caching allocator hands it to the next load, in
-// stream order. The gradients are held until the caller's streams have been ordered after the side
-// stream.
+// Each batch is queued whole on a communication stream: pack, collective, wait, unpack. Its buffer
+// is allocated and freed under that stream, so the caching allocator hands it to the next batch, in
+// stream order. The gradients are held until the caller's streams have been ordered after the
+// communication stream.
 //
 // It relies on these facts, which hold for ProcessGroupNCCL from torch 2.11 on, and for its
 // successors nccl2 and nccl-lazy:
@@ -27,44 +27,46 @@
 namespace instep {
 namespace {
 
-// For memory that a stream may yet write.
-void keep_for_good(std::vector<Load> loads) {
+// Leaks the batches on purpose, since a stream may yet write to their memory.
+void keep_for_good(std::vector<Batch> batches) {
   static std::mutex mutex;
-  static auto* const kept = new std::vector<std::vector<Load>>;
+  static auto* const kept = new std::vector<std::vector<Batch>>;
   const std::scoped_lock lock(mutex);
-  kept->push_back(std::move(loads));
+  kept->push_back(std::move(batches));
 }
 
-at::Tensor buffer_for(const Load& load) {
-  if (load.is_in_place()) return flat_view(load.parcels.front().tensor, load.dtype);
-  const auto length = static_cast<int64_t>(load.bytes / c10::elementSize(load.dtype));
-  at::Tensor flat = at::empty({length}, at::TensorOptions(load.device()).dtype(load.dtype));
+at::Tensor buffer_for(const Batch& batch) {
+  if (batch.is_in_place()) return flat_view(batch.refs.front().tensor, batch.dtype);
+  const auto length = static_cast<int64_t>(batch.bytes / c10::elementSize(batch.dtype));
+  at::Tensor flat = at::empty({length}, at::TensorOptions(batch.device()).dtype(batch.dtype));
   // Padding is summed too, and TORCH_NCCL_NAN_CHECK would stop at a NaN in it.
-  return load.has_padding && load.scale ? flat.zero_() : flat;
+  return batch.has_padding && batch.scale ? flat.zero_() : flat;
 }
 
 class DeviceTransport final : public Transport {
  public:
-  DeviceTransport(std::shared_ptr<Group> group, std::unique_ptr<Accelerator> accelerator,
-                  LoadShape shape)
-      : group_(std::move(group)), accelerator_(std::move(accelerator)), shape_(shape) {
+  DeviceTransport(std::shared_ptr<Group> group, std::unique_ptr<DeviceOps> device_ops,
+                  BatchShape shape)
+      : group_(std::move(group)), device_ops_(std::move(device_ops)), shape_(shape) {
     shape_.pads = true;
   }
 
   bool is_private(c10::Device) const override { return false; }
 
-  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
-    enqueue(loads_of_mean(std::move(parcels), shares.of(group_->rank()), wire, shape_));
+  void start_mean(std::vector<TensorRef> refs, const Weights& weights,
+                  at::ScalarType wire) override {
+    enqueue(batches_of_mean(std::move(refs), weights.of(group_->rank()), wire, shape_));
   }
 
-  void start_broadcast(std::vector<Parcel> parcels, int root) override {
-    enqueue(loads_of_broadcast(std::move(parcels), root, shape_));
+  void start_broadcast(std::vector<TensorRef> refs, int root) override {
+    enqueue(batches_of_broadcast(std::move(refs), root, shape_));
   }
 
-  // A backend that makes the host wait, as Gloo does, gets its loads only when waiting is allowed.
+  // A backend that makes the host wait, as Gloo does, gets its batches only when waiting is
+  // allowed.
   void poll() override {
     while (!queued_.empty() && !failure_ && group_->is_stream_ordered(queued_.front().device())) {
-      issue([this](Pending& pending) { failure_ = pending.failure(); });
+      issue([this](Work& work) { failure_ = work.failure(); });
     }
   }
 
@@ -72,24 +74,25 @@ class DeviceTransport final : public Transport {
 
   void read_all(Waiter& waiter) override {
     if (failure_) waiter.failed(*failure_);
-    while (!queued_.empty()) issue([&](Pending& pending) { pending.wait(waiter); });
+    while (!queued_.empty()) issue([&](Work& work) { work.wait(waiter); });
   }
 
   void finish(Waiter& waiter) override {
     read_all(waiter);
-    accelerator_->rejoin();
+    device_ops_->wait_comm_stream();
     issued_.clear();
   }
 
   void drain(Waiter& waiter) override {
     read_all(waiter);
-    accelerator_->drain(waiter);
+    device_ops_->drain(waiter);
     finish(waiter);
   }
 
-  bool becomes_idle(Seconds limit) const override { return accelerator_->becomes_idle(limit); }
+  bool becomes_idle(Seconds limit) const override { return device_ops_->becomes_idle(limit); }
 
-  // The side stream may never move again, so the user's streams are not made to wait for it.
+  // The communication stream may never move again, so the user's streams are not made to wait for
+  // it.
   bool abandon() override {
     queued_.clear();
     if (issued_.empty()) return true;
@@ -97,40 +100,42 @@ class DeviceTransport final : public Transport {
     return false;
   }
 
-  std::optional<int64_t> take_suspect() override { return accelerator_->take_suspect(); }
+  std::optional<int64_t> take_non_finite() override { return device_ops_->take_non_finite(); }
 
  private:
-  void enqueue(std::vector<Load> loads) { std::ranges::move(loads, std::back_inserter(queued_)); }
+  void enqueue(std::vector<Batch> batches) {
+    std::ranges::move(batches, std::back_inserter(queued_));
+  }
 
-  void issue(const std::function<void(Pending&)>& wait) {
-    const Load& load = issued_.emplace_back(std::move(queued_.front()));
+  void issue(const std::function<void(Work&)>& wait) {
+    const Batch& batch = issued_.emplace_back(std::move(queued_.front()));
     queued_.pop_front();
-    accelerator_->aside(load.device(), [&] {
-      const at::Tensor flat = buffer_for(load);
+    device_ops_->on_comm_stream(batch.device(), [&] {
+      const at::Tensor flat = buffer_for(batch);
       const int rank = group_->rank();
-      if (load.is_read_by(rank) && (load.scale || !load.is_in_place())) {
-        accelerator_->pack(load.parcels, load.scale, flat);
+      if (batch.is_read_by(rank) && (batch.scale || !batch.is_in_place())) {
+        device_ops_->pack(batch.refs, batch.scale, flat);
       }
-      wait(*load.issue(*group_, flat));
-      if (load.is_written_by(rank) && !load.is_in_place()) accelerator_->unpack(flat, load.parcels);
+      wait(*batch.issue(*group_, flat));
+      if (batch.is_written_by(rank) && !batch.is_in_place()) device_ops_->unpack(flat, batch.refs);
     });
   }
 
   const std::shared_ptr<Group> group_;
-  const std::unique_ptr<Accelerator> accelerator_;
-  LoadShape shape_;
+  const std::unique_ptr<DeviceOps> device_ops_;
+  BatchShape shape_;
 
-  std::deque<Load> queued_;
-  std::vector<Load> issued_;
+  std::deque<Batch> queued_;
+  std::vector<Batch> issued_;
   std::optional<std::string> failure_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> make_device_transport(std::shared_ptr<Group> group,
-                                                 std::unique_ptr<Accelerator> accelerator,
-                                                 LoadShape shape) {
-  return std::make_unique<DeviceTransport>(std::move(group), std::move(accelerator), shape);
+                                                 std::unique_ptr<DeviceOps> device_ops,
+                                                 BatchShape shape) {
+  return std::make_unique<DeviceTransport>(std::move(group), std::move(device_ops), shape);
 }
 
 }  // namespace instep

@@ -1,4 +1,4 @@
-// The Mailbox and the Transport for any process group.
+// The ControlChannel and the Transport for any process group.
 #pragma once
 
 #include <memory>
@@ -12,17 +12,17 @@
 namespace instep {
 
 // Messages travel in tensors on `device`.
-std::unique_ptr<Mailbox> make_c10d_mailbox(std::shared_ptr<Group> group, c10::Device device);
+std::unique_ptr<ControlChannel> make_c10d_control(std::shared_ptr<Group> group, c10::Device device);
 
-// For CPU tensors. There are at most `buffers` packing buffers, made on first use; a load that
-// finds none free waits its turn.
+// For CPU tensors. There are at most `buffers` packing buffers, made on first use; a batch that
+// finds none free waits for one.
 std::unique_ptr<Transport> make_c10d_transport(std::shared_ptr<Group> group,
-                                               LoadShape shape = {2 << 20, 4 << 20},
+                                               BatchShape shape = {2 << 20, 4 << 20},
                                                size_t buffers = 4);
 
 // For tensors on accelerators.
 std::unique_ptr<Transport> make_device_transport(std::shared_ptr<Group> group,
-                                                 std::unique_ptr<Accelerator> accelerator,
-                                                 LoadShape shape = {8 << 20, 32 << 20});
+                                                 std::unique_ptr<DeviceOps> device_ops,
+                                                 BatchShape shape = {8 << 20, 32 << 20});
 
 }  // namespace instep

@@ -1,8 +1,8 @@
-// A Courier on Gloo's send and recv. It relies on these facts about Gloo:
+// A PeerChannel on Gloo's send and recv. It relies on these facts about Gloo:
 //  - a send to a rank whose connection has closed throws at once;
 //  - a message may be shorter than the buffer that receives it;
 //  - a send cannot be polled, its buffer must outlive it, and a wait that times out closes every
-//    connection. So letters carry receipts, and nothing waits on a send;
+//    connection. So frames carry acknowledgements, and nothing waits on a send;
 //  - aborting a receive wakes the thread that waits on it.
 #include <deque>
 #include <mutex>
@@ -13,29 +13,29 @@
 namespace instep {
 namespace {
 
-using Work = c10::intrusive_ptr<c10d::Work>;
+using NativeWork = c10::intrusive_ptr<c10d::Work>;
 
 constexpr int kTag = 0;
 constexpr auto kForever = std::chrono::hours(24 * 365 * 10);
 
-struct Envelope {
+struct Frame {
   int sender = 0;
-  uint64_t received = 0;  // letters that the sender has had from the addressee
-  std::string letter;
+  uint64_t received = 0;  // how many messages the sender has had from the receiver
+  std::string message;
 
-  void fields(auto& io) { io(sender, received, letter); }
+  void fields(auto& io) { io(sender, received, message); }
 };
-constexpr int64_t kEnvelopeBytes = Courier::kCapacity + 64;
+constexpr int64_t kFrameBytes = PeerChannel::kCapacity + 64;
 
-class GlooCourier final : public Courier {
+class GlooPeerChannel final : public PeerChannel {
  public:
-  explicit GlooCourier(c10::intrusive_ptr<c10d::Backend> backend)
+  explicit GlooPeerChannel(c10::intrusive_ptr<c10d::Backend> backend)
       : peers_(backend->getSize()), backend_(std::move(backend)) {}
 
-  bool send(int rank, const std::string& letter) override {
+  bool send(int rank, const std::string& message) override {
     const std::scoped_lock lock(mutex_);
     Peer& peer = peers_[rank];
-    const std::string bytes = encode(Envelope{backend_->getRank(), peer.received, letter});
+    const std::string bytes = encode(Frame{backend_->getRank(), peer.received, message});
     std::vector<at::Tensor> tensors{at::empty({std::ssize(bytes)}, at::kByte)};
     bytes.copy(static_cast<char*>(tensors[0].data_ptr()), bytes.size());
     try {
@@ -47,20 +47,19 @@ class GlooCourier final : public Courier {
   }
 
   std::optional<std::string> receive() override {
-    while (const Work work = listen()) {
+    while (const NativeWork work = listen()) {
       try {
         work->wait(kForever);
       } catch (const std::exception&) {
-        continue;  // the sender died in mid-letter
+        continue;  // the sender died in mid-message
       }
       const std::scoped_lock lock(mutex_);
       if (closed_) break;
-      auto envelope =
-          decode<Envelope>({static_cast<const char*>(inbox_[0].data_ptr()), kEnvelopeBytes});
-      Peer& peer = peers_[envelope.sender];
+      auto frame = decode<Frame>({static_cast<const char*>(inbox_[0].data_ptr()), kFrameBytes});
+      Peer& peer = peers_[frame.sender];
       ++peer.received;
-      for (; peer.confirmed < envelope.received; ++peer.confirmed) peer.unconfirmed.pop_front();
-      return std::move(envelope.letter);
+      for (; peer.confirmed < frame.received; ++peer.confirmed) peer.unconfirmed.pop_front();
+      return std::move(frame.message);
     }
     return std::nullopt;
   }
@@ -80,27 +79,27 @@ class GlooCourier final : public Courier {
   struct Peer {
     uint64_t received = 0;
     uint64_t confirmed = 0;
-    std::deque<Work> unconfirmed;
+    std::deque<NativeWork> unconfirmed;
   };
 
-  Work listen() {
+  NativeWork listen() {
     const std::scoped_lock lock(mutex_);
     if (closed_) return {};
     try {
       listening_ = backend_->recvAnysource(inbox_, kTag);
     } catch (const std::exception&) {
-      // A rank died after announcing a letter, and Gloo would offer that letter for ever. Sending
-      // still works, and shows who it was.
+      // A rank died after announcing a message, and Gloo would offer that message for ever. Sending
+      // still works, and shows which rank it was.
       return {};
     }
     return listening_;
   }
 
-  std::vector<at::Tensor> inbox_{at::empty({kEnvelopeBytes}, at::kByte)};
+  std::vector<at::Tensor> inbox_{at::empty({kFrameBytes}, at::kByte)};
 
   std::mutex mutex_;  // guards all below
   std::vector<Peer> peers_;
-  Work listening_;
+  NativeWork listening_;
   bool closed_ = false;
   // Last, so that the connections close before the buffers that they may still use are freed.
   const c10::intrusive_ptr<c10d::Backend> backend_;
@@ -108,8 +107,8 @@ class GlooCourier final : public Courier {
 
 }  // namespace
 
-std::unique_ptr<Courier> make_gloo_courier(c10::intrusive_ptr<c10d::Backend> backend) {
-  return std::make_unique<GlooCourier>(std::move(backend));
+std::unique_ptr<PeerChannel> make_gloo_peer_channel(c10::intrusive_ptr<c10d::Backend> backend) {
+  return std::make_unique<GlooPeerChannel>(std::move(backend));
 }
 
 }  // namespace instep

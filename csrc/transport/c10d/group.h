@@ -45,14 +45,14 @@ class Group {
   }
 
   // The user's own group is asked only for sums.
-  virtual std::unique_ptr<Pending> reduce(const at::Tensor& tensor, Op op) = 0;
+  virtual std::unique_ptr<Work> reduce(const at::Tensor& tensor, Op op) = 0;
   // Only `root` needs the result.
-  virtual std::unique_ptr<Pending> sum_at(const at::Tensor& tensor, int /*root*/) {
+  virtual std::unique_ptr<Work> sum_at(const at::Tensor& tensor, int /*root*/) {
     return reduce(tensor, Op::kSum);
   }
-  virtual std::unique_ptr<Pending> broadcast(const at::Tensor& tensor, int root) = 0;
+  virtual std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int root) = 0;
   // Row r of `all` becomes rank r's `mine`.
-  virtual std::unique_ptr<Pending> gather(const at::Tensor& all, const at::Tensor& mine) = 0;
+  virtual std::unique_ptr<Work> gather(const at::Tensor& all, const at::Tensor& mine) = 0;
 };
 
 }  // namespace instep

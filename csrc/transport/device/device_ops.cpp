@@ -13,24 +13,25 @@
 namespace instep {
 namespace {
 
-class TorchAccelerator final : public Accelerator {
+class TorchDeviceOps final : public DeviceOps {
  public:
-  void aside(c10::Device device, const std::function<void()>& queue_work) override {
-    auto side = std::ranges::find(sides_, device, [](const Side& s) { return s.stream.device(); });
-    if (side == sides_.end()) {
+  void on_comm_stream(c10::Device device, const std::function<void()>& queue_work) override {
+    auto comm = std::ranges::find(comm_streams_, device,
+                                  [](const CommStream& s) { return s.stream.device(); });
+    if (comm == comm_streams_.end()) {
       // With priority, or the short kernels here would queue behind backward's long ones.
       const c10::impl::VirtualGuardImpl streams(device.type());
-      side =
-          sides_.insert(side, {streams.getStreamFromGlobalPool(device, /*isHighPriority=*/true)});
+      comm = comm_streams_.insert(
+          comm, {streams.getStreamFromGlobalPool(device, /*isHighPriority=*/true)});
     }
-    wait_stream("instep::wait_for_inputs", side->stream, current_stream(device));
-    side->is_ahead = true;
-    const c10::StreamGuard guard(side->stream);
+    wait_stream("instep::wait_for_inputs", comm->stream, current_stream(device));
+    comm->is_ahead = true;
+    const c10::StreamGuard guard(comm->stream);
     queue_work();
   }
 
-  void rejoin() override {
-    for (auto& [stream, is_ahead] : sides_) {
+  void wait_comm_stream() override {
+    for (auto& [stream, is_ahead] : comm_streams_) {
       if (!std::exchange(is_ahead, false)) continue;
       wait_stream("instep::wait_for_results", current_stream(stream.device()), stream);
       send_flags(stream);
@@ -38,7 +39,7 @@ class TorchAccelerator final : public Accelerator {
   }
 
   void drain(Waiter& waiter) override {
-    for (auto& [stream, is_ahead] : sides_) {
+    for (auto& [stream, is_ahead] : comm_streams_) {
       if (!is_ahead || is_capturing(stream.device())) continue;
       poll_stream("instep::wait_on_host", stream, waiter);
       is_ahead = false;
@@ -48,47 +49,47 @@ class TorchAccelerator final : public Accelerator {
 
   bool becomes_idle(Seconds limit) const override {
     StreamSet streams;
-    for (const Side& side : sides_) streams.add(side.stream);
+    for (const CommStream& comm : comm_streams_) streams.add(comm.stream);
     return streams.become_idle(limit);
   }
 
-  void pack(std::span<const Parcel> parcels, std::optional<double> scale,
+  void pack(std::span<const TensorRef> refs, std::optional<double> scale,
             const at::Tensor& flat) override {
     // A replayed graph would report the tags of the step that was captured.
     const bool checks =
-        scale.value_or(0) != 0 && parcels.front().tag >= 0 && !is_capturing(flat.device());
-    if (try_kernel(/*packs=*/true, checks, parcels, scale, flat)) return;
-    if (checks) finite_.inspect(parcels);
-    kAtenPacker.pack(parcels, scale, flat);
+        scale.value_or(0) != 0 && refs.front().tag >= 0 && !is_capturing(flat.device());
+    if (try_kernel(/*packs=*/true, checks, refs, scale, flat)) return;
+    if (checks) finite_.inspect(refs);
+    kAtenPacker.pack(refs, scale, flat);
   }
 
-  void unpack(const at::Tensor& flat, std::span<const Parcel> parcels) override {
-    if (!try_kernel(/*packs=*/false, /*checks=*/false, parcels, {}, flat)) {
-      kAtenPacker.unpack(flat, parcels);
+  void unpack(const at::Tensor& flat, std::span<const TensorRef> refs) override {
+    if (!try_kernel(/*packs=*/false, /*checks=*/false, refs, {}, flat)) {
+      kAtenPacker.unpack(flat, refs);
     }
   }
 
-  std::optional<int64_t> take_suspect() override { return finite_.take_suspect(); }
+  std::optional<int64_t> take_non_finite() override { return finite_.take_non_finite(); }
 
  private:
-  struct Side {
+  struct CommStream {
     c10::Stream stream;
     bool is_ahead = false;
   };
 
-  void send_flags(c10::Stream side) {
-    const c10::StreamGuard guard(side);
-    finite_.send(side.device());
+  void send_flags(c10::Stream comm) {
+    const c10::StreamGuard guard(comm);
+    finite_.send(comm.device());
   }
 
-  bool try_kernel(bool packs, bool checks, std::span<const Parcel> parcels,
+  bool try_kernel(bool packs, bool checks, std::span<const TensorRef> refs,
                   std::optional<double> scale, const at::Tensor& flat) {
     if (!flat.is_cuda() || !has_kernels_for(flat.device().index())) return false;
-    const at::ScalarType own = dtype_behind(flat, parcels.front().tensor);
+    const at::ScalarType own = dtype_behind(flat, refs.front().tensor);
     const size_t width = c10::elementSize(own);
     std::vector<Extent> extents;
     std::vector<int64_t> tags;
-    for (const auto& [tensor, tag, owner] : parcels) {
+    for (const auto& [tensor, tag, owner] : refs) {
       auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
       const size_t count = tensor.nbytes() / width;
       for (size_t done = 0; done < count; done += kLongestExtent) {
@@ -110,14 +111,14 @@ class TorchAccelerator final : public Accelerator {
     return true;
   }
 
-  std::vector<Side> sides_;
+  std::vector<CommStream> comm_streams_;
   FiniteCheck finite_;
 };
 
 }  // namespace
 
-std::unique_ptr<Accelerator> make_accelerator() {
-  return std::make_unique<TorchAccelerator>();
+std::unique_ptr<DeviceOps> make_device_ops() {
+  return std::make_unique<TorchDeviceOps>();
 }
 
 }  // namespace instep

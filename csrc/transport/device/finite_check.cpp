@@ -14,12 +14,12 @@ void FiniteCheck::add(at::Tensor flags, std::vector<int64_t> tags) {
   unsent_.push_back({std::move(flags), std::move(tags)});
 }
 
-void FiniteCheck::inspect(std::span<const Parcel> parcels) {
+void FiniteCheck::inspect(std::span<const TensorRef> refs) {
   std::vector<at::Tensor> views;
   std::vector<int64_t> tags;
-  for (const Parcel& parcel : parcels) {
-    views.push_back(flat_view(parcel.tensor, c10::toRealValueType(parcel.tensor.scalar_type())));
-    tags.push_back(parcel.tag);
+  for (const TensorRef& ref : refs) {
+    views.push_back(flat_view(ref.tensor, c10::toRealValueType(ref.tensor.scalar_type())));
+    tags.push_back(ref.tag);
   }
   // The largest magnitude cannot overflow, and times zero it is NaN unless it is finite.
   const auto largest = at::_foreach_norm(views, std::numeric_limits<double>::infinity());
@@ -38,17 +38,17 @@ void FiniteCheck::send(c10::Device device) {
   if (!flags.empty()) sent_.emplace_back(at::cat(flags), std::move(tags));
 }
 
-std::optional<int64_t> FiniteCheck::take_suspect() {
-  std::optional<int64_t> suspect;
-  if (sent_.empty() || is_capturing(sent_.front().flags.device())) return suspect;
+std::optional<int64_t> FiniteCheck::take_non_finite() {
+  std::optional<int64_t> non_finite;
+  if (sent_.empty() || is_capturing(sent_.front().flags.device())) return non_finite;
   for (; !sent_.empty(); sent_.pop_front()) {
     const at::Tensor arrived = sent_.front().flags.get();
     if (!arrived.defined()) break;
     const std::span<const bool> flags(arrived.const_data_ptr<bool>(), arrived.numel());
     const auto first = std::ranges::find(flags, true);
-    if (!suspect && first != flags.end()) suspect = sent_.front().tags[first - flags.begin()];
+    if (!non_finite && first != flags.end()) non_finite = sent_.front().tags[first - flags.begin()];
   }
-  return suspect;
+  return non_finite;
 }
 
 }  // namespace instep

@@ -7,19 +7,20 @@
 
 namespace instep {
 
-// Carries the news of values that are not finite from the devices to the host, which never waits
-// for it. Not thread safe.
+// Copies flags for non-finite values from the devices to the host, which never waits for them. Not
+// thread safe.
 class FiniteCheck {
  public:
-  // `flags` has one element for each tag, which the current stream makes nonzero if that parcel is
+  // `flags` has one element for each tag, which the current stream makes nonzero if that tensor is
   // not finite.
   void add(at::Tensor flags, std::vector<int64_t> tags);
-  // The same, with flags that ATen's operations compute from the parcels.
-  void inspect(std::span<const Parcel> parcels);
-  // Copies the flags that were added on that device to the host, on the stream that they were.
+  // The same, with flags that ATen's operations compute from the tensors.
+  void inspect(std::span<const TensorRef> refs);
+  // Copies the flags that were added on that device to the host. The stream that computed them must
+  // be current.
   void send(c10::Device device);
   // The first tag that has arrived flagged, since the last call.
-  std::optional<int64_t> take_suspect();
+  std::optional<int64_t> take_non_finite();
 
  private:
   struct Flags {

@@ -31,11 +31,11 @@ bool scale_finite(Number number, const std::byte* from, double scale, std::byte*
   return finite;
 }
 
-std::optional<int64_t> pack_on_host(std::span<const Parcel> parcels, std::optional<double> scale,
+std::optional<int64_t> pack_on_host(std::span<const TensorRef> refs, std::optional<double> scale,
                                     const at::Tensor& flat) {
-  std::optional<int64_t> suspect;
+  std::optional<int64_t> non_finite;
   std::byte* to = bytes_of(flat);
-  for (const auto& [tensor, tag, owner] : parcels) {
+  for (const auto& [tensor, tag, owner] : refs) {
     const std::byte* from = bytes_of(tensor);
     if (!scale) {
       if (to != from) std::memcpy(to, from, tensor.nbytes());
@@ -43,51 +43,51 @@ std::optional<int64_t> pack_on_host(std::span<const Parcel> parcels, std::option
       std::memset(to, 0, tensor.nbytes());
     } else {
       const Number number = number_of(flat.scalar_type()).value();
-      if (!scale_finite(number, from, *scale, to, tensor.nbytes(), tag >= 0 && !suspect))
-        suspect = tag;
+      if (!scale_finite(number, from, *scale, to, tensor.nbytes(), tag >= 0 && !non_finite))
+        non_finite = tag;
     }
     to += tensor.nbytes();
   }
-  return suspect;
+  return non_finite;
 }
 
-void unpack_on_host(const at::Tensor& flat, std::span<const Parcel> parcels) {
+void unpack_on_host(const at::Tensor& flat, std::span<const TensorRef> refs) {
   const std::byte* from = bytes_of(flat);
-  for (const auto& [tensor, tag, owner] : parcels) {
+  for (const auto& [tensor, tag, owner] : refs) {
     if (bytes_of(tensor) != from) std::memcpy(bytes_of(tensor), from, tensor.nbytes());
     from += tensor.nbytes();
   }
 }
 
-// Each parcel as a flat view, and its part of `flat`.
-auto parts_of(std::span<const Parcel> parcels, const at::Tensor& flat) {
+// Each tensor as a flat view, and its part of `flat`.
+auto parts_of(std::span<const TensorRef> refs, const at::Tensor& flat) {
   std::vector<at::Tensor> views;
   std::vector<at::Tensor> parts;
   int64_t start = 0;
-  for (const Parcel& parcel : parcels) {
-    views.push_back(flat_view(parcel.tensor, dtype_behind(flat, parcel.tensor)));
+  for (const TensorRef& ref : refs) {
+    views.push_back(flat_view(ref.tensor, dtype_behind(flat, ref.tensor)));
     parts.push_back(flat.narrow(0, start, views.back().numel()));
     start += static_cast<int64_t>(padded(views.back().numel()));
   }
   return std::pair(std::move(views), std::move(parts));
 }
 
-std::optional<int64_t> pack_with_aten(std::span<const Parcel> parcels, std::optional<double> scale,
+std::optional<int64_t> pack_with_aten(std::span<const TensorRef> refs, std::optional<double> scale,
                                       const at::Tensor& flat) {
   if (scale == 0.0) {
     flat.zero_();
     return std::nullopt;
   }
-  if (!flat.is_alias_of(parcels.front().tensor)) {
-    const auto [views, parts] = parts_of(parcels, flat);
+  if (!flat.is_alias_of(refs.front().tensor)) {
+    const auto [views, parts] = parts_of(refs, flat);
     at::_foreach_copy_(parts, views);
   }
   if (scale && *scale != 1) flat.mul_(*scale);
   return std::nullopt;
 }
 
-void unpack_with_aten(const at::Tensor& flat, std::span<const Parcel> parcels) {
-  const auto [views, parts] = parts_of(parcels, flat);
+void unpack_with_aten(const at::Tensor& flat, std::span<const TensorRef> refs) {
+  const auto [views, parts] = parts_of(refs, flat);
   at::_foreach_copy_(views, parts);
 }
 
@@ -101,8 +101,8 @@ at::Tensor flat_view(const at::Tensor& tensor, at::ScalarType dtype) {
       .set_(tensor.storage(), offset, {length}, {1});
 }
 
-at::ScalarType dtype_behind(const at::Tensor& flat, const at::Tensor& parcel) {
-  return flat.scalar_type() == at::kByte ? at::kByte : c10::toRealValueType(parcel.scalar_type());
+at::ScalarType dtype_behind(const at::Tensor& flat, const at::Tensor& ref) {
+  return flat.scalar_type() == at::kByte ? at::kByte : c10::toRealValueType(ref.scalar_type());
 }
 
 const Packer kHostPacker{pack_on_host, unpack_on_host};

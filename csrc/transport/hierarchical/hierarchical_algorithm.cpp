@@ -4,160 +4,165 @@ namespace instep {
 namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
-// A share smaller than this part of a buffer is not worth a network collective of its own.
-constexpr size_t kSmallestShare = 8;
+// Less than 1/kSmallestPart of a buffer is not worth a network collective of its own.
+constexpr size_t kSmallestPart = 8;
 
 }  // namespace
 
-TwoLevelShape TwoLevelShape::for_hosts(const Hosts& hosts) {
+HierarchicalShape HierarchicalShape::for_hosts(const Hosts& hosts) {
   // The network cuts a buffer into one message for each host, which should not be tiny.
-  return {RingShape::for_ranks(hosts.local_size()),
+  return {ShmShape::for_ranks(hosts.local_size()),
           std::clamp(hosts.count() * kMiB / 2, 2 * kMiB, 4 * kMiB), 6};
 }
 
-size_t TwoLevel::bytes_for(const Hosts& hosts, TwoLevelShape shape) {
-  return sizeof(Bell) + (2 * Ring::bytes_for(hosts.local_size(), shape.ring));
+size_t HierarchicalAlgorithm::bytes_for(const Hosts& hosts, HierarchicalShape shape) {
+  return sizeof(FutexEvent) + (2 * ShmAlgorithm::bytes_for(hosts.local_size(), shape.shm));
 }
 
-TwoLevel::TwoLevel(const std::shared_ptr<std::byte>& memory, Hosts hosts, TwoLevelShape shape,
-                   std::unique_ptr<Network> network)
+HierarchicalAlgorithm::HierarchicalAlgorithm(const std::shared_ptr<std::byte>& memory, Hosts hosts,
+                                             HierarchicalShape shape,
+                                             std::unique_ptr<Network> network)
     : hosts_(std::move(hosts)),
       local_rank_(hosts_.local_rank()),
-      carriers_(hosts_.fewest_ranks()),
+      leaders_(hosts_.fewest_ranks()),
       shape_(shape),
       network_(std::move(network)),
-      bell_(memory, reinterpret_cast<Bell*>(memory.get())),
-      inward_({memory, memory.get() + sizeof(Bell)}, local_rank_, hosts_.local_size(), shape.ring,
-              bell_.get()),
-      outward_(
-          {memory, memory.get() + sizeof(Bell) + Ring::bytes_for(hosts_.local_size(), shape.ring)},
-          local_rank_, hosts_.local_size(), shape.ring, bell_.get()) {}
+      event_(memory, reinterpret_cast<FutexEvent*>(memory.get())),
+      reduce_scatter_({memory, memory.get() + sizeof(FutexEvent)}, local_rank_, hosts_.local_size(),
+                      shape.shm, event_.get()),
+      all_gather_({memory, memory.get() + sizeof(FutexEvent) +
+                               ShmAlgorithm::bytes_for(hosts_.local_size(), shape.shm)},
+                  local_rank_, hosts_.local_size(), shape.shm, event_.get()) {}
 
-void TwoLevel::push(Exchange exchange) {
-  if (exchange.reduction) {
-    cut(exchange, 0, exchange.source.bytes(), within_host(*exchange.reduction), std::nullopt);
+void HierarchicalAlgorithm::push(CollectiveOp collective) {
+  if (collective.reduction) {
+    cut(collective, 0, collective.source.bytes(), within_host(*collective.reduction), std::nullopt);
     return;
   }
-  // Each lane is a broadcast, and a reduction of one rank's bytes is a copy of them.
+  // Each rank's part is a broadcast, and a reduction of one rank's bytes is a copy of them.
   size_t start = 0;
-  for (int owner = 0; owner < hosts_.size(); start += exchange.lanes[owner++]) {
-    if (exchange.lanes[owner] == 0) continue;
-    Reduction copy{Number::kUInt8, Op::kOr};
-    for (const int rank : hosts_.neighbours()) copy.shares.factors.push_back(rank == owner ? 1 : 0);
-    cut(exchange, start, exchange.lanes[owner], copy, hosts_.host_of(owner));
+  for (int owner = 0; owner < hosts_.size(); start += collective.rank_bytes[owner++]) {
+    if (collective.rank_bytes[owner] == 0) continue;
+    ReduceSpec copy{Number::kUInt8, Op::kOr};
+    for (const int rank : hosts_.neighbours())
+      copy.weights.factors.push_back(rank == owner ? 1 : 0);
+    cut(collective, start, collective.rank_bytes[owner], copy, hosts_.host_of(owner));
   }
 }
 
-Reduction TwoLevel::within_host(const Reduction& reduction) const {
-  Reduction local = reduction;
-  local.shares.factors.clear();
+ReduceSpec HierarchicalAlgorithm::within_host(const ReduceSpec& reduction) const {
+  ReduceSpec local = reduction;
+  local.weights.factors.clear();
   for (const int rank : hosts_.neighbours()) {
-    local.shares.factors.push_back(reduction.shares.factors[rank]);
+    local.weights.factors.push_back(reduction.weights.factors[rank]);
   }
   return local;
 }
 
-void TwoLevel::cut(const Exchange& exchange, size_t start, size_t bytes, const Reduction& reduction,
-                   std::optional<int> root_host) {
+void HierarchicalAlgorithm::cut(const CollectiveOp& collective, size_t start, size_t bytes,
+                                const ReduceSpec& reduction, std::optional<int> root_host) {
   for (const size_t end = start + bytes; start < end; start += bytes) {
-    bytes = std::min(end - start, carriers_ * shape_.buffer_bytes);
+    bytes = std::min(end - start, leaders_ * shape_.buffer_bytes);
     const size_t busy =
-        std::clamp<size_t>(bytes * kSmallestShare / shape_.buffer_bytes, 1, carriers_);
-    pieces_.push_back({exchange.source.part(start, bytes), exchange.target.part(start, bytes),
-                       reduction, root_host, even_lanes(bytes, busy, hosts_.local_size())});
+        std::clamp<size_t>(bytes * kSmallestPart / shape_.buffer_bytes, 1, leaders_);
+    blocks_.push_back({collective.source.part(start, bytes), collective.target.part(start, bytes),
+                       reduction, root_host, split_evenly(bytes, busy, hosts_.local_size())});
   }
 }
 
-Run TwoLevel::buffer_of(const Piece& piece) const {
-  return only_lane(Span{piece.buffer.get(), piece.shares[local_rank_]}, piece.shares, local_rank_);
+IoVec HierarchicalAlgorithm::buffer_of(const Block& block) const {
+  return only_part_of(Span{block.buffer.get(), block.rank_bytes[local_rank_]}, block.rank_bytes,
+                      local_rank_);
 }
 
-bool TwoLevel::can_go_inward() const {
-  return gone_inward_ < std::min(pieces_.size(), shape_.buffers);
+bool HierarchicalAlgorithm::can_start_reduce_scatter() const {
+  return began_reduce_scatter_ < std::min(blocks_.size(), shape_.buffers);
 }
 
-bool TwoLevel::can_go_across() const {
-  return gone_across_ < gone_inward_ && inward_.has_passed(pieces_[gone_across_].mark);
+bool HierarchicalAlgorithm::can_start_network() const {
+  return began_network_ < began_reduce_scatter_ &&
+         reduce_scatter_.has_passed(blocks_[began_network_].mark);
 }
 
-bool TwoLevel::can_go_outward() const {
-  if (gone_outward_ == gone_across_ || failure_) return false;
-  const Piece& piece = pieces_[gone_outward_];
-  return !piece.pending || piece.pending->is_done();
+bool HierarchicalAlgorithm::can_start_all_gather() const {
+  if (began_all_gather_ == began_network_ || failure_) return false;
+  const Block& block = blocks_[began_all_gather_];
+  return !block.work || block.work->is_done();
 }
 
-bool TwoLevel::can_retire() const {
-  return gone_outward_ > 0 && outward_.has_passed(pieces_.front().mark);
+bool HierarchicalAlgorithm::can_retire() const {
+  return began_all_gather_ > 0 && all_gather_.has_passed(blocks_.front().mark);
 }
 
-bool TwoLevel::can_advance() const {
-  return can_go_across() || can_go_outward() || can_retire() || can_go_inward() ||
-         outward_.can_advance() || inward_.can_advance();
+bool HierarchicalAlgorithm::can_advance() const {
+  return can_start_network() || can_start_all_gather() || can_retire() ||
+         can_start_reduce_scatter() || all_gather_.can_advance() || reduce_scatter_.can_advance();
 }
 
-bool TwoLevel::advance() {
+bool HierarchicalAlgorithm::advance() {
   // The network first, since it is the slowest.
-  if (can_go_across()) {
-    go_across(pieces_[gone_across_++]);
-  } else if (can_go_outward()) {
-    go_outward(pieces_[gone_outward_++]);
+  if (can_start_network()) {
+    start_network(blocks_[began_network_++]);
+  } else if (can_start_all_gather()) {
+    start_all_gather(blocks_[began_all_gather_++]);
   } else if (can_retire()) {
     retire();
-  } else if (can_go_inward()) {
-    go_inward(pieces_[gone_inward_++]);
+  } else if (can_start_reduce_scatter()) {
+    start_reduce_scatter(blocks_[began_reduce_scatter_++]);
   } else {
-    return inward_.advance() || outward_.advance();
+    return reduce_scatter_.advance() || all_gather_.advance();
   }
   return true;
 }
 
-void TwoLevel::go_inward(Piece& piece) {
-  if (piece.shares[local_rank_] > 0) {
+void HierarchicalAlgorithm::start_reduce_scatter(Block& block) {
+  if (block.rank_bytes[local_rank_] > 0) {
     if (spare_.empty()) {
       spare_.push_back(std::make_shared_for_overwrite<std::byte[]>(shape_.buffer_bytes));
     }
-    piece.buffer = std::move(spare_.back());
+    block.buffer = std::move(spare_.back());
     spare_.pop_back();
   }
-  if (!piece.root_host || piece.root_host == hosts_.host_of(hosts_.rank())) {
-    inward_.push({std::move(piece.source), buffer_of(piece), piece.shares, piece.reduction,
-                  /*is_for_owners_only=*/true});
+  if (!block.root_host || block.root_host == hosts_.host_of(hosts_.rank())) {
+    reduce_scatter_.push({std::move(block.source), buffer_of(block), block.rank_bytes,
+                          block.reduction,
+                          /*is_reduce_scatter=*/true});
   }
-  piece.mark = inward_.mark();
+  block.mark = reduce_scatter_.mark();
 }
 
-void TwoLevel::go_across(Piece& piece) {
-  const size_t bytes = piece.shares[local_rank_];
+void HierarchicalAlgorithm::start_network(Block& block) {
+  const size_t bytes = block.rank_bytes[local_rank_];
   if (bytes == 0) return;
-  piece.pending = piece.root_host ? network_->broadcast(piece.buffer, bytes, *piece.root_host)
-                                  : network_->reduce(piece.buffer, bytes, piece.reduction.number,
-                                                     piece.reduction.op);
-  piece.pending->then([bell = bell_] { bell->ring(); });
+  block.work = block.root_host ? network_->broadcast(block.buffer, bytes, *block.root_host)
+                               : network_->reduce(block.buffer, bytes, block.reduction.number,
+                                                  block.reduction.op);
+  block.work->then([event = event_] { event->notify(); });
 }
 
-void TwoLevel::go_outward(Piece& piece) {
-  if (piece.pending) failure_ = piece.pending->failure();
+void HierarchicalAlgorithm::start_all_gather(Block& block) {
+  if (block.work) failure_ = block.work->failure();
   if (failure_) {
-    --gone_outward_;
+    --began_all_gather_;
     return;
   }
-  outward_.push({buffer_of(piece), std::move(piece.target), piece.shares});
-  piece.mark = outward_.mark();
+  all_gather_.push({buffer_of(block), std::move(block.target), block.rank_bytes});
+  block.mark = all_gather_.mark();
 }
 
-void TwoLevel::retire() {
-  if (pieces_.front().buffer) spare_.push_back(std::move(pieces_.front().buffer));
-  pieces_.pop_front();
-  --gone_inward_;
-  --gone_across_;
-  --gone_outward_;
+void HierarchicalAlgorithm::retire() {
+  if (blocks_.front().buffer) spare_.push_back(std::move(blocks_.front().buffer));
+  blocks_.pop_front();
+  --began_reduce_scatter_;
+  --began_network_;
+  --began_all_gather_;
 }
 
-void TwoLevel::forget() {
-  inward_.forget();
-  outward_.forget();
-  pieces_.clear();
-  gone_inward_ = gone_across_ = gone_outward_ = 0;
+void HierarchicalAlgorithm::forget() {
+  reduce_scatter_.forget();
+  all_gather_.forget();
+  blocks_.clear();
+  began_reduce_scatter_ = began_network_ = began_all_gather_ = 0;
 }
 
 }  // namespace instep

@@ -1,15 +1,16 @@
-// Carries out exchanges between many hosts, crossing the network once per host.
+// Runs collectives between many hosts, crossing the network once per host.
 //
-// The first few ranks of each host are its carriers, as many as the smallest host has ranks.
-// Carriers with the same number form a Network. An exchange is cut into pieces, and a piece takes
-// three legs, with several pieces under way at once:
+// The first few ranks of each host are its leaders, as many as the smallest host has ranks. Leaders
+// with the same local rank form a Network. A collective is cut into blocks, and a block goes
+// through three phases, with several blocks under way at once:
 //
-//   inward   a ring reduces the host's sources into its carriers' buffers, a share to each;
-//   across   each carrier reduces its buffer with its twins on the other hosts;
-//   outward  a second ring spreads the buffers to the host's targets.
+//   reduce-scatter  the host's sources are reduced into its leaders' buffers, a part to each;
+//   network         each leader all-reduces its buffer with its peers on the other hosts;
+//   all-gather      the leaders' buffers are copied to the host's targets.
 //
-// Two rings, because ranks finish the leg across at different moments, and so could not agree how
-// the other two interleave. The network touches only the buffers, never the user's memory.
+// The first and last phases each have a ShmAlgorithm of their own, because ranks finish the network
+// phase at different moments, and so could not agree how the other two interleave. The network
+// touches only the buffers, never the user's memory.
 #pragma once
 
 #include "transport/hosts.h"
@@ -18,87 +19,87 @@
 
 namespace instep {
 
-// Collectives in place among one carrier of each host, numbered as the hosts are. Each keeps its
+// Collectives in place among one leader of each host, numbered as the hosts are. Each keeps its
 // buffer alive for as long as it may touch it.
 class Network {
  public:
   using Buffer = std::shared_ptr<std::byte[]>;
 
   virtual ~Network() = default;
-  virtual std::unique_ptr<Pending> reduce(const Buffer& buffer, size_t bytes, Number number,
-                                          Op op) = 0;
-  virtual std::unique_ptr<Pending> broadcast(const Buffer& buffer, size_t bytes, int host) = 0;
+  virtual std::unique_ptr<Work> reduce(const Buffer& buffer, size_t bytes, Number number,
+                                       Op op) = 0;
+  virtual std::unique_ptr<Work> broadcast(const Buffer& buffer, size_t bytes, int host) = 0;
 };
 
-struct TwoLevelShape {
-  RingShape ring;
+struct HierarchicalShape {
+  ShmShape shm;
   size_t buffer_bytes;  // a multiple of kCutUnit, and the same on all hosts
   size_t buffers;
 
-  static TwoLevelShape for_hosts(const Hosts& hosts);
+  static HierarchicalShape for_hosts(const Hosts& hosts);
 };
 
-class TwoLevel final : public Engine {
+class HierarchicalAlgorithm final : public Algorithm {
  public:
-  static size_t bytes_for(const Hosts& hosts, TwoLevelShape shape);
+  static size_t bytes_for(const Hosts& hosts, HierarchicalShape shape);
 
   // `memory` is `bytes_for(hosts, shape)` zeroed bytes, the same for the ranks of a host. Only a
-  // carrier needs a `network`.
-  TwoLevel(const std::shared_ptr<std::byte>& memory, Hosts hosts, TwoLevelShape shape,
-           std::unique_ptr<Network> network);
+  // leader needs a `network`.
+  HierarchicalAlgorithm(const std::shared_ptr<std::byte>& memory, Hosts hosts,
+                        HierarchicalShape shape, std::unique_ptr<Network> network);
 
-  void push(Exchange exchange) override;
+  void push(CollectiveOp collective) override;
   bool advance() override;
   bool can_advance() const override;
-  bool is_idle() const override { return pieces_.empty(); }
+  bool is_idle() const override { return blocks_.empty(); }
   void forget() override;
   std::optional<std::string> failure() const override { return failure_; }
-  Bell& bell() const override { return *bell_; }
+  FutexEvent& event() const override { return *event_; }
   // Most waits are for the network, whose threads need the core.
-  Seconds vigilance() const override { return 1e-4; }
-  std::optional<int64_t> take_suspect() override { return inward_.take_suspect(); }
+  Seconds yield_time() const override { return 1e-4; }
+  std::optional<int64_t> take_non_finite() override { return reduce_scatter_.take_non_finite(); }
 
  private:
-  struct Piece {
-    Run source;
-    Run target;
-    Reduction reduction;           // within this host
-    std::optional<int> root_host;  // of a broadcast
-    std::vector<size_t> shares;    // bytes, by local rank
+  struct Block {
+    IoVec source;
+    IoVec target;
+    ReduceSpec reduction;            // within this host
+    std::optional<int> root_host;    // of a broadcast
+    std::vector<size_t> rank_bytes;  // by local rank
 
     Network::Buffer buffer;
-    std::unique_ptr<Pending> pending;
-    uint64_t mark = 0;  // in the ring that it was last pushed to
+    std::unique_ptr<Work> work;
+    uint64_t mark = 0;  // in the ShmAlgorithm that it was last pushed to
   };
 
-  void cut(const Exchange& exchange, size_t start, size_t bytes, const Reduction& reduction,
+  void cut(const CollectiveOp& collective, size_t start, size_t bytes, const ReduceSpec& reduction,
            std::optional<int> root_host);
-  Reduction within_host(const Reduction& reduction) const;
-  Run buffer_of(const Piece& piece) const;
+  ReduceSpec within_host(const ReduceSpec& reduction) const;
+  IoVec buffer_of(const Block& block) const;
 
-  bool can_go_inward() const;
-  bool can_go_across() const;
-  bool can_go_outward() const;
+  bool can_start_reduce_scatter() const;
+  bool can_start_network() const;
+  bool can_start_all_gather() const;
   bool can_retire() const;
-  void go_inward(Piece& piece);
-  void go_across(Piece& piece);
-  void go_outward(Piece& piece);
+  void start_reduce_scatter(Block& block);
+  void start_network(Block& block);
+  void start_all_gather(Block& block);
   void retire();
 
   const Hosts hosts_;
   const int local_rank_;
-  const size_t carriers_;
-  const TwoLevelShape shape_;
+  const size_t leaders_;
+  const HierarchicalShape shape_;
   const std::unique_ptr<Network> network_;
-  const std::shared_ptr<Bell> bell_;
+  const std::shared_ptr<FutexEvent> event_;
 
-  Ring inward_;
-  Ring outward_;
-  std::deque<Piece> pieces_;
-  // How many of them, from the front, have begun each leg.
-  size_t gone_inward_ = 0;
-  size_t gone_across_ = 0;
-  size_t gone_outward_ = 0;
+  ShmAlgorithm reduce_scatter_;
+  ShmAlgorithm all_gather_;
+  std::deque<Block> blocks_;
+  // How many blocks, from the front, have begun each phase.
+  size_t began_reduce_scatter_ = 0;
+  size_t began_network_ = 0;
+  size_t began_all_gather_ = 0;
   std::vector<Network::Buffer> spare_;
   std::optional<std::string> failure_;
 };

@@ -5,9 +5,9 @@
 namespace instep {
 namespace {
 
-constexpr size_t kBoardBytes = size_t{512} << 10;
+constexpr size_t kResultBytes = size_t{512} << 10;
 // A round takes a trip over the network, whose threads need the core.
-constexpr Seconds kVigilance = 1e-4;
+constexpr Seconds kYieldTime = 1e-4;
 
 // The relay needs no deadline: the ranks that wait for it have one.
 struct UntilQuit final : Waiter {
@@ -22,28 +22,28 @@ struct UntilQuit final : Waiter {
 
 }  // namespace
 
-struct RelayedMailbox::Board {
-  Bell bell;
+struct HierarchicalControl::Results {
+  FutexEvent event;
   std::atomic<uint64_t> round;
   std::atomic<bool> has_failed;
   char failure[1024];
-  char messages[kBoardBytes];
+  char messages[kResultBytes];
 };
 
-size_t RelayedMailbox::bytes_for(const Hosts& hosts) {
-  return sizeof(Board) + ShmMailbox::bytes_for(hosts.local_size());
+size_t HierarchicalControl::bytes_for(const Hosts& hosts) {
+  return sizeof(Results) + ShmControl::bytes_for(hosts.local_size());
 }
 
-RelayedMailbox::RelayedMailbox(const std::shared_ptr<std::byte>& memory, Hosts hosts,
-                               std::unique_ptr<Mailbox> between_hosts)
+HierarchicalControl::HierarchicalControl(const std::shared_ptr<std::byte>& memory, Hosts hosts,
+                                         std::unique_ptr<ControlChannel> between_hosts)
     : hosts_(std::move(hosts)),
-      board_(memory, reinterpret_cast<Board*>(memory.get())),
+      results_(memory, reinterpret_cast<Results*>(memory.get())),
       between_hosts_(std::move(between_hosts)),
-      local_({memory, memory.get() + sizeof(Board)}, hosts_.local_rank(), hosts_.local_size()) {
+      local_({memory, memory.get() + sizeof(Results)}, hosts_.local_rank(), hosts_.local_size()) {
   if (between_hosts_) relay_ = std::thread([this] { relay(); });
 }
 
-RelayedMailbox::~RelayedMailbox() {
+HierarchicalControl::~HierarchicalControl() {
   if (!relay_.joinable()) return;
   {
     const std::scoped_lock lock(mutex_);
@@ -53,11 +53,11 @@ RelayedMailbox::~RelayedMailbox() {
   relay_.join();
 }
 
-size_t RelayedMailbox::capacity() const {
-  return std::min(local_.capacity(), kBoardBytes / size());
+size_t HierarchicalControl::capacity() const {
+  return std::min(local_.capacity(), kResultBytes / size());
 }
 
-void RelayedMailbox::post(std::string_view message) {
+void HierarchicalControl::post(std::string_view message) {
   ++round_;
   length_ = message.size();
   if (!relay_.joinable()) {
@@ -71,17 +71,17 @@ void RelayedMailbox::post(std::string_view message) {
   changed_.notify_all();
 }
 
-bool RelayedMailbox::poll() {
-  return board_->round.load() == round_ || board_->has_failed.load();  // acquires the board
+bool HierarchicalControl::poll() {
+  return results_->round.load() == round_ || results_->has_failed.load();  // acquires the results
 }
 
-std::string RelayedMailbox::collect(Waiter& waiter) {
-  board_->bell.wait([this] { return poll(); }, waiter, kVigilance);
-  if (board_->round.load() != round_) waiter.failed(board_->failure);
-  return {board_->messages, length_ * size()};
+std::string HierarchicalControl::collect(Waiter& waiter) {
+  results_->event.wait([this] { return poll(); }, waiter, kYieldTime);
+  if (results_->round.load() != round_) waiter.failed(results_->failure);
+  return {results_->messages, length_ * size()};
 }
 
-void RelayedMailbox::relay() {
+void HierarchicalControl::relay() {
   UntilQuit waiter(quit_);
   try {
     while (true) {
@@ -94,13 +94,13 @@ void RelayedMailbox::relay() {
       publish(message->size(), waiter);
     }
   } catch (const std::exception& error) {
-    std::string_view(error.what()).copy(board_->failure, sizeof board_->failure - 1);
-    board_->has_failed.store(true);  // releases the text
-    board_->bell.ring();
+    std::string_view(error.what()).copy(results_->failure, sizeof results_->failure - 1);
+    results_->has_failed.store(true);  // releases the text
+    results_->event.notify();
   }
 }
 
-void RelayedMailbox::publish(size_t length, Waiter& waiter) {
+void HierarchicalControl::publish(size_t length, Waiter& waiter) {
   const size_t stride = length * hosts_.most_ranks();
   std::string ours = local_.collect(waiter);
   ours.resize(stride);
@@ -109,11 +109,11 @@ void RelayedMailbox::publish(size_t length, Waiter& waiter) {
   for (int host = 0; host < hosts_.count(); ++host) {
     size_t from = stride * host;
     for (const int rank : hosts_.members()[host]) {
-      from += all.copy(board_->messages + (length * rank), length, from);
+      from += all.copy(results_->messages + (length * rank), length, from);
     }
   }
-  board_->round.fetch_add(1);  // releases the messages
-  board_->bell.ring();
+  results_->round.fetch_add(1);  // releases the messages
+  results_->event.notify();
 }
 
 }  // namespace instep

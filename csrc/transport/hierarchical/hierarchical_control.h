@@ -10,20 +10,21 @@
 
 namespace instep {
 
-// A Mailbox for many hosts. Ranks post in their host's shared memory. On each host's first rank, a
-// thread swaps the host's messages with the other hosts', and puts them all on a board that the
+// A ControlChannel for many hosts. Ranks post in their host's shared memory. On each host's first
+// rank, a relay thread all-gathers the hosts' messages, and writes them to a results area that the
 // host's ranks read. It is a thread so that a round ends whatever that rank is busy with.
 //
-// One board is enough: the next round cannot end before every rank has posted, and so has read it.
-class RelayedMailbox final : public Mailbox {
+// One results area is enough: the next round cannot end before every rank has posted, and so has
+// read the last.
+class HierarchicalControl final : public ControlChannel {
  public:
   static size_t bytes_for(const Hosts& hosts);
 
   // `memory` is `bytes_for(hosts)` zeroed bytes, the same for the ranks of a host. Only a host's
   // first rank needs `between_hosts`, whose ranks are the hosts.
-  RelayedMailbox(const std::shared_ptr<std::byte>& memory, Hosts hosts,
-                 std::unique_ptr<Mailbox> between_hosts);
-  ~RelayedMailbox() override;
+  HierarchicalControl(const std::shared_ptr<std::byte>& memory, Hosts hosts,
+                      std::unique_ptr<ControlChannel> between_hosts);
+  ~HierarchicalControl() override;
 
   int rank() const override { return hosts_.rank(); }
   int size() const override { return hosts_.size(); }
@@ -33,15 +34,15 @@ class RelayedMailbox final : public Mailbox {
   std::string collect(Waiter& waiter) override;
 
  private:
-  struct Board;
+  struct Results;
 
   void relay();
   void publish(size_t length, Waiter& waiter);
 
   const Hosts hosts_;
-  const std::shared_ptr<Board> board_;
-  const std::unique_ptr<Mailbox> between_hosts_;
-  ShmMailbox local_;  // the relay's, if there is one
+  const std::shared_ptr<Results> results_;
+  const std::unique_ptr<ControlChannel> between_hosts_;
+  ShmControl local_;  // the relay's, if there is one
 
   uint64_t round_ = 0;
   size_t length_ = 0;

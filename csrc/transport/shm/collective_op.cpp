@@ -8,42 +8,43 @@ size_t divide_up(size_t value, size_t unit) {
   return (value + unit - 1) / unit;
 }
 
-std::vector<size_t> even_lanes(size_t bytes, size_t owners, size_t size) {
+std::vector<size_t> split_evenly(size_t bytes, size_t owners, size_t size) {
   const size_t most = divide_up(bytes, kCutUnit * owners) * kCutUnit;
-  std::vector<size_t> lanes(size);
-  for (size_t& lane : lanes) {
-    lane = std::min(most, bytes);
-    bytes -= lane;
+  std::vector<size_t> rank_bytes(size);
+  for (size_t& part_bytes : rank_bytes) {
+    part_bytes = std::min(most, bytes);
+    bytes -= part_bytes;
   }
-  return lanes;
+  return rank_bytes;
 }
 
-Run only_lane(const Span& span, const std::vector<size_t>& lanes, int owner) {
-  return Run::around(span, std::reduce(lanes.begin(), lanes.begin() + owner),
-                     std::reduce(lanes.begin(), lanes.end()));
+IoVec only_part_of(const Span& span, const std::vector<size_t>& rank_bytes, int owner) {
+  return IoVec::around(span, std::reduce(rank_bytes.begin(), rank_bytes.begin() + owner),
+                       std::reduce(rank_bytes.begin(), rank_bytes.end()));
 }
 
-Run only_lane(const Run& whole, const std::vector<size_t>& lanes, int owner) {
-  Run result;
-  result.append({.bytes = std::reduce(lanes.begin(), lanes.begin() + owner)});
-  whole.visit(result.bytes(), lanes[owner], [&](const Span& span, size_t) { result.append(span); });
+IoVec only_part_of(const IoVec& whole, const std::vector<size_t>& rank_bytes, int owner) {
+  IoVec result;
+  result.append({.bytes = std::reduce(rank_bytes.begin(), rank_bytes.begin() + owner)});
+  whole.visit(result.bytes(), rank_bytes[owner],
+              [&](const Span& span, size_t) { result.append(span); });
   result.append({.bytes = whole.bytes() - result.bytes()});
   return result;
 }
 
-Exchange Exchange::all_reduce(Run data, Reduction reduction) {
-  const size_t size = reduction.shares.factors.size();
-  Exchange exchange{{}, data, even_lanes(data.bytes(), size, size), std::move(reduction)};
-  exchange.source = std::move(data);
-  return exchange;
+CollectiveOp CollectiveOp::all_reduce(IoVec data, ReduceSpec reduction) {
+  const size_t size = reduction.weights.factors.size();
+  CollectiveOp collective{{}, data, split_evenly(data.bytes(), size, size), std::move(reduction)};
+  collective.source = std::move(data);
+  return collective;
 }
 
-Exchange Exchange::broadcast(Run data, int root, int rank, int size) {
-  Exchange exchange{.lanes = std::vector<size_t>(size)};
-  exchange.lanes[root] = data.bytes();
-  (rank == root ? exchange.target : exchange.source).append({.bytes = data.bytes()});
-  (rank == root ? exchange.source : exchange.target) = std::move(data);
-  return exchange;
+CollectiveOp CollectiveOp::broadcast(IoVec data, int root, int rank, int size) {
+  CollectiveOp collective{.rank_bytes = std::vector<size_t>(size)};
+  collective.rank_bytes[root] = data.bytes();
+  (rank == root ? collective.target : collective.source).append({.bytes = data.bytes()});
+  (rank == root ? collective.source : collective.target) = std::move(data);
+  return collective;
 }
 
 }  // namespace instep

@@ -1,10 +1,9 @@
 // Every collective on host memory, in one shape.
 //
-// The data is cut into one lane per rank, its owner. With a reduction, the owner combines all
-// ranks' sources of its lane; without one, its own source is the result. Each rank's target then
-// receives the results, except where it has holes. So an all-reduce has even lanes and no holes, a
-// broadcast has one lane, an all-gather has holes in its source, and a reduce-scatter in its
-// target.
+// The data is cut into one part per rank, its owner. With a reduction, the owner combines all
+// ranks' sources of its part; without one, its own source is the result. Each rank's target then
+// receives the results, except where it has gaps. So an all-reduce has even parts and no gaps, a
+// broadcast has one part, an all-gather has gaps in its source, and a reduce-scatter in its target.
 #pragma once
 
 #include <optional>
@@ -16,64 +15,64 @@
 
 namespace instep {
 
-// No cache line, and so no number, is split between two lanes or two moves.
+// Parts and chunks are cut at multiples of this, so that no cache line or number is split.
 inline constexpr size_t kCutUnit = 64;
 
-struct Reduction {
+struct ReduceSpec {
   Number number = Number::kFloat32;
   Op op = Op::kSum;
   // A rank whose factor is 0 is left out, not multiplied: its data may be NaN. Only sums of
   // floating-point numbers are weighted.
-  Shares shares;
-  bool looks_for_suspects = false;
+  Weights weights;
+  bool checks_finite = false;
 };
 
-// All ranks give the same lanes and reduction; only their runs differ. Source and target may be the
-// same memory.
-struct Exchange {
-  Run source;
-  Run target;
-  std::vector<size_t> lanes;  // bytes, by owner; together as long as each run
-  std::optional<Reduction> reduction;
-  bool is_for_owners_only = false;  // a promise that no target has more than its own lane
+// All ranks give the same `rank_bytes` and reduction; only their memory differs. Source and target
+// may be the same memory.
+struct CollectiveOp {
+  IoVec source;
+  IoVec target;
+  std::vector<size_t> rank_bytes;  // each owner's part; together as long as source and target
+  std::optional<ReduceSpec> reduction;
+  bool is_reduce_scatter = false;  // a promise that no target has more than its own part
 
-  static Exchange all_reduce(Run data, Reduction reduction);
-  static Exchange broadcast(Run data, int root, int rank, int size);
+  static CollectiveOp all_reduce(IoVec data, ReduceSpec reduction);
+  static CollectiveOp broadcast(IoVec data, int root, int rank, int size);
 };
 
 size_t divide_up(size_t value, size_t unit);
 
 // `bytes` shared evenly among the first `owners` of `size` ranks.
-std::vector<size_t> even_lanes(size_t bytes, size_t owners, size_t size);
+std::vector<size_t> split_evenly(size_t bytes, size_t owners, size_t size);
 
-// A run over all `lanes` that is a hole, except in the lane of `owner`. There it is `span`, or what
+// An IoVec over all parts that is a gap, except in the part of `owner`. There it is `span`, or what
 // `whole` is.
-Run only_lane(const Span& span, const std::vector<size_t>& lanes, int owner);
-Run only_lane(const Run& whole, const std::vector<size_t>& lanes, int owner);
+IoVec only_part_of(const Span& span, const std::vector<size_t>& rank_bytes, int owner);
+IoVec only_part_of(const IoVec& whole, const std::vector<size_t>& rank_bytes, int owner);
 
-// Carries out exchanges, which all ranks push in the same order, in small moves that never wait.
-// Not thread safe, except for `bell`.
-class Engine {
+// Runs collectives, which all ranks push in the same order, in small moves that never wait. Not
+// thread safe, except for `event`.
+class Algorithm {
  public:
-  virtual ~Engine() = default;
+  virtual ~Algorithm() = default;
 
-  // Queues an exchange. Its memory is the engine's until `is_idle` or `forget`.
-  virtual void push(Exchange exchange) = 0;
+  // Queues a collective. Its memory is the algorithm's until `is_idle` or `forget`.
+  virtual void push(CollectiveOp collective) = 0;
   // Makes one move if any is possible now.
   virtual bool advance() = 0;
   virtual bool can_advance() const = 0;
   virtual bool is_idle() const = 0;
-  // Lets go of all queued memory. The engine is then out of step with its peers for good.
+  // Lets go of all queued memory. The algorithm is then out of step with its peers for good.
   virtual void forget() = 0;
   // What the network said, once it has failed.
   virtual std::optional<std::string> failure() const = 0;
 
-  // Rings whenever a move may have become possible.
-  virtual Bell& bell() const = 0;
-  // How long a wait for that should stay awake.
-  virtual Seconds vigilance() const = 0;
+  // Notified whenever a move may have become possible.
+  virtual FutexEvent& event() const = 0;
+  // How long a wait for that event should yield the core before it sleeps.
+  virtual Seconds yield_time() const = 0;
   // The tag of the first span that held a NaN or infinity on this rank since the last call.
-  virtual std::optional<int64_t> take_suspect() = 0;
+  virtual std::optional<int64_t> take_non_finite() = 0;
 };
 
 }  // namespace instep

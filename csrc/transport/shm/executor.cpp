@@ -4,25 +4,26 @@ namespace instep {
 namespace {
 
 // The worker needs no deadline: the caller recalls it, and has one.
-struct Unhurried final : Waiter {
+struct NoDeadline final : Waiter {
   void still_waiting(Seconds) override {}
   void failed(const std::string&) override {}
 };
 
-void push_all(Engine& engine, std::vector<Exchange>& exchanges) {
-  for (Exchange& exchange : exchanges) engine.push(std::move(exchange));
-  exchanges.clear();
+void push_all(Algorithm& algorithm, std::vector<CollectiveOp>& collectives) {
+  for (CollectiveOp& collective : collectives) algorithm.push(std::move(collective));
+  collectives.clear();
 }
 
 }  // namespace
 
-Driver::Driver(std::unique_ptr<Engine> engine, bool use_worker) : engine_(std::move(engine)) {
+Executor::Executor(std::unique_ptr<Algorithm> algorithm, bool use_worker)
+    : algorithm_(std::move(algorithm)) {
   if (use_worker) worker_ = std::thread([this] { work(); });
 }
 
-Driver::~Driver() {
+Executor::~Executor() {
   if (!worker_.joinable()) return;
-  take_engine_back();
+  take_algorithm_back();
   {
     const std::scoped_lock lock(mutex_);
     quit_ = true;
@@ -31,10 +32,10 @@ Driver::~Driver() {
   worker_.join();
 }
 
-void Driver::poll() {
+void Executor::poll() {
   if (!worker_.joinable()) {
-    push_all(*engine_, started_);
-    while (engine_->advance()) {
+    push_all(*algorithm_, started_);
+    while (algorithm_->advance()) {
     }
   } else if (!started_.empty()) {
     {
@@ -47,44 +48,46 @@ void Driver::poll() {
   }
 }
 
-std::optional<int64_t> Driver::finish(Waiter& waiter) {
-  take_engine_back();
-  push_all(*engine_, started_);
-  while (!engine_->is_idle()) {
-    if (engine_->advance()) continue;
-    if (const auto failure = engine_->failure()) waiter.failed(*failure);
-    engine_->bell().wait([this] { return engine_->can_advance(); }, waiter, engine_->vigilance());
+std::optional<int64_t> Executor::finish(Waiter& waiter) {
+  take_algorithm_back();
+  push_all(*algorithm_, started_);
+  while (!algorithm_->is_idle()) {
+    if (algorithm_->advance()) continue;
+    if (const auto failure = algorithm_->failure()) waiter.failed(*failure);
+    algorithm_->event().wait([this] { return algorithm_->can_advance(); }, waiter,
+                             algorithm_->yield_time());
   }
-  return engine_->take_suspect();
+  return algorithm_->take_non_finite();
 }
 
-void Driver::abandon() {
-  take_engine_back();
+void Executor::abandon() {
+  take_algorithm_back();
   started_.clear();
-  engine_->forget();
+  algorithm_->forget();
 }
 
-void Driver::take_engine_back() {
+void Executor::take_algorithm_back() {
   if (!worker_.joinable()) return;
   recalled_.store(true);
-  engine_->bell().ring();
+  algorithm_->event().notify();
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return !lent_; });  // at most one move away
   recalled_.store(false);
-  push_all(*engine_, inbox_);
+  push_all(*algorithm_, inbox_);
 }
 
-void Driver::work() {
-  Unhurried waiter;
-  const auto can_go_on = [this] { return recalled_.load() || engine_->can_advance(); };
+void Executor::work() {
+  NoDeadline waiter;
+  const auto can_go_on = [this] { return recalled_.load() || algorithm_->can_advance(); };
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return lent_ || quit_; });
     if (quit_) return;
-    push_all(*engine_, inbox_);
+    push_all(*algorithm_, inbox_);
     lock.unlock();
-    while (!engine_->is_idle() && !recalled_.load()) {
-      if (!engine_->advance()) engine_->bell().wait(can_go_on, waiter, engine_->vigilance());
+    while (!algorithm_->is_idle() && !recalled_.load()) {
+      if (!algorithm_->advance())
+        algorithm_->event().wait(can_go_on, waiter, algorithm_->yield_time());
     }
     lock.lock();
     if (inbox_.empty() || recalled_.load()) {

@@ -9,35 +9,36 @@
 
 namespace instep {
 
-// Decides which thread moves an Engine. With a core to spare, a worker does it while the caller
+// Decides which thread moves an Algorithm. With a core to spare, a worker does it while the caller
 // goes on with backward. Without one, handing work over would only add context switches, so the
 // caller makes whatever moves need no waiting. Either way the caller does the rest in `finish`.
 // Ranks need not choose alike. For one calling thread at a time.
-class Driver {
+class Executor {
  public:
-  Driver(std::unique_ptr<Engine> engine, bool use_worker);
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
-  ~Driver();
+  Executor(std::unique_ptr<Algorithm> algorithm, bool use_worker);
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
 
-  // Queues an exchange. Nothing moves before the next `poll` or `finish`.
-  void start(Exchange exchange) { started_.push_back(std::move(exchange)); }
+  // Queues a collective. Nothing moves before the next `poll` or `finish`.
+  void start(CollectiveOp collective) { started_.push_back(std::move(collective)); }
   // Never waits for a peer.
   void poll();
-  // Completes every exchange, and returns the engine's suspect.
+  // Completes every collective, and returns the algorithm's `take_non_finite`.
   std::optional<int64_t> finish(Waiter& waiter);
   // Once this returns, no queued memory is touched again.
   void abandon();
 
  private:
-  void take_engine_back();
+  void take_algorithm_back();
   void work();
 
-  const std::unique_ptr<Engine> engine_;  // the worker's while `lent_`, otherwise the caller's
-  std::vector<Exchange> started_;
+  const std::unique_ptr<Algorithm>
+      algorithm_;  // the worker's while `lent_`, otherwise the caller's
+  std::vector<CollectiveOp> started_;
 
   std::mutex mutex_;  // guards the three below
-  std::vector<Exchange> inbox_;
+  std::vector<CollectiveOp> inbox_;
   bool lent_ = false;
   bool quit_ = false;
   std::condition_variable changed_;

@@ -23,13 +23,13 @@ void relax() {
 
 }  // namespace
 
-void Bell::ring() {
+void FutexEvent::notify() {
   if (sleepers_.load() == 0) return;
-  rings_.fetch_add(1);
-  syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  generation_.fetch_add(1);
+  syscall(SYS_futex, &generation_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Bell::wait(const std::function<bool()>& ready, Waiter& waiter, Seconds vigilance) {
+void FutexEvent::wait(const std::function<bool()>& ready, Waiter& waiter, Seconds yield_time) {
   if (ready()) return;
   const Seconds since = now();
   Seconds reported = since;
@@ -37,16 +37,16 @@ void Bell::wait(const std::function<bool()>& ready, Waiter& waiter, Seconds vigi
     const Seconds time = now();
     if (time - since < kSpin) {
       relax();
-    } else if (time - since < vigilance) {
+    } else if (time - since < yield_time) {
       sched_yield();
     } else if (time - reported >= kTick) {
       waiter.still_waiting(since);
       reported = now();
     } else {
       sleepers_.fetch_add(1);
-      const uint32_t rings = rings_.load();
+      const uint32_t generation = generation_.load();
       const timespec tick{0, static_cast<long>(kTick * 1e9)};
-      if (!ready()) syscall(SYS_futex, &rings_, FUTEX_WAIT, rings, &tick, nullptr, 0);
+      if (!ready()) syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, &tick, nullptr, 0);
       sleepers_.fetch_sub(1);
     }
   }

@@ -10,30 +10,30 @@ namespace instep {
 
 inline constexpr size_t kCacheLine = 128;  // two lines on x86, which fetches them in pairs
 
-// Lets processes sleep until something in shared memory changes. It lives in that memory, where
-// all zeros is its initial state.
+// Lets processes sleep until something in shared memory changes. It lives in that memory, where all
+// zeros is its initial state.
 //
 // No wake-up is lost as long as the change is a sequentially consistent store that precedes
-// `ring`, and `ready` reads it with a sequentially consistent load: then either the ringer sees the
-// sleeper's count or the sleeper sees the change.
-class alignas(kCacheLine) Bell {
+// `notify`, and `ready` reads it with a sequentially consistent load: then either the notifier sees
+// the sleeper's count or the sleeper sees the change.
+class alignas(kCacheLine) FutexEvent {
  public:
   // Waking from a futex takes tens of microseconds, which is little beside a wait this long.
-  static constexpr Seconds kVigilance = 2e-3;
+  static constexpr Seconds kYieldTime = 2e-3;
 
   // Costs one load when nobody sleeps.
-  void ring();
+  void notify();
 
   // Returns once `ready()`. Spins for microseconds, then yields the core to any rank that needs
-  // it, and after `vigilance` sleeps.
-  void wait(const std::function<bool()>& ready, Waiter& waiter, Seconds vigilance = kVigilance);
+  // it, and after `yield_time` sleeps.
+  void wait(const std::function<bool()>& ready, Waiter& waiter, Seconds yield_time = kYieldTime);
 
  private:
-  std::atomic<uint32_t> rings_;  // the futex word
+  std::atomic<uint32_t> generation_;  // the futex word
   std::atomic<uint32_t> sleepers_;
 };
 
-static_assert(sizeof(Bell) == kCacheLine);
+static_assert(sizeof(FutexEvent) == kCacheLine);
 static_assert(std::atomic<uint32_t>::is_always_lock_free);
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
 

@@ -3,71 +3,74 @@
 namespace instep {
 namespace {
 
-class EngineTransport final : public Transport {
+class HostTransport final : public Transport {
  public:
-  EngineTransport(std::unique_ptr<Driver> driver, int rank, int size)
-      : rank_(rank), size_(size), driver_(std::move(driver)) {}
+  HostTransport(std::unique_ptr<Executor> executor, int rank, int size)
+      : rank_(rank), size_(size), executor_(std::move(executor)) {}
 
   bool is_private(c10::Device) const override { return true; }
 
-  void start_mean(std::vector<Parcel> parcels, const Shares& shares, at::ScalarType wire) override {
-    Reduction mean{number_of(wire).value(), Op::kSum, shares, parcels.front().tag >= 0};
-    if (parcels.front().owner == kEverybody) {
-      return driver_->start(Exchange::all_reduce(hold(std::move(parcels)), std::move(mean)));
+  void start_mean(std::vector<TensorRef> refs, const Weights& weights,
+                  at::ScalarType wire) override {
+    ReduceSpec mean{number_of(wire).value(), Op::kSum, weights, refs.front().tag >= 0};
+    if (refs.front().owner == kEverybody) {
+      return executor_->start(CollectiveOp::all_reduce(hold(std::move(refs)), std::move(mean)));
     }
-    std::vector<size_t> lanes(size_);
-    for (const Parcel& parcel : parcels) lanes[parcel.owner] += parcel.tensor.nbytes();
-    Run source = hold(std::move(parcels));
-    Run target = only_lane(source, lanes, rank_);
-    driver_->start({std::move(source), std::move(target), std::move(lanes), std::move(mean),
-                    /*is_for_owners_only=*/true});
+    std::vector<size_t> rank_bytes(size_);
+    for (const TensorRef& ref : refs) rank_bytes[ref.owner] += ref.tensor.nbytes();
+    IoVec source = hold(std::move(refs));
+    IoVec target = only_part_of(source, rank_bytes, rank_);
+    executor_->start({std::move(source), std::move(target), std::move(rank_bytes), std::move(mean),
+                      /*is_reduce_scatter=*/true});
   }
 
-  void start_broadcast(std::vector<Parcel> parcels, int root) override {
-    driver_->start(Exchange::broadcast(hold(std::move(parcels)), root, rank_, size_));
+  void start_broadcast(std::vector<TensorRef> refs, int root) override {
+    executor_->start(CollectiveOp::broadcast(hold(std::move(refs)), root, rank_, size_));
   }
 
-  void poll() override { driver_->poll(); }
+  void poll() override { executor_->poll(); }
   bool has_read_all() const override { return held_.empty(); }
   void read_all(Waiter& waiter) override { finish(waiter); }
 
   void finish(Waiter& waiter) override {
-    const auto suspect = driver_->finish(waiter);
-    if (!suspect_) suspect_ = suspect;
+    const auto non_finite = executor_->finish(waiter);
+    if (!non_finite_) non_finite_ = non_finite;
     held_.clear();
   }
 
   bool abandon() override {
-    driver_->abandon();
+    executor_->abandon();
     held_.clear();
     return true;
   }
 
-  std::optional<int64_t> take_suspect() override { return std::exchange(suspect_, std::nullopt); }
+  std::optional<int64_t> take_non_finite() override {
+    return std::exchange(non_finite_, std::nullopt);
+  }
 
  private:
-  Run hold(std::vector<Parcel> parcels) {
-    Run run;
-    run.reserve(parcels.size());
-    for (const auto& [tensor, tag, owner] : parcels) {
-      run.append({static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes(), tag});
+  IoVec hold(std::vector<TensorRef> refs) {
+    IoVec iovec;
+    iovec.reserve(refs.size());
+    for (const auto& [tensor, tag, owner] : refs) {
+      iovec.append({static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes(), tag});
     }
-    held_.push_back(std::move(parcels));
-    return run;
+    held_.push_back(std::move(refs));
+    return iovec;
   }
 
   const int rank_;
   const int size_;
-  std::vector<std::vector<Parcel>> held_;  // outlives the driver's worker
-  std::optional<int64_t> suspect_;
-  const std::unique_ptr<Driver> driver_;
+  std::vector<std::vector<TensorRef>> held_;  // outlives the executor's worker
+  std::optional<int64_t> non_finite_;
+  const std::unique_ptr<Executor> executor_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_engine_transport(std::unique_ptr<Driver> driver, int rank,
-                                                 int size) {
-  return std::make_unique<EngineTransport>(std::move(driver), rank, size);
+std::unique_ptr<Transport> make_host_transport(std::unique_ptr<Executor> executor, int rank,
+                                               int size) {
+  return std::make_unique<HostTransport>(std::move(executor), rank, size);
 }
 
 }  // namespace instep

@@ -6,7 +6,7 @@
 namespace instep {
 
 // A Transport for CPU tensors, on the executor's algorithm.
-std::unique_ptr<Transport> make_engine_transport(std::unique_ptr<Driver> driver, int rank,
-                                                 int size);
+std::unique_ptr<Transport> make_host_transport(std::unique_ptr<Executor> executor, int rank,
+                                               int size);
 
 }  // namespace instep

@@ -8,7 +8,7 @@
 namespace instep {
 
 struct Span {
-  std::byte* data = nullptr;  // null for a hole: bytes that this rank neither has nor wants
+  std::byte* data = nullptr;  // null for a gap: bytes that this rank neither has nor wants
   size_t bytes = 0;
   int64_t tag = -1;  // names the span if it turns out not to be finite
 
@@ -18,7 +18,7 @@ struct Span {
 };
 
 // Scattered memory, addressed as if its spans lay end to end.
-class Run {
+class IoVec {
  public:
   size_t bytes() const { return entries_.empty() ? 0 : entries_.back().end; }
   void reserve(size_t spans) { entries_.reserve(spans); }
@@ -39,15 +39,15 @@ class Run {
     }
   }
 
-  Run part(size_t start, size_t length) const {
-    Run result;
+  IoVec part(size_t start, size_t length) const {
+    IoVec result;
     visit(start, length, [&](const Span& span, size_t) { result.append(span); });
     return result;
   }
 
-  // `span` at `start`, in a run of `length` bytes that is otherwise a hole.
-  static Run around(const Span& span, size_t start, size_t length) {
-    Run result;
+  // `span` at `start`, in an IoVec of `length` bytes that is otherwise a gap.
+  static IoVec around(const Span& span, size_t start, size_t length) {
+    IoVec result;
     result.append({.bytes = start});
     result.append(span);
     result.append({.bytes = length - start - span.bytes});

@@ -31,19 +31,19 @@ std::shared_ptr<Segment> Segment::create(size_t bytes) {
     fail(cat("reserve ", bytes, " bytes of shared memory"), code);
   }
   segment->map();
-  segment->ticket_ = cat("/proc/", getpid(), "/fd/", file, " ", label);
+  segment->handle_ = cat("/proc/", getpid(), "/fd/", file, " ", label);
   return segment;
 }
 
-std::shared_ptr<Segment> Segment::attach(const std::string& ticket, size_t bytes) {
-  const size_t space = ticket.find(' ');
-  const std::string path = ticket.substr(0, space);
+std::shared_ptr<Segment> Segment::attach(const std::string& handle, size_t bytes) {
+  const size_t space = handle.find(' ');
+  const std::string path = handle.substr(0, space);
   // On another host the same path is some stranger's file. The random label, which the link shows,
   // tells them apart before anything is opened.
   std::error_code error;
   const std::string target = std::filesystem::read_symlink(path, error);
   if (error) fail(cat("reach shared memory at ", path), error.value());
-  if (!target.starts_with("/memfd:" + ticket.substr(space + 1))) {
+  if (!target.starts_with("/memfd:" + handle.substr(space + 1))) {
     throw Error(cat(path, " is not the shared memory that was offered"));
   }
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);

@@ -14,14 +14,14 @@ class Segment {
   // Reserves every page now, so that a shortage is an Error here and not a SIGBUS later.
   static std::shared_ptr<Segment> create(size_t bytes);
   // Attaching is the proof of being on the creator's host. Throws Error, saying why not.
-  static std::shared_ptr<Segment> attach(const std::string& ticket, size_t bytes);
+  static std::shared_ptr<Segment> attach(const std::string& handle, size_t bytes);
 
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   ~Segment();
 
   // What `attach` needs. Good for as long as the creator holds this segment.
-  const std::string& ticket() const { return ticket_; }
+  const std::string& handle() const { return handle_; }
   // Page aligned.
   std::byte* data() const { return data_; }
 
@@ -32,7 +32,7 @@ class Segment {
   const int file_;
   const size_t bytes_;
   std::byte* data_ = nullptr;
-  std::string ticket_;
+  std::string handle_;
 };
 
 }  // namespace instep

@@ -1,7 +1,8 @@
-// Carries out exchanges between the ranks of one host, through shared memory.
+// Runs collectives between the ranks of one host, as a direct reduce-scatter and all-gather through
+// double-buffered slots in shared memory.
 //
-// An exchange is cut into chunks, each with one slice of every lane. Every rank has a few
-// chunk-sized slots in shared memory, which it fills in turn. A chunk takes three moves:
+// A collective is cut into chunks, each with one slice of every rank's part. Every rank has a few
+// chunk-sized slots, which it fills in turn. A chunk takes three moves:
 //
 //   stage    copy my source of the other ranks' slices into my slot;
 //   reduce   once all have staged, combine my slice from my source and the others' slots, in rank
@@ -25,31 +26,33 @@
 
 namespace instep {
 
-struct RingShape {
+struct ShmShape {
   size_t chunk_bytes;  // a multiple of kCutUnit
   size_t slots;
 
-  static RingShape for_ranks(int size);
+  static ShmShape for_ranks(int size);
 };
 
-class Ring final : public Engine {
+class ShmAlgorithm final : public Algorithm {
  public:
-  static size_t bytes_for(int size, RingShape shape);
+  static size_t bytes_for(int size, ShmShape shape);
 
-  // `memory` is `bytes_for(size, shape)` zeroed bytes, the same for all ranks. Two rings can be
-  // waited for together if one is given the other's bell.
-  Ring(std::shared_ptr<std::byte> memory, int rank, int size, RingShape shape,
-       Bell* bell = nullptr);
+  // `memory` is `bytes_for(size, shape)` zeroed bytes, the same for all ranks. Two algorithms can
+  // be waited for together if they are given the same `event`.
+  ShmAlgorithm(std::shared_ptr<std::byte> memory, int rank, int size, ShmShape shape,
+               FutexEvent* event = nullptr);
 
-  void push(Exchange exchange) override;
+  void push(CollectiveOp collective) override;
   bool advance() override;
   bool can_advance() const override { return can_collect() || can_reduce() || can_stage(); }
   bool is_idle() const override { return queue_.empty(); }
   void forget() override;
   std::optional<std::string> failure() const override { return std::nullopt; }
-  Bell& bell() const override { return *bell_; }
-  Seconds vigilance() const override { return Bell::kVigilance; }
-  std::optional<int64_t> take_suspect() override { return std::exchange(suspect_, std::nullopt); }
+  FutexEvent& event() const override { return *event_; }
+  Seconds yield_time() const override { return FutexEvent::kYieldTime; }
+  std::optional<int64_t> take_non_finite() override {
+    return std::exchange(non_finite_, std::nullopt);
+  }
 
   // What has been pushed so far is done when `has_passed` says so of this mark.
   uint64_t mark() const { return pushed_; }
@@ -57,20 +60,20 @@ class Ring final : public Engine {
 
  private:
   // How many chunks have been through each move. Only the owner writes it.
-  struct alignas(kCacheLine) Progress {
+  struct alignas(kCacheLine) ChunkCounts {
     std::atomic<uint64_t> staged;
     std::atomic<uint64_t> reduced;
     std::atomic<uint64_t> collected;
   };
-  static_assert(sizeof(Progress) == kCacheLine);
+  static_assert(sizeof(ChunkCounts) == kCacheLine);
 
   struct Slice {
-    size_t start;  // in the runs
+    size_t start;  // in the source and target
     size_t bytes;
-    size_t place;  // in a slot
+    size_t slot_offset;  // where it lies in a slot
   };
-  struct Queued : Exchange {
-    std::vector<Slice> firsts;  // each lane's slice of the first chunk, before cutting to length
+  struct Queued : CollectiveOp {
+    std::vector<Slice> firsts;  // each part's slice of the first chunk, before cutting to length
     uint64_t first_chunk;
     uint64_t end_chunk;
 
@@ -78,27 +81,27 @@ class Ring final : public Engine {
   };
 
   int next_after(int rank) const { return (rank + 1) % size_; }
-  Progress& progress(int rank) const;
+  ChunkCounts& counts_of(int rank) const;
   std::byte* slot(int rank, uint64_t chunk) const;
-  bool all_reached(std::atomic<uint64_t> Progress::* move, uint64_t count) const;
-  void publish(std::atomic<uint64_t> Progress::* move, uint64_t count);
-  const Queued& exchange_of(uint64_t chunk) const;
+  bool all_reached(std::atomic<uint64_t> ChunkCounts::* move, uint64_t count) const;
+  void publish(std::atomic<uint64_t> ChunkCounts::* move, uint64_t count);
+  const Queued& collective_of(uint64_t chunk) const;
 
   bool can_stage() const;
   bool can_reduce() const;
   bool can_collect() const;
   void stage();
-  void stage_terms(const Queued& exchange, const Reduction& reduction);
+  void stage_terms(const Queued& collective, const ReduceSpec& reduction);
   void reduce();
-  void combine(const Reduction& reduction, const std::byte* mine, size_t place, const Span& target,
-               bool is_wanted_by_others);
+  void combine(const ReduceSpec& reduction, const std::byte* mine, size_t slot_offset,
+               const Span& target, bool is_wanted_by_others);
   void collect();
 
   const std::shared_ptr<std::byte> memory_;
-  Bell* const bell_;
+  FutexEvent* const event_;
   const int rank_;
   const int size_;
-  const RingShape shape_;
+  const ShmShape shape_;
   const Kernels& kernels_;
 
   std::deque<Queued> queue_;
@@ -106,7 +109,7 @@ class Ring final : public Engine {
   uint64_t staged_ = 0;
   uint64_t reduced_ = 0;
   uint64_t collected_ = 0;
-  std::optional<int64_t> suspect_;
+  std::optional<int64_t> non_finite_;
   std::vector<Term> terms_;
 };
 

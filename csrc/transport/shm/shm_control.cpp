@@ -2,37 +2,37 @@
 
 namespace instep {
 
-size_t ShmMailbox::bytes_for(int size) {
-  return sizeof(Bell) + (2 * sizeof(Box) * size);
+size_t ShmControl::bytes_for(int size) {
+  return sizeof(FutexEvent) + (2 * sizeof(Slot) * size);
 }
 
-Bell& ShmMailbox::bell() const {
-  return *reinterpret_cast<Bell*>(memory_.get());
+FutexEvent& ShmControl::event() const {
+  return *reinterpret_cast<FutexEvent*>(memory_.get());
 }
 
-ShmMailbox::Box& ShmMailbox::box(int rank) const {
-  return reinterpret_cast<Box*>(memory_.get() + sizeof(Bell))[(2UL * rank) + (round_ % 2)];
+ShmControl::Slot& ShmControl::slot(int rank) const {
+  return reinterpret_cast<Slot*>(memory_.get() + sizeof(FutexEvent))[(2UL * rank) + (round_ % 2)];
 }
 
-void ShmMailbox::post(std::string_view message) {
+void ShmControl::post(std::string_view message) {
   ++round_;
-  length_ = message.copy(box(rank_).message, capacity());
-  box(rank_).round.store(round_);  // releases the message
-  bell().ring();
+  length_ = message.copy(slot(rank_).message, capacity());
+  slot(rank_).round.store(round_);  // releases the message
+  event().notify();
 }
 
-bool ShmMailbox::poll() {
+bool ShmControl::poll() {
   for (int rank = 0; rank < size_; ++rank) {
-    if (box(rank).round.load() != round_) return false;  // acquires that rank's message
+    if (slot(rank).round.load() != round_) return false;  // acquires that rank's message
   }
   return true;
 }
 
-std::string ShmMailbox::collect(Waiter& waiter) {
-  bell().wait([this] { return poll(); }, waiter);
+std::string ShmControl::collect(Waiter& waiter) {
+  event().wait([this] { return poll(); }, waiter);
   std::string all;
   all.reserve(length_ * size_);
-  for (int rank = 0; rank < size_; ++rank) all.append(box(rank).message, length_);
+  for (int rank = 0; rank < size_; ++rank) all.append(slot(rank).message, length_);
   return all;
 }
 

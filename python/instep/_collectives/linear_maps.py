@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from instep import _C
 from instep._comm import groups
-from instep._comm.check_in import RollCall
+from instep._comm.check_in import StoreCheckIn
 from instep._logger import Logger
 
 # torch 2.13 renamed these two.
@@ -50,23 +50,23 @@ def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def naming_the_lost(group: dist.ProcessGroup, device: torch.device, what: str) -> Iterator[None]:
+def naming_lost_ranks(group: dist.ProcessGroup, device: torch.device, what: str) -> Iterator[None]:
     """Gloo reports a lost rank by its address at best."""
     try:
         yield
     except RuntimeError as error:
         is_loss = "gloo/transport" in str(error) and not isinstance(error, _C.Error)
         if is_loss and is_gloo(group, device):
-            RollCall(group, what, Logger()).failed(str(error))
+            StoreCheckIn(group, what, Logger()).failed(str(error))
         raise
 
 
-def carry(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
+def run(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
     """Returns a new tensor, and leaves ``flat`` as it is."""
     flat = flat.detach().resolve_conj().resolve_neg()
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
-    with naming_the_lost(group, flat.device, route.kind):
+    with naming_lost_ranks(group, flat.device, route.kind):
         return _MAPS[route.kind](flat, route, group)
 
 

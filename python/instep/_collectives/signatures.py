@@ -1,4 +1,4 @@
-"""What a rank says that it is about to do, and whether all ranks' claims fit. Pure functions."""
+"""What a rank says about its call, and whether all ranks' signatures fit. Pure functions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from instep import _C
-from instep._comm.rank_tables import tabulate
+from instep._comm.rank_tables import format_by_rank
 
 OPS = {
     "SUM": ReduceOp.SUM,
@@ -28,7 +28,7 @@ _ALL_TO_ALL = ("all_to_all", "all_to_all_single")
 
 
 class Call(NamedTuple):
-    """A public function's arguments. They may be anything until ``claim_of`` has passed them."""
+    """A public function's arguments. They are unchecked until ``signature_of`` has run."""
 
     name: str
     inputs: Any
@@ -39,7 +39,7 @@ class Call(NamedTuple):
     output_splits: Any = None
 
 
-class Claim(NamedTuple):
+class Signature(NamedTuple):
     text: str  # equal on all ranks
     facts: Any = None  # what may differ, and the others need to know
     wants_grad: bool = False
@@ -78,16 +78,16 @@ def amounts(call: Call, size: int) -> tuple[list[int], list[int]]:
     return sent, expected
 
 
-def claim_of(call: Call, ranks: Sequence[int], rank: int, is_traced: bool) -> Claim:
-    """Bad arguments become a claim too, so that every rank hears of them."""
+def signature_of(call: Call, ranks: Sequence[int], rank: int, is_traced: bool) -> Signature:
+    """Bad arguments become a signature too, so that every rank hears of them."""
     try:
         _check(call, ranks, rank)
     except (TypeError, ValueError) as error:
-        return Claim(call.name, problem=str(error), is_type_error=isinstance(error, TypeError))
+        return Signature(call.name, problem=str(error), is_type_error=isinstance(error, TypeError))
     inputs = call.inputs or ()
     text, facts = _describe(call, len(ranks), rank, [list(tensor.shape) for tensor in inputs])
     wants_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    return Claim(text, facts, wants_grad, is_traced)
+    return Signature(text, facts, wants_grad, is_traced)
 
 
 def _describe(call: Call, size: int, rank: int, shapes: list[list[int]]) -> tuple[str, Any]:
@@ -190,15 +190,19 @@ def _check_splits(side: str, tensor: torch.Tensor, splits: Any, size: int) -> No
         )
 
 
-def judge(claims: Sequence[Claim], ranks: Sequence[int]) -> Exception | None:
+def diagnose(signatures: Sequence[Signature], ranks: Sequence[int]) -> Exception | None:
     """What every rank raises, if anything."""
     if faulty := [
-        (claim, rank) for claim, rank in zip(claims, ranks, strict=True) if claim.problem
+        (signature, rank)
+        for signature, rank in zip(signatures, ranks, strict=True)
+        if signature.problem
     ]:
-        table = tabulate([f"{c.text}: {c.problem}" for c, _ in faulty], [r for _, r in faulty])
+        table = format_by_rank(
+            [f"{c.text}: {c.problem}" for c, _ in faulty], [r for _, r in faulty]
+        )
         kind = TypeError if faulty[0][0].is_type_error else ValueError
         return kind(f"a collective got bad arguments, so nothing was exchanged.\n{table}")
-    texts = [claim.text for claim in claims]
+    texts = [signature.text for signature in signatures]
     if len(set(texts)) > 1:
         advice = (
             "Every rank must call the same collectives in the same order, with tensors that fit."
@@ -210,12 +214,12 @@ def judge(claims: Sequence[Claim], ranks: Sequence[int]) -> Exception | None:
             )
         return _C.DesyncError(
             "ranks made different calls, so nothing was exchanged.\n"
-            f"{tabulate(texts, ranks)}\n{advice}"
+            f"{format_by_rank(texts, ranks)}\n{advice}"
         )
     return None
 
 
-def judge_amounts(name: str, by_rank: Sequence[Any], ranks: Sequence[int]) -> Exception:
+def diagnose_amounts(name: str, by_rank: Sequence[Any], ranks: Sequence[int]) -> Exception:
     lines = [
         f"  rank {ranks[i]} sends {sent[j]} elements to rank {ranks[j]}, "
         f"which expects {expected[i]}"
@@ -229,25 +233,26 @@ def judge_amounts(name: str, by_rank: Sequence[Any], ranks: Sequence[int]) -> Ex
     )
 
 
-def judge_traced(
-    call: Call, claims: Sequence[Claim], ranks: Sequence[int], root: int
+def diagnose_traced(
+    call: Call, signatures: Sequence[Signature], ranks: Sequence[int], root: int
 ) -> Exception | None:
     """A compiled graph has fixed some things before it hears from the other ranks."""
-    traced = [(rank, claim) for rank, claim in enumerate(claims) if claim.is_traced]
+    traced = [(rank, signature) for rank, signature in enumerate(signatures) if signature.is_traced]
 
     def refusal(need: str, values: list[str]) -> Exception:
         return _C.DesyncError(
             f"in a graph that torch.compile captured whole, {call.name} needs {need}.\n"
-            f"{tabulate(values, ranks)}\nMake the ranks alike, or compile without fullgraph=True."
+            f"{format_by_rank(values, ranks)}\n"
+            "Make the ranks alike, or compile without fullgraph=True."
         )
 
-    if any(c.wants_grad for c in claims) and not all(c.wants_grad for _, c in traced):
-        values = [f"requires_grad={claim.wants_grad}" for claim in claims]
+    if any(c.wants_grad for c in signatures) and not all(c.wants_grad for _, c in traced):
+        values = [f"requires_grad={signature.wants_grad}" for signature in signatures]
         return refusal("an input that requires grad on all ranks or on none", values)
     if traced and call.name in ("gather", "all_gather"):
-        shapes = [claim.facts for claim in claims]
+        shapes = [signature.facts for signature in signatures]
         if any((len(s), s[1:]) != (len(shapes[0]), shapes[0][1:]) for s in shapes):
             return refusal("shapes that differ in their first dimension only", [*map(str, shapes)])
-    if call.name == "scatter" and any(c.facts != claims[root].facts for _, c in traced):
-        return refusal("lists like the source's on all ranks", [str(c.facts) for c in claims])
+    if call.name == "scatter" and any(c.facts != signatures[root].facts for _, c in traced):
+        return refusal("lists like the source's on all ranks", [str(c.facts) for c in signatures])
     return None

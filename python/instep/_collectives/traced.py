@@ -1,4 +1,4 @@
-"""The same deal as two operators, for a graph that torch.compile must capture whole.
+"""A checked call as two operators, for a graph that torch.compile must capture whole.
 
 The shape of what ``agree`` returns depends on data, as far as the compiler knows. It therefore
 breaks the graph and runs the call eagerly, unless it was told not to. The operators send what the
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch._library.effects import EffectType
 
-from instep._collectives import agreement, claims, wire
+from instep._collectives import agreement, linear_maps, signatures
 from instep._collectives.linear_maps import Route
 from instep._collectives.signatures import Call
 
@@ -28,7 +28,7 @@ def can_trace(call: Call) -> bool:
         and len(call.inputs) > 0
         and all(isinstance(tensor, torch.Tensor) for tensor in (*call.inputs, *call.outputs))
         and (call.root is None or isinstance(call.root, int))
-        and (call.op is None or claims.name_of(call.op) is not None)
+        and (call.op is None or signatures.name_of(call.op) is not None)
         and all(
             splits is None or isinstance(splits, (list, tuple))
             for splits in (call.input_splits, call.output_splits)
@@ -36,17 +36,17 @@ def can_trace(call: Call) -> bool:
     )
 
 
-class TracedDeal:
+class TracedCall:
     def __init__(self, call: Call, group: dist.ProcessGroup) -> None:
         self._call = call
         self._group = group.group_name
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self._terms = torch.ops.instep.agree(
+        self._agreed = torch.ops.instep.agree(
             self._group,
             call.name,
             [tensor.detach() for tensor in call.inputs],
             [tensor.detach() for tensor in call.outputs],
-            claims.name_of(call.op),
+            signatures.name_of(call.op),
             call.root,
             call.input_splits,
             call.output_splits,
@@ -60,7 +60,7 @@ class TracedDeal:
             return [own] * self.size
         shapes: list[Sequence[int]] = []
         for rank in range(self.size):
-            rows = own[0] if rank == self.rank else self._terms[1 + rank].item()
+            rows = own[0] if rank == self.rank else self._agreed[1 + rank].item()
             torch._check(rows >= 0)
             shapes.append([rows, *own[1:]])
         return shapes
@@ -69,9 +69,9 @@ class TracedDeal:
         tensors = self._call.inputs
         return tensors[0].dtype, tensors[0].device, [tensor.shape for tensor in tensors]
 
-    def carry(self, flat: torch.Tensor, route: Route) -> torch.Tensor:
+    def run(self, flat: torch.Tensor, route: Route) -> torch.Tensor:
         result: torch.Tensor = torch.ops.instep.carry(
-            flat, self._terms[0], self._group, self._call.name, False, *route
+            flat, self._agreed[0], self._group, self._call.name, False, *route
         )
         return result
 
@@ -96,14 +96,16 @@ def _agree(
     output_splits: list[int] | None,
     wants_grad: bool,
 ) -> torch.Tensor:
-    """The ticket, and then each rank's number of rows if they are being gathered."""
+    """The sequence number, and then each rank's number of rows if they are being gathered."""
     group = _group_named(group_name)
-    call = Call(name, inputs, outputs, op and claims.OPS[op], root, input_splits, output_splits)
-    claim = claims.claim_of(call, dist.get_process_group_ranks(group), group.rank(), True)
-    terms = agreement.agree(call, group, claim._replace(wants_grad=wants_grad))
+    call = Call(name, inputs, outputs, op and signatures.OPS[op], root, input_splits, output_splits)
+    signature = signatures.signature_of(
+        call, dist.get_process_group_ranks(group), group.rank(), True
+    )
+    agreed = agreement.agree(call, group, signature._replace(wants_grad=wants_grad))
     gathers = name in ("gather", "all_gather")
-    rows = [shape[0] if gathers and shape else 0 for shape in terms.facts]
-    return torch.tensor([terms.ticket, *rows], device="cpu")
+    rows = [shape[0] if gathers and shape else 0 for shape in agreed.facts]
+    return torch.tensor([agreed.sequence, *rows], device="cpu")
 
 
 @_agree.register_fake
@@ -113,9 +115,9 @@ def _(group_name: str, *_: object) -> torch.Tensor:
 
 
 @torch.library.custom_op("instep::carry", mutates_args=())
-def _carry(
+def _run(
     flat: torch.Tensor,
-    ticket: torch.Tensor,
+    sequence: torch.Tensor,
     group_name: str,
     name: str,
     is_backward: bool,
@@ -126,11 +128,11 @@ def _carry(
 ) -> torch.Tensor:
     group = _group_named(group_name)
     if is_backward:
-        agreement.agree_on_backward(name, int(ticket), group, flat.device, True)
-    return wire.carry(flat, Route(kind, sent, received, root), group)
+        agreement.agree_on_backward(name, int(sequence), group, flat.device, True)
+    return linear_maps.run(flat, Route(kind, sent, received, root), group)
 
 
-@_carry.register_fake
+@_run.register_fake
 def _(flat: torch.Tensor, *arguments: Any) -> torch.Tensor:
     return flat.new_empty(sum(Route(*arguments[4:]).received))
 
@@ -142,10 +144,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     arguments = ctx.saved_tensors[0], ctx.group_name, ctx.name, True, *ctx.route.adjoint()
-    return (_carry(gradient, *arguments), *(None,) * 8)
+    return (_run(gradient, *arguments), *(None,) * 8)
 
 
-_carry.register_autograd(_backward, setup_context=_remember)
+_run.register_autograd(_backward, setup_context=_remember)
 # So that the compiler neither drops, merges, repeats nor reorders them.
 _agree.register_effect(EffectType.ORDERED)
-_carry.register_effect(EffectType.ORDERED)
+_run.register_effect(EffectType.ORDERED)

@@ -19,21 +19,21 @@ from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._comm import groups
-from instep._comm.check_in import RollCall
+from instep._comm.check_in import StoreCheckIn
 
 _TICK_SECONDS = 0.05
 
 
-def all_gather(group: dist.ProcessGroup, mine: object, roll_call: RollCall) -> list[Any]:
+def all_gather(group: dist.ProcessGroup, mine: object, check_in: StoreCheckIn) -> list[Any]:
     """Every rank's JSON value."""
     if groups.carries_cpu(group):
-        return list(map(json.loads, _C.gather(group, json.dumps(mine), roll_call)))
+        return list(map(json.loads, _C.gather(group, json.dumps(mine), check_in)))
     store = c10d.PrefixStore("instep/rendezvous", group.get_group_store())
     nonce, since = uuid.uuid4().hex, time.monotonic()
 
     def pause() -> None:
         time.sleep(min((time.monotonic() - since) / 4, _TICK_SECONDS))
-        roll_call.still_waiting(since)
+        check_in.still_waiting(since)
 
     try:
         if group.rank() == 0:
@@ -41,7 +41,7 @@ def all_gather(group: dist.ProcessGroup, mine: object, roll_call: RollCall) -> l
         else:
             entries = _answer(store, group.rank(), [nonce, mine], pause)
     except dist.DistError as error:
-        roll_call.failed(str(error))
+        check_in.failed(str(error))
     return [value for _, value in entries]
 
 

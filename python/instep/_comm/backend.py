@@ -10,9 +10,9 @@ from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._comm import monitor
-from instep._comm.bootstrap import Connector
+from instep._comm.bootstrap import Bootstrap
 from instep._compat.backend_plugins import hide_from_default_choice
-from instep._logger import Logger
+from instep._logger import logger_for_rank
 
 NAME = "instep"
 
@@ -30,9 +30,8 @@ def _create(options: Any, _: object) -> Any:
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(c10d.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), c10d.ProcessGroup.BackendType.GLOO, gloo)
-    log = Logger()
-    log._rank = (options.global_ranks_in_group or range(size))[rank]
-    wiring, vigil = Connector(log).connect(group)
-    backend, stopper = _C.make_backend(wiring, vigil, gloo, (group, log))
+    log = logger_for_rank((options.global_ranks_in_group or range(size))[rank])
+    topology, watchdog = Bootstrap(log).connect(group)
+    backend, stopper = _C.make_backend(topology, watchdog, gloo, (group, log))
     monitor.before_closing(group, stopper)
     return backend

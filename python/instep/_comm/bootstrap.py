@@ -1,4 +1,4 @@
-"""Connects a wrapper, or a backend, to its twins on the other ranks."""
+"""Connects a wrapper, or a backend, to its peers on the other ranks."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from instep import _C
-from instep._comm import groups, topology
+from instep._comm import groups
 from instep._comm.gloo import GlooFactory
-from instep._comm.monitor import watch_for
+from instep._comm.monitor import monitor_for
 from instep._comm.settings import Settings
-from instep._comm.store_rendezvous import Meeting
-from instep._logger import Logger
+from instep._comm.store_rendezvous import StoreRendezvous
+from instep._comm.topology import connect_ranks
+from instep._logger import Logger, handle_of, raise_logged, record
 
 _serials = itertools.count()
-_unconnected: weakref.WeakSet[Connector] = weakref.WeakSet()
+_unconnected: weakref.WeakSet[Bootstrap] = weakref.WeakSet()
 
 
-class Connector:
+class Bootstrap:
     """Connects one wrapper, at the moment when it first has to communicate."""
 
     def __init__(self, log: Logger) -> None:
@@ -34,45 +35,47 @@ class Connector:
         self._serial = next(_serials)
         _unconnected.add(self)
 
-    def connect(self, group: dist.ProcessGroup) -> tuple[_C.Wiring, _C.Vigil]:
+    def connect(self, group: dist.ProcessGroup) -> tuple[_C.Topology, _C.Watchdog]:
         """Collective."""
-        watch = watch_for(group, self.settings.host, self._log)
+        monitor = monitor_for(group, self.settings.host, self._log)
         timeout = groups.timeout_of(group)
         patience = self.settings.patience_within(timeout)
-        vigil = _C.Vigil(watch.watcher, patience, timeout, self._log._handle)
-        self.wrapper = vigil.wrapper()
-        meeting = Meeting(group, c10d.PrefixStore(str(self.wrapper), watch.store), vigil)
+        watchdog = _C.Watchdog(monitor.peer_monitor, patience, timeout, handle_of(self._log))
+        self.wrapper = watchdog.wrapper()
+        rendezvous = StoreRendezvous(
+            group, c10d.PrefixStore(str(self.wrapper), monitor.store), watchdog
+        )
         try:
-            wiring = self._open(meeting, watch.gloo)
+            topology = self._open(rendezvous, monitor.gloo)
         except BaseException:
-            vigil.leave("failed to set up the wrapper")
+            watchdog.leave("failed to set up the wrapper")
             raise
         _unconnected.discard(self)
         message = f"CPU tensors travel over {self.transport}"
-        self._log._receive("transport", message, {"transport": self.transport})
-        return wiring, vigil
+        record(self._log, "transport", message, {"transport": self.transport})
+        return topology, watchdog
 
-    def _open(self, meeting: Meeting, gloo: GlooFactory) -> _C.Wiring:
-        offers = meeting.gather(
+    def _open(self, rendezvous: StoreRendezvous, gloo: GlooFactory) -> _C.Topology:
+        offers = rendezvous.gather(
             {
                 "problem": self.settings.problem,
                 "transport": self.settings.transport,
                 "host": self.settings.host,
                 "serial": self._serial,
-                "unconnected": sorted(connector._serial for connector in _unconnected),
+                "unconnected": sorted(bootstrap._serial for bootstrap in _unconnected),
             }
         )
         self._check(offers)
         hosts = [offer["host"] for offer in offers]
-        wishes = {offer["transport"] for offer in offers}
-        self.transport, wiring = topology.wire(meeting, gloo, hosts, wishes, self._log)
-        return wiring
+        requested = {offer["transport"] for offer in offers}
+        self.transport, topology = connect_ranks(rendezvous, gloo, hosts, requested, self._log)
+        return topology
 
     def _check(self, offers: list[Any]) -> None:
         if ranks := [rank for rank, offer in enumerate(offers) if offer["problem"]]:
             problem = offers[ranks[0]]["problem"]
             ranks = [rank for rank in ranks if offers[rank]["problem"] == problem]
-            self._log._raise(_C.Error(f"on {_C.name_ranks(ranks)}, {problem}"), ranks=ranks)
+            raise_logged(self._log, _C.Error(f"on {_C.name_ranks(ranks)}, {problem}"), ranks=ranks)
         # Wrappers pair up in the order they connect. A copy made on one rank alone shifts that
         # rank's serial numbers, so they are evidence only if all ranks hold the same ones.
         first = offers[0]
@@ -82,15 +85,15 @@ class Connector:
                 f"{_C.name_ranks(ranks)} began to train another wrapper than rank 0 did. Run the "
                 "wrappers' forwards and backwards in the same order on every rank."
             )
-            self._log._raise(error, "crossed", ranks=ranks)
+            raise_logged(self._log, error, "crossed", ranks=ranks)
 
 
 def refuse_on_all_ranks(error: Exception, group: dist.ProcessGroup | None, log: Logger) -> NoReturn:
     """Raise a constructor's error, after telling the ranks of ``group`` that wait for this one."""
     if group is not None:
-        connector = Connector(log)
-        connector.settings = dataclasses.replace(connector.settings, problem=str(error))
+        bootstrap = Bootstrap(log)
+        bootstrap.settings = dataclasses.replace(bootstrap.settings, problem=str(error))
         with contextlib.suppress(_C.Error):  # which logs it, and is what the other ranks raise
-            connector.connect(group)
+            bootstrap.connect(group)
         raise error
-    log._raise(error)
+    raise_logged(log, error)

@@ -1,4 +1,4 @@
-"""Explains a long wait on the user's own group, where no watcher exists yet."""
+"""Explains a long wait on the user's own group, where no PeerMonitor exists yet."""
 
 from __future__ import annotations
 
@@ -11,61 +11,61 @@ import torch.distributed as dist
 from instep import _C
 from instep._comm import groups
 from instep._comm.settings import Settings
-from instep._logger import Logger
+from instep._logger import Logger, raise_logged, record
 
-_SIGN_AFTER_SECONDS = 0.25
+_CHECK_IN_AFTER_SECONDS = 0.25
 
 
-class RollCall:
-    """A rank that has waited a moment signs in at the store. Those that have not are missing."""
+class StoreCheckIn:
+    """A rank that has waited a moment checks in at the store. Those that have not are missing."""
 
     def __init__(self, group: dist.ProcessGroup, what: str, log: Logger) -> None:
         self._group = group
         self._what = what
         self._log = log
-        self._has_signed = False
+        self._has_checked_in = False
         self._has_warned = False
 
-    def __enter__(self) -> RollCall:
+    def __enter__(self) -> StoreCheckIn:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._has_signed and kind is not _C.PeerLostError:
+        if self._has_checked_in and kind is not _C.PeerLostError:
             with contextlib.suppress(RuntimeError):
                 self._group.get_group_store().delete_key(self._key(self._group.rank()))
 
     def still_waiting(self, since: float) -> None:
         waited = time.monotonic() - since
-        if waited < _SIGN_AFTER_SECONDS:
+        if waited < _CHECK_IN_AFTER_SECONDS:
             return
-        self._sign()
+        self._check_in()
         timeout = groups.timeout_of(self._group)
         if waited >= timeout:
             self.failed(f"timed out after {timeout:g} s")
         patience = Settings.from_environment().patience_within(timeout)
-        if waited >= max(patience, 2 * _SIGN_AFTER_SECONDS) and not self._has_warned:
+        if waited >= max(patience, 2 * _CHECK_IN_AFTER_SECONDS) and not self._has_warned:
             self._has_warned = True
             ranks, who = self._missing()
             message = f"{self._what} has waited {waited:.0f} s for {who}."
-            self._log._receive("warning", message, {"cause": "slow", "ranks": ranks})
+            record(self._log, "warning", message, {"cause": "slow", "ranks": ranks})
 
     def failed(self, what: str) -> NoReturn:
-        self._sign()
-        time.sleep(2 * _SIGN_AFTER_SECONDS)  # for the other ranks to sign
+        self._check_in()
+        time.sleep(2 * _CHECK_IN_AFTER_SECONDS)  # for the other ranks to check in
         ranks, who = self._missing()
         error = _C.PeerLostError(
             f"{who} did not take part in {self._what}:\n  {what}\n"
             "Every rank of the group must get there. Look for an error in that rank's own output."
         )
-        self._log._raise(error, "lost", ranks=ranks)
+        raise_logged(self._log, error, "lost", ranks=ranks)
 
     @staticmethod
     def _key(rank: int) -> str:
         return f"instep/waiting/{rank}"
 
-    def _sign(self) -> None:
-        if not self._has_signed:
-            self._has_signed = True
+    def _check_in(self) -> None:
+        if not self._has_checked_in:
+            self._has_checked_in = True
             with contextlib.suppress(RuntimeError, AttributeError):
                 self._group.get_group_store().set(self._key(self._group.rank()), "")
 

@@ -17,7 +17,7 @@ from torch._C import _distributed_c10d as c10d
 from instep import _C
 from instep._comm import addresses, groups
 from instep._comm.addresses import Offer
-from instep._logger import Logger
+from instep._logger import Logger, raise_logged
 
 # Gloo connects each rank to every other, so a large group gets longer.
 _CONNECT_SECONDS = 40.0
@@ -60,12 +60,12 @@ def connect_on_new_addresses(
     offers = [Offer(**fields) for fields in gather(dataclasses.asdict(mine))]
 
     def refuse(problem: str) -> NoReturn:
-        table = _C.tabulate([offer.describe() for offer in offers], "  ")
+        table = _C.format_by_rank([offer.describe() for offer in offers], "  ")
         error = _C.Error(
             f"ranks cannot make instep's own connections, because {problem}.\n{table}"
             + addresses.CURE
         )
-        log._raise(error, "network")
+        raise_logged(log, error, "network")
 
     if ranks := [rank for rank, offer in enumerate(offers) if not offer.addresses]:
         refuse(f"there is no address to listen on for {_C.name_ranks(ranks)}")

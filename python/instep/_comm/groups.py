@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from instep import _C
-from instep._logger import Logger
+from instep._logger import Logger, raise_logged
 
 _CPU = torch.device("cpu")
 
@@ -22,12 +22,16 @@ def resolve(group: object, log: Logger) -> dist.ProcessGroup:
         try:
             return dist.distributed_c10d._get_default_group()
         except ValueError as error:
-            log._raise(error)
+            raise_logged(log, error)
     if isinstance(group, dist.ProcessGroup):
         return group
     if group == dist.GroupMember.NON_GROUP_MEMBER:
-        log._raise(_C.Error("this rank is not a member of the process group that was passed."))
-    log._raise(TypeError(f"process_group must be a ProcessGroup, not {type(group).__name__}."))
+        raise_logged(
+            log, _C.Error("this rank is not a member of the process group that was passed.")
+        )
+    raise_logged(
+        log, TypeError(f"process_group must be a ProcessGroup, not {type(group).__name__}.")
+    )
 
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:

@@ -1,4 +1,4 @@
-"""Starts one watcher for each process group, and ends it with the process."""
+"""Starts one PeerMonitor for each process group, and ends it with the process."""
 
 from __future__ import annotations
 
@@ -23,23 +23,23 @@ from instep import _C
 from instep._comm import groups
 from instep._comm.addresses import Offer, make_offer
 from instep._comm.all_gather import all_gather
-from instep._comm.check_in import RollCall
+from instep._comm.check_in import StoreCheckIn
 from instep._comm.gloo import GlooFactory, connect_on_new_addresses
-from instep._comm.stack_sampler import Locator
-from instep._logger import Logger
+from instep._comm.stack_sampler import StackSampler
+from instep._logger import Logger, raise_logged
 from instep._version import __version__
 
 _MOST_ERROR_CHARACTERS = 300
 _STORE_TIMEOUT = datetime.timedelta(seconds=40)
 
 
-class Watch:
+class GroupMonitor:
     """What the wrappers of one group share. Making it is collective."""
 
     def __init__(self, group: dist.ProcessGroup, host: str, log: Logger) -> None:
         def gather(mine: object) -> list[Any]:
-            with RollCall(group, "the set-up of the wrapper", log) as roll_call:
-                return all_gather(group, mine, roll_call)
+            with StoreCheckIn(group, "the set-up of the wrapper", log) as check_in:
+                return all_gather(group, mine, check_in)
 
         mine: dict[str, Any] = {
             "version": __version__,
@@ -59,15 +59,15 @@ class Watch:
                 f"ranks run different versions of instep: {', '.join(sorted(versions))}. "
                 "Install the same one on every host."
             )
-            log._raise(error, "mismatch")
+            raise_logged(log, error, "mismatch")
 
         # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
         store = store or _new_store(group, members[0]["offer"]["addresses"], gather)
         self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", store)
         self.pid = os.getpid()
         self.stoppers: list[Callable[[bool], None]] = []
-        self._locator = Locator(group)
-        store = c10d.PrefixStore("watch", self.store)
+        self._sampler = StackSampler(group)
+        store = c10d.PrefixStore("monitor", self.store)
         if devices:
             self.gloo = GlooFactory(devices, groups.timeout_of(group))
             backend = self.gloo.make(store, 1, group.rank(), group.size())
@@ -75,30 +75,30 @@ class Watch:
             offers = [Offer(**member["offer"]) for member in members]
             self.gloo, backend = connect_on_new_addresses(group, store, offers, gather, log)
         here = (mine["host"], mine["pid_space"])
-        self.watcher = _C.Watcher(
+        self.peer_monitor = _C.PeerMonitor(
             backend,
             [
                 (m["host"], m["pid"], m["started"], (m["host"], m["pid_space"]) == here)
                 for m in members
             ],
-            self._locator,
+            self._sampler,
         )
         _close_all_at_exit(self.pid)
 
 
-_watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
+_monitors: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupMonitor] = weakref.WeakKeyDictionary()
 
 
-def watch_for(group: dist.ProcessGroup, host: str, log: Logger) -> Watch:
+def monitor_for(group: dist.ProcessGroup, host: str, log: Logger) -> GroupMonitor:
     """Collective the first time for each group."""
-    if group not in _watches:
-        _watches[group] = Watch(group, host, log)
-    return _watches[group]
+    if group not in _monitors:
+        _monitors[group] = GroupMonitor(group, host, log)
+    return _monitors[group]
 
 
 def before_closing(group: dist.ProcessGroup, stop: Callable[[bool], None]) -> None:
-    """Call ``stop(is_healthy)`` when the process ends, while the group's watcher still runs."""
-    _watches[group].stoppers.append(stop)
+    """Call ``stop(is_healthy)`` when the process ends, while the group's monitor still runs."""
+    _monitors[group].stoppers.append(stop)
 
 
 def _new_store(
@@ -126,7 +126,7 @@ def _namespace(kind: str) -> str:
 
 @functools.cache
 def _close_all_at_exit(pid: int) -> None:
-    # The watcher's thread calls Python, so it must end before the interpreter does.
+    # The monitor's thread calls Python, so it must end before the interpreter does.
     atexit.register(_close_all)
     if multiprocessing.parent_process() is not None:  # which may skip atexit
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
@@ -140,11 +140,11 @@ def _close_all() -> None:
     if error is not None:
         text = str(error).partition("\n")[0][:_MOST_ERROR_CHARACTERS]
         how = f"crashed with {type(error).__name__}: {text}".encode(errors="replace").decode()
-    watches = [watch for watch in _watches.values() if watch.pid == os.getpid()]
+    monitors = [monitor for monitor in _monitors.values() if monitor.pid == os.getpid()]
     try:
-        for watch in watches:
-            for stop in watch.stoppers:
+        for monitor in monitors:
+            for stop in monitor.stoppers:
                 stop(error is None)
     finally:
-        for watch in watches:
-            watch.watcher.close(how, error is not None)
+        for monitor in monitors:
+            monitor.peer_monitor.close(how, error is not None)

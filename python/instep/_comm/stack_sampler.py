@@ -1,4 +1,4 @@
-"""Tells another rank what this one's training thread is doing. Runs on the watcher's thread."""
+"""Tells another rank what this one's training thread is doing. Runs on the monitor's thread."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _MOST_GROUPS = 48
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 
 
-class Locator:
+class StackSampler:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = weakref.ref(group)
         self._was_registered = group in groups.all_groups()
 
-    def locate(self, thread: int) -> tuple[bool, bytes, str, str, dict[str, int]]:
-        """The fields of the core's ``Whereabouts``."""
+    def sample(self, thread: int) -> tuple[bool, bytes, str, str, dict[str, int]]:
+        """The fields of the core's ``StackInfo``."""
         known = list(groups.all_groups())
         is_destroyed = self._was_registered and self._group() not in known
         issued = {}

@@ -1,4 +1,4 @@
-"""Rounds of all-gather through the store, under the watch."""
+"""Rounds of all-gather through the store, with a watchdog on each wait."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from instep import _C
 _TICK_SECONDS = 0.05
 
 
-class Meeting:
-    def __init__(self, group: dist.ProcessGroup, store: c10d.Store, vigil: _C.Vigil) -> None:
+class StoreRendezvous:
+    def __init__(self, group: dist.ProcessGroup, store: c10d.Store, watchdog: _C.Watchdog) -> None:
         self.group = group
         self.store = store
-        self.vigil = vigil
+        self.watchdog = watchdog
         self._rounds = 0
 
     def gather(self, mine: object) -> list[Any]:
         self._rounds += 1
-        self.vigil.count_round()
+        self.watchdog.count_round()
         keys = [f"{self._rounds}/{rank}" for rank in range(self.group.size())]
         since = time.monotonic()
         try:
@@ -31,8 +31,8 @@ class Meeting:
             # The store's own wait could be neither interrupted nor explained.
             while not self.store.check(keys):
                 time.sleep(min((time.monotonic() - since) / 4, _TICK_SECONDS))
-                self.vigil.still_waiting(since)
+                self.watchdog.still_waiting(since)
             return [json.loads(text) for text in self.store.multi_get(keys)]
         except dist.DistError as error:
-            self.vigil.failed(str(error))
+            self.watchdog.failed(str(error))
             raise

@@ -8,7 +8,7 @@ _PACKAGE = "torch.distributed.checkpoint."
 
 
 def checkpoint_caller() -> Literal["save", "load"] | None:
-    """Whether that package is asking for the state dict, and can take it in pieces.
+    """Whether that package is asking for the state dict, and can take it in shards.
 
     It calls the same method as everybody else does, with no arguments, so only the stack can tell.
     """

@@ -1,17 +1,17 @@
-"""The reducer, and the pieces that act around its calls and steps."""
+"""The reducer, and the Python features that act around its calls and steps."""
 
 from __future__ import annotations
 
 import functools
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from instep import _C, _trace
-from instep._comm.bootstrap import Connector
+from instep._comm.bootstrap import Bootstrap
 from instep._compat import engine
 from instep._compat.dynamo import not_compiled
 from instep._ddp.arguments import CPU_LIMITS, DEFAULT_LIMITS
@@ -25,18 +25,22 @@ from instep._ddp.comm_hooks import (
     name_of,
 )
 from instep._ddp.in_backward import InBackwardOptimizers
-from instep._ddp.join import Announcer
-from instep._ddp.python_reducer import TracedMeans
-from instep._ddp.tracker import Named, Tracker
+from instep._ddp.interfaces import GradientSharder, Wrapper
+from instep._ddp.join_notifier import JoinNotifier
+from instep._ddp.python_reducer import PythonReducer
+from instep._ddp.tracker import ModuleTracker, Named
 from instep._ddp.unaveraged import UnaveragedCheck
-from instep._logger import Logger
-
-if TYPE_CHECKING:
-    from instep._ddp.wrapper import DistributedDataParallel
-    from instep._sharded.wrapper import Sharder
+from instep._logger import Logger, handle_of, raise_logged
 
 
-class Core:
+class Options(NamedTuple):
+    """What the wrapper keeps in private attributes."""
+
+    bucket_limits: list[int]  # in bytes; empty for the default
+    delayed_params: list[torch.Tensor]
+
+
+class ReducerAdapter:
     """Everything about a wrapper that is not copied or pickled with it.
 
     It refers to the wrapper weakly, so that dropping the wrapper tells the other ranks at once.
@@ -45,21 +49,22 @@ class Core:
     reducer: _C.Reducer
     has_trained: bool
 
-    def __init__(self, ddp: DistributedDataParallel, log: Logger) -> None:
+    def __init__(self, ddp: Wrapper, options: Options, log: Logger) -> None:
+        self.group: dist.ProcessGroup | None = None  # None for the default, which may not exist
         self.log = log
-        self.connector = Connector(log)
+        self.bootstrap = Bootstrap(log)
         # Hooks, whose results may depend on the buckets, get the ones that torch would give them.
-        self._hook_limits = ddp._bucket_limits or DEFAULT_LIMITS
+        self._hook_limits = options.bucket_limits or DEFAULT_LIMITS
         is_on_cpu = ddp.device_type == "cpu" and not ddp.is_multi_device_module
-        limits = ddp._bucket_limits or (CPU_LIMITS if is_on_cpu else DEFAULT_LIMITS)
-        self.reducer = _C.Reducer(ddp.gradient_as_bucket_view, self, log._handle)
+        limits = options.bucket_limits or (CPU_LIMITS if is_on_cpu else DEFAULT_LIMITS)
+        self.reducer = _C.Reducer(ddp.gradient_as_bucket_view, self, handle_of(log))
         self.reducer.set_bucket_limits(limits)
-        self.tracker = Tracker(self.reducer, ddp.parameters_to_ignore, ddp._delay_all_reduce_params)
+        self.tracker = ModuleTracker(self.reducer, ddp.parameters_to_ignore, options.delayed_params)
         self.comm_hook_name: str | None = None
         self.buffer_hook: BufferHook | None = None
-        self.announcer: Announcer | None = None
-        self.sharder: Sharder | None = None
-        self.traced: TracedMeans | None = None
+        self.notifier: JoinNotifier | None = None
+        self.sharder: GradientSharder | None = None
+        self.traced: PythonReducer | None = None
         self.has_trained = False
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
@@ -73,13 +78,13 @@ class Core:
         self._has_due_buffer_hook = False
         # What `before_call` leaves for `after_call`, by thread.
         self._started: dict[int, tuple[int, int]] = {}
-        wrapped = functools.partial(_wrapped_params, self._ddp)
+        wrapped = functools.partial(_wrapped_params, self._ddp, weakref.ref(self))
         self._unaveraged = UnaveragedCheck(self.reducer, self.tracker, wrapped, log)
         self.reducer.set_lazy_buckets(ddp.lazy_bucket_allocation)
         if ddp.mixed_precision is not None:
             self.set_wire_dtype(ddp.mixed_precision.reduce_dtype)
 
-    def take_over(self, old: Core, group: dist.ProcessGroup) -> None:
+    def take_over(self, old: ReducerAdapter, group: dist.ProcessGroup) -> None:
         """Keep all that was set up on the reducer of an earlier process group."""
         self.tracker.take_over(old.tracker)
         old.tracker.release()
@@ -94,14 +99,14 @@ class Core:
         if old.sharder is not None:
             self.sharder = old.sharder.on_group(group)
 
-    def wrapper(self) -> DistributedDataParallel:
+    def wrapper(self) -> Wrapper:
         ddp = self._ddp()
         assert ddp is not None, "the wrapper owns this object"
         return ddp
 
     # What the wrapper calls.
 
-    def update(self, ddp: DistributedDataParallel) -> None:
+    def update(self, ddp: Wrapper) -> None:
         shares_buffers = ddp.forward_sync_buffers and self.buffer_hook is None
         self._follow_change(self.tracker.update(ddp._modules["module"], shares_buffers))
 
@@ -112,11 +117,11 @@ class Core:
         if has_optimizers or self.tracker.is_unsettled:
             self.reducer.set_step_callbacks(True)
         if self.sharder is not None:
-            self.sharder.update(self, changed)
+            self.sharder.update(self.reducer, self.tracker, changed)
 
     def share_state(
         self,
-        ddp: DistributedDataParallel,
+        ddp: Wrapper,
         is_candidate: bool,
         buffers: bool,
         is_first: bool = False,
@@ -125,38 +130,38 @@ class Core:
         self.tracker.resend()
         return self.reducer.share_state(is_candidate, is_first)
 
-    def leave_to_compiler(self, ddp: DistributedDataParallel) -> None:
+    def leave_to_compiler(self, ddp: Wrapper) -> None:
         self.update(ddp)
-        self.traced = TracedMeans(ddp)
+        self.traced = PythonReducer(ddp, self.tracker.params)
         self.tracker.release()
         self._unaveraged.stop()
 
     @not_compiled
-    def before_call(self, ddp: DistributedDataParallel, is_forward: bool) -> None:
+    def before_call(self, ddp: Wrapper, is_forward: bool) -> None:
         if self.traced is not None:
             return
-        announcer = self.announcer if is_forward and ddp._join_config.enable else None
+        notifier = self.notifier if is_forward and ddp._join_config.enable else None
         records = torch.is_grad_enabled()
         if not (records and is_forward) and ddp.require_forward_param_sync:
             self._take_pending_buffers(ddp, is_forward)
         if not records:
-            if announcer is not None and announcer.announces_evaluation:
-                announcer.before_forward(ddp, steps=False, buffers=False)
+            if notifier is not None and notifier.announces_evaluation:
+                notifier.before_forward(ddp, steps=False, buffers=False)
             return
         self.update(ddp)
         self.has_trained = True
         syncs = ddp.require_backward_grad_sync
         self._started[threading.get_ident()] = self.reducer.begin_call(syncs and is_forward)
-        if is_forward and (self.tracker.buffers or announcer) and not self._is_recomputing():
+        if is_forward and (self.tracker.buffers or notifier) and not self._is_recomputing():
             is_due = ddp.require_forward_param_sync or self.has_evaluated
             shares_buffers = bool(is_due and ddp.forward_sync_buffers and self.tracker.buffers)
-            if announcer is not None:
-                announcer.before_forward(ddp, syncs, shares_buffers)
+            if notifier is not None:
+                notifier.before_forward(ddp, syncs, shares_buffers)
             if shares_buffers:
                 self._share_buffers(has_evaluated=not ddp.require_forward_param_sync)
 
     @not_compiled
-    def after_call(self, ddp: DistributedDataParallel, is_forward: bool, output: object) -> None:
+    def after_call(self, ddp: Wrapper, is_forward: bool, output: object) -> None:
         if self.traced is not None or not torch.is_grad_enabled():
             return
         syncs = ddp.require_backward_grad_sync  # Lightning changes it during forward
@@ -176,7 +181,7 @@ class Core:
         """A forward inside this wrapper's own step is a checkpoint running it again."""
         return torch._C._current_graph_task_id() != -1 and self.reducer.is_stepping()
 
-    def _take_pending_buffers(self, ddp: DistributedDataParallel, is_forward: bool) -> None:
+    def _take_pending_buffers(self, ddp: Wrapper, is_forward: bool) -> None:
         """For a call that must not communicate, where torch's forward would broadcast them."""
         if self.tracker.buffers and ddp.forward_sync_buffers:
             self.tracker.update_buffers(ddp.module)
@@ -193,22 +198,23 @@ class Core:
         else:
             self._has_due_buffer_hook = True
 
-    def skip_step(self, ddp: DistributedDataParallel) -> None:
+    def skip_step(self, ddp: Wrapper) -> None:
         self.update(ddp)
         self.before_step()
         # If this rank skipped the forward too, the others may have buffers to share first.
-        while self.reducer.follow(0.0, False)[0] != "step":
+        while self.reducer.shadow(0.0, False)[0] != "step":
             pass
         ddp.require_forward_param_sync = True
         self.after_step()
 
     def claim_comm_hook(self, name: str) -> None:
         if self.comm_hook_name is not None:
-            self.log._raise(
+            raise_logged(
+                self.log,
                 _C.Error(
                     "register_comm_hook can only be called once, and "
                     f"{self.comm_hook_name} is already registered."
-                )
+                ),
             )
         self.comm_hook_name = name
 
@@ -237,7 +243,7 @@ class Core:
     def set_manual_finalization(self, required: bool) -> None:
         if required and self.traced is not None:
             message = 'manual finalization cannot be used with optimize_ddp="python_reducer".'
-            self.log._raise(_C.Error(message))
+            raise_logged(self.log, _C.Error(message))
         self.reducer.set_manual_finalization(required)
         self.finalizes_manually = required
 
@@ -250,25 +256,25 @@ class Core:
         self.buffer_hook = hook
         self.reducer.set_step_callbacks(True)
 
-    def start_announcing(self) -> Announcer:
-        if self.announcer is None:
-            self.announcer = Announcer(self)
+    def start_announcing(self) -> JoinNotifier:
+        if self.notifier is None:
+            self.notifier = JoinNotifier(self.reducer)
             self.reducer.set_step_callbacks(True)
-        return self.announcer
+        return self.notifier
 
     def stats(self) -> dict[str, Any]:
         stats = self.reducer.stats()
         stats["no_overlap_reason"] = stats["no_overlap_reason"] or None
-        return {"transport": self.connector.transport, **stats}
+        return {"transport": self.bootstrap.transport, **stats}
 
     # What the reducer calls.
 
-    def connect(self) -> _C.Channel:
+    def connect(self) -> _C.Communicator:
         ddp = self.wrapper()
-        wiring, vigil = self.connector.connect(ddp.process_group)
-        if folder := self.connector.settings.trace:
-            _trace.follow(self.log, folder, ddp.process_group, self.connector.wrapper)
-        return _C.Channel(wiring, vigil, ddp.process_group)
+        topology, watchdog = self.bootstrap.connect(ddp.process_group)
+        if folder := self.bootstrap.settings.trace:
+            _trace.follow(self.log, folder, ddp.process_group, self.bootstrap.wrapper)
+        return _C.Communicator(topology, watchdog, ddp.process_group)
 
     def on_accelerator(self) -> None:
         engine.watch_backward_calls()
@@ -281,8 +287,8 @@ class Core:
         if ddp is not None and self.tracker.is_unsettled:
             self.update(ddp)
             self.tracker.confirm(self.log)
-        if ddp is not None and self.announcer is not None and ddp._join_config.enable:
-            self.announcer.before_step(ddp)
+        if ddp is not None and self.notifier is not None and ddp._join_config.enable:
+            self.notifier.before_step(ddp, self.sharder)
 
     def after_step(self) -> None:
         if self.buffer_hook is not None:
@@ -291,9 +297,10 @@ class Core:
         self.retire_replaced_params()
 
 
-def _wrapped_params(wrapper: weakref.ref[DistributedDataParallel]) -> Named:
+def _wrapped_params(wrapper: weakref.ref[Wrapper], owner: weakref.ref[ReducerAdapter]) -> Named:
     """Nothing for a wrapper with no other ranks, or one that has yet to look for its group."""
-    ddp = wrapper()
-    if ddp is None or (group := ddp._group or dist.group.WORLD) is None or group.size() == 1:
+    ddp, adapter = wrapper(), owner()
+    if ddp is None or adapter is None:
         return []
-    return ddp._core.tracker.wrapped(ddp.module)
+    group = adapter.group or dist.group.WORLD
+    return [] if group is None or group.size() == 1 else adapter.tracker.wrapped(ddp.module)

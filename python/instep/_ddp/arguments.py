@@ -13,7 +13,7 @@ from torch import nn
 
 from instep import _C
 from instep._comm import groups
-from instep._logger import Logger
+from instep._logger import Logger, raise_logged
 
 _MIB = 1 << 20
 # torch's. A small first bucket gets communication going early.
@@ -26,13 +26,14 @@ def process_group(group: object, mesh: Any, module: nn.Module, log: Logger) -> d
     if mesh is None:
         return groups.resolve(group, log)
     if group is not None:
-        log._raise(_C.Error("Cannot specify both process_group and device_mesh arguments."))
+        raise_logged(log, _C.Error("Cannot specify both process_group and device_mesh arguments."))
     if mesh.ndim != 1:
-        log._raise(
+        raise_logged(
+            log,
             _C.Error(
                 f"Only 1D device mesh is supported, and this one has {mesh.ndim} dimensions. "
                 'Pass its data-parallel slice, like mesh["dp"].'
-            )
+            ),
         )
     if mesh._get_root_mesh() != mesh:
         # With tensor parallelism, what is replicated is each DTensor's local part.

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from instep._logger import Logger
+from instep._logger import Logger, raise_logged
 
 Hook = Callable[[Any, c10d.GradBucket], "torch.futures.Future[torch.Tensor]"]
 
@@ -23,13 +23,15 @@ _REPLICATING_MODULES = (_DEFAULT_HOOKS, f"{_TORCH_HOOKS}.powerSGD_hook")
 
 def check_hook(hook: Hook, log: Logger) -> None:
     if not callable(hook):
-        log._raise(
-            TypeError(f"the communication hook must be callable, not {type(hook).__name__}.")
+        raise_logged(
+            log, TypeError(f"the communication hook must be callable, not {type(hook).__name__}.")
         )
     try:
         inspect.signature(hook).bind(None, None)
     except TypeError:
-        log._raise(TypeError("the communication hook must take two arguments: state and bucket."))
+        raise_logged(
+            log, TypeError("the communication hook must take two arguments: state and bucket.")
+        )
     except ValueError:
         pass  # a built-in function has no signature to check
 

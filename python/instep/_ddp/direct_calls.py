@@ -12,9 +12,14 @@ from torch._C import _distributed_c10d as c10d
 from instep import _C
 from instep._comm import groups
 from instep._comm.all_gather import all_gather
-from instep._comm.check_in import RollCall
+from instep._comm.check_in import StoreCheckIn
 from instep._ddp.tracker import Named, synced_buffers, synced_params
-from instep._logger import Logger, adapt_logger
+from instep._logger import (
+    Logger,
+    adapt_logger,
+    handle_of,
+    raise_logged,
+)
 
 _AnyLogger = Logger | c10d.Logger | logging.Logger | None
 
@@ -44,15 +49,16 @@ def compute_bucket_assignment_by_size(
     log = adapt_logger(logger)
     try:
         return _C.assign(
-            tuple(tensors), bucket_size, expect_sparse_gradient, tensor_indices, log._handle
+            tuple(tensors), bucket_size, expect_sparse_gradient, tensor_indices, handle_of(log)
         )
     except TypeError:
         pass  # pybind11's message would print every tensor
-    log._raise(
+    raise_logged(
+        log,
         TypeError(
             "tensors must be a list of tensors, bucket_size and tensor_indices lists of 64-bit "
             "integers, and expect_sparse_gradient a list of booleans."
-        )
+        ),
     )
 
 
@@ -102,7 +108,7 @@ def verify_model_across_ranks(
 
 def _with_names(params: object, log: Logger) -> Named:
     if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
-        log._raise(TypeError(f"expected a list of tensors, not {type(params).__name__}."))
+        raise_logged(log, TypeError(f"expected a list of tensors, not {type(params).__name__}."))
     named: Named = []
     for item in params.items() if isinstance(params, Mapping) else params:
         match item:
@@ -111,11 +117,12 @@ def _with_names(params: object, log: Logger) -> Named:
             case (str(name), torch.Tensor() as tensor):
                 named.append((name, tensor))
             case _:
-                log._raise(
+                raise_logged(
+                    log,
                     TypeError(
                         f"item {len(named)} is a {type(item).__name__}, not a tensor or a "
                         "(name, tensor) pair."
-                    )
+                    ),
                 )
     return named
 
@@ -123,7 +130,7 @@ def _with_names(params: object, log: Logger) -> Named:
 def _verify(group: dist.ProcessGroup | None, params: Named, buffers: Named, log: Logger) -> None:
     group = groups.resolve(group, log)
     device = groups.device_for_messages(group, params[0][1].device if params else None)
-    with RollCall(group, "the verification of the model", log) as roll_call:
+    with StoreCheckIn(group, "the verification of the model", log) as check_in:
         if not groups.carries_cpu(group):  # so that a rank that is missing can be named
-            all_gather(group, None, roll_call)
-        _C.verify(group, device, params, buffers, roll_call, log._handle)
+            all_gather(group, None, check_in)
+        _C.verify(group, device, params, buffers, check_in, handle_of(log))

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from instep._ddp.wrapper import DistributedDataParallel
+from instep._ddp.interfaces import Wrapper
 
 
 def is_wanted() -> bool:
@@ -22,8 +21,8 @@ def is_wanted() -> bool:
     return config is not None and config.optimize_ddp == "python_reducer"
 
 
-class TracedMeans:
-    def __init__(self, ddp: DistributedDataParallel) -> None:
+class PythonReducer:
+    def __init__(self, ddp: Wrapper, params: Sequence[torch.Tensor]) -> None:
         from torch.distributed._functional_collectives import all_reduce
 
         self.comm_hook: tuple[object, Callable[..., Any]] | None = None
@@ -40,6 +39,6 @@ class TracedMeans:
                 group = ddp.process_group
                 param.grad.copy_(all_reduce(param.grad / group.size(), "sum", group))
 
-        for param in ddp._module_parameters:
+        for param in params:
             if param.requires_grad:
                 param.register_post_accumulate_grad_hook(average)

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import collections
 import weakref
-from typing import TYPE_CHECKING
 
+import torch
 import torch.distributed as dist
 
-if TYPE_CHECKING:
-    from instep._ddp.wrapper import DistributedDataParallel
-    from instep._sharded.optimizer import OSS
+from instep._ddp.adapter import ReducerAdapter
+from instep._ddp.interfaces import JoinedOptimizer, Wrapper
 
-alive: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+wrappers: weakref.WeakKeyDictionary[Wrapper, weakref.ref[ReducerAdapter]] = (
+    weakref.WeakKeyDictionary()
+)
 total = 0
-optimizers: weakref.WeakSet[OSS] = weakref.WeakSet()
+optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, JoinedOptimizer] = (
+    weakref.WeakKeyDictionary()
+)
 _made_on: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
-def count(wrapper: DistributedDataParallel) -> None:
+def add_wrapper(wrapper: Wrapper, adapter: ReducerAdapter) -> None:
     global total
-    alive.add(wrapper)
+    wrappers[wrapper] = weakref.ref(adapter)
     total += 1
 
 
-def count_optimizer(optimizer: OSS) -> int:
+def add_optimizer(optimizer: torch.optim.Optimizer, joined: JoinedOptimizer) -> int:
     """Returns a number that it has on every rank of its group."""
-    optimizers.add(optimizer)
-    ranks = tuple(dist.get_process_group_ranks(optimizer.group))
+    optimizers[optimizer] = joined
+    ranks = tuple(dist.get_process_group_ranks(joined.group))
     _made_on[ranks] += 1
     return _made_on[ranks]

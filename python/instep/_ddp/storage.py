@@ -39,7 +39,7 @@ STORED = {
     "static_graph",
 }
 # A copy starts afresh: it has its own reducer and logger, no hooks, and is not inside join().
-NOT_STORED = {"_core", "_group", "_join_config", "_compiled_call_impl", "logger", "device_mesh"}
+NOT_STORED = {"_adapter", "_group", "_join_config", "_compiled_call_impl", "logger", "device_mesh"}
 
 
 def pack(attributes: Mapping[str, Any]) -> dict[str, Any]:

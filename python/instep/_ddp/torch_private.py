@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -11,25 +11,23 @@ from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._comm import groups
+from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.buffer_hook import BufferHook
+from instep._ddp.interfaces import TorchDDP, Wrapper
 from instep._ddp.tracker import synced_buffers
-
-if TYPE_CHECKING:
-    from instep._ddp.adapter import Core
-
-# Typed loosely, since torch leaves nearly all of it without annotations.
-TorchDDP: Any = torch.nn.parallel.DistributedDataParallel
+from instep._logger import last_error_of, raise_logged
 
 
 class ReducerFacade:
     """``ddp.reducer``, for Lightning, accelerate, mmcv and torch's pipelining."""
 
-    def __init__(self, ddp: TorchPrivate) -> None:
+    def __init__(self, ddp: Wrapper, adapter: Callable[[], ReducerAdapter]) -> None:
         self._ddp = ddp
+        self._adapter = adapter  # a change of process group replaces it
 
     def prepare_for_backward(self, outputs: Sequence[torch.Tensor]) -> None:
-        self._ddp._core.update(self._ddp)
-        self._ddp._core.reducer.expect_backward(outputs)
+        self._adapter().update(self._ddp)
+        self._adapter().reducer.expect_backward(outputs)
 
     def prepare_for_forward(self) -> None:
         """The reducer needs no notice."""
@@ -39,8 +37,8 @@ class ReducerFacade:
         return False
 
 
-class TorchPrivate(TorchDDP):  # type: ignore[misc]
-    _core: Core
+class TorchPrivate(Wrapper):
+    _adapter: ReducerAdapter
     _group: dist.ProcessGroup | None
     static_graph: bool
 
@@ -54,21 +52,21 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
 
     @property
     def reducer(self) -> ReducerFacade:
-        return ReducerFacade(self)
+        return ReducerFacade(self, lambda: self._adapter)
 
     @property
     def _use_python_reducer(self) -> bool:
         """For dynamo."""
-        return self._core.traced is not None
+        return self._adapter.traced is not None
 
     @property
     def _has_rebuilt_buckets(self) -> bool:
         """For ZeroRedundancyOptimizer's overlapping hooks."""
-        return self._core.reducer.has_learnt_plan()
+        return self._adapter.reducer.has_rebuilt_plan()
 
     @property
     def _module_parameters(self) -> list[torch.Tensor]:
-        return self._core.tracker.params
+        return self._adapter.tracker.params
 
     @property
     def named_module_buffers(self) -> dict[str, torch.Tensor]:
@@ -80,12 +78,12 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
 
     def _get_ddp_logging_data(self) -> dict[str, Any]:
         """For Lightning, and for tools that report why a job failed."""
-        core = self._core
-        stats = core.stats()
+        adapter = self._adapter
+        stats = adapter.stats()
         data = {
             "iteration": stats["steps"],
-            "has_error": int(bool(core.log._error)),
-            "error": core.log._error,
+            "has_error": int(bool(last_error_of(adapter.log))),
+            "error": last_error_of(adapter.log),
             "transport": stats["transport"],
             "rank": self.process_group.rank(),
             "world_size": self.process_group.size(),
@@ -96,39 +94,42 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
             "find_unused_parameters": int(self.find_unused_parameters),
             "gradient_as_bucket_view": int(self.gradient_as_bucket_view),
             "static_graph": int(self.static_graph),
-            "join_uneven_inputs": int(core.announcer is not None),
+            "join_uneven_inputs": int(adapter.notifier is not None),
         }
-        if core.comm_hook_name is not None:
-            data["comm_hook"] = core.comm_hook_name
+        if adapter.comm_hook_name is not None:
+            data["comm_hook"] = adapter.comm_hook_name
         return data
 
     def _set_static_graph(self) -> None:
         """Many training scripts call it. It changes nothing, but is refused when torch's is."""
-        if self._core.has_trained and not self.static_graph:
-            self._core.log._raise(
+        if self._adapter.has_trained and not self.static_graph:
+            raise_logged(
+                self._adapter.log,
                 _C.Error(
                     "_set_static_graph() should be called before training loop starts. "
                     "instep does not need it, so the call can simply go."
-                )
+                ),
             )
         self.static_graph = True
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         """Both of torch's are things that the reducer does itself."""
         if not isinstance(comm_hook_type, c10d.BuiltinCommHookType):
-            self._core.log._raise(TypeError("expected a torch.distributed.BuiltinCommHookType."))
-        self._core.claim_comm_hook(str(comm_hook_type))
+            raise_logged(
+                self._adapter.log, TypeError("expected a torch.distributed.BuiltinCommHookType.")
+            )
+        self._adapter.claim_comm_hook(str(comm_hook_type))
         if comm_hook_type == c10d.BuiltinCommHookType.FP16_COMPRESS:
-            self._core.set_wire_dtype(torch.float16)
+            self._adapter.set_wire_dtype(torch.float16)
 
     def _register_buffer_comm_hook(
         self, state: object, hook: Callable[..., Any], comm_hook_location: Any = None
     ) -> None:
         """For users who combine buffers in their own way. It runs after forward by default."""
         if not callable(hook):
-            self._core.log._raise(TypeError("the buffer hook must be callable."))
+            raise_logged(self._adapter.log, TypeError("the buffer hook must be callable."))
         is_before = getattr(comm_hook_location, "name", "") == "PRE_FORWARD"
-        self._core.set_buffer_hook(BufferHook(state, hook, is_before))
+        self._adapter.set_buffer_hook(BufferHook(state, hook, is_before))
 
     def _default_broadcast_coalesced(
         self,
@@ -145,57 +146,57 @@ class TorchPrivate(TorchDDP):  # type: ignore[misc]
 
     def _sync_buffers(self) -> None:
         """For scripts that synchronise buffers by hand before evaluating."""
-        core = self._core
-        core.tracker.update(self.module, shares_buffers=True)
-        if core.buffer_hook is None:
-            core.reducer.share_buffers(False)
+        adapter = self._adapter
+        adapter.tracker.update(self.module, shares_buffers=True)
+        if adapter.buffer_hook is None:
+            adapter.reducer.share_buffers(False)
         else:
-            core.buffer_hook.run(core.tracker.buffers)
+            adapter.buffer_hook.run(adapter.tracker.buffers)
 
     # For mmcv and its like, which sync buffers by hand around methods of their own.
 
     def _check_sync_bufs_pre_fwd(self) -> bool:
-        hook = self._core.buffer_hook
+        hook = self._adapter.buffer_hook
         return self.will_sync_module_buffers() and (hook is None or hook.runs_before_forward)
 
     def _check_sync_bufs_post_fwd(self) -> bool:
         return self.will_sync_module_buffers() and not self._check_sync_bufs_pre_fwd()
 
     def _sync_module_buffers(self, authoritative_rank: int) -> None:
-        if (hook := self._core.buffer_hook) is None:
+        if (hook := self._adapter.buffer_hook) is None:
             self._default_broadcast_coalesced(authoritative_rank=authoritative_rank)
         else:
             hook.run(list(self.named_module_buffers.items()))
 
     def _assign_modules_buffers(self) -> None:
-        self._core.tracker.update_buffers(self.module)
+        self._adapter.tracker.update_buffers(self.module)
 
     def _lazy_init(self) -> None:
-        self._core.update(self)
+        self._adapter.update(self)
 
     def _clear_grad_buffer(self) -> None:
         """Delayed parameters have no buffer to clear."""
 
     def _remove_autograd_hooks(self) -> None:
         """For scripts that go on to wrap the module again."""
-        self._core.tracker.release()
+        self._adapter.tracker.release()
 
     def _check_reducer_finalized(self) -> None:
-        if self._core.reducer.is_stepping():
-            self._core.log._raise(_C.Error("a backward is still in progress."))
+        if self._adapter.reducer.is_stepping():
+            raise_logged(self._adapter.log, _C.Error("a backward is still in progress."))
 
     def _update_process_group(self, new_process_group: Any) -> None:
         """For elastic training. Hooks and sharding carry over, and the statistics start afresh."""
         if new_process_group != dist.GroupMember.NON_GROUP_MEMBER:
             self._group = groups.resolve(new_process_group, self.logger)
-            old = self._core
+            old = self._adapter
             self._start()
-            self._core.take_over(old, self._group)
+            self._adapter.take_over(old, self._group)
 
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
         """Every step is measured, so there is no rate to set."""
         if sample_rate < 1:
-            self._core.log._raise(ValueError("the sample rate must be at least 1."))
+            raise_logged(self._adapter.log, ValueError("the sample rate must be at least 1."))
 
     def _set_ddp_sink_clone(self, val: bool) -> None:
         """Outputs are never copied, whatever this says."""

@@ -14,7 +14,11 @@ import torch
 from torch import nn
 
 from instep import _C
-from instep._logger import Logger, list_names
+from instep._logger import (
+    Logger,
+    list_names,
+    record,
+)
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -58,7 +62,7 @@ class _Followed:
     is_new: bool  # it has been through no step, and may be there for one call only
 
 
-class Tracker:
+class ModuleTracker:
     """Notices tensors being added, removed and replaced. The reducer notices them changing."""
 
     def __init__(
@@ -82,7 +86,7 @@ class Tracker:
         self._buffers_print: int | None = None
         self._shares_buffers = False
 
-    def take_over(self, other: Tracker) -> None:
+    def take_over(self, other: ModuleTracker) -> None:
         """Follow what the tracker of an earlier reducer did."""
         self._followed, self._names_at_steps = other._followed, other._names_at_steps
         self._listed, self._listed_buffers = other._listed, other._listed_buffers
@@ -137,7 +141,7 @@ class Tracker:
                 "keep its own, add their names to\nddp.parameters_to_ignore before their first "
                 "forward. Otherwise give them equal values on all ranks."
             )
-            log._receive("warning", message, {"cause": "added", "names": added})
+            record(log, "warning", message, {"cause": "added", "names": added})
 
     def retire(self) -> bool:
         """After a step: forget those that were replaced, and that no rank has used in it."""

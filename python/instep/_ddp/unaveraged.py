@@ -17,8 +17,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from instep import _C
-from instep._ddp.tracker import Named, Tracker
-from instep._logger import Logger, list_names
+from instep._ddp.tracker import ModuleTracker, Named
+from instep._logger import (
+    Logger,
+    list_names,
+    record,
+)
 
 _SWITCH = "INSTEP_WARN_UNAVERAGED"
 _CAUSES = {
@@ -49,7 +53,7 @@ class UnaveragedCheck:
     """One for each wrapper. ``wrapped`` lists the parameters that it should average."""
 
     def __init__(
-        self, reducer: _C.Reducer, tracker: Tracker, wrapped: Callable[[], Named], log: Logger
+        self, reducer: _C.Reducer, tracker: ModuleTracker, wrapped: Callable[[], Named], log: Logger
     ) -> None:
         self.last_call: str | None = None  # on the wrapper: a key of _CAUSES
         self._reducer = reducer
@@ -68,17 +72,17 @@ class UnaveragedCheck:
         overlap = self._overlap_with(optimizer)
         if not overlap.params:
             return
-        steps, has_local_gradients = self._reducer.progress()
-        suspects = overlap.unfollowed
+        steps, has_local_gradients = self._reducer.averaging_state()
+        candidates = overlap.unfollowed
         if has_local_gradients:
-            local = {id(self._tracker.params[index]) for index in self._reducer.fresh_params()}
-            suspects = suspects + [item for item in overlap.params if id(item[1]) in local]
+            local = {id(self._tracker.params[index]) for index in self._reducer.dirty_params()}
+            candidates = candidates + [item for item in overlap.params if id(item[1]) in local]
         if steps == overlap.steps:
-            suspects = suspects + _changed_gradients(overlap)
+            candidates = candidates + _changed_gradients(overlap)
         else:
             overlap.steps, overlap.stamps = steps, None
-        if suspects:
-            self._report(suspects)
+        if candidates:
+            self._report(candidates)
 
     def _overlap_with(self, optimizer: torch.optim.Optimizer) -> _Overlap:
         overlap = self._overlaps.get(id(optimizer))
@@ -94,8 +98,8 @@ class UnaveragedCheck:
             overlap.unfollowed = [item for item in overlap.params if id(item[1]) not in followed]
         return overlap
 
-    def _report(self, suspects: Named) -> None:
-        with_gradient = {name: param for name, param in suspects if param.grad is not None}
+    def _report(self, candidates: Named) -> None:
+        with_gradient = {name: param for name, param in candidates if param.grad is not None}
         first = next((p for p in with_gradient.values() if _is_nonzero(p.grad)), None)
         if first is None:
             return
@@ -108,12 +112,12 @@ class UnaveragedCheck:
             f"averaged, so the replicas will differ.\nProbably {_CAUSES[self.last_call]}.\n"
             f"If that is meant, put the parameters on the module's ignore list, or set {_SWITCH}=0."
         )
-        self._log._receive("warning", message, {"cause": "unaveraged", "names": [*with_gradient]})
+        record(self._log, "warning", message, {"cause": "unaveraged", "names": [*with_gradient]})
 
     def has_averaged(self, param: torch.Tensor) -> bool:
         if id(param) not in self._tracker.names():
             return False
-        steps, has_local_gradients = self._reducer.progress()
+        steps, has_local_gradients = self._reducer.averaging_state()
         return steps > 0 and not has_local_gradients
 
 

@@ -22,12 +22,13 @@ from instep._comm import groups
 from instep._comm.bootstrap import refuse_on_all_ranks
 from instep._compat.dynamo import not_compiled, only_callees_compiled
 from instep._ddp import arguments, python_reducer, registry, storage
-from instep._ddp.adapter import Core
+from instep._ddp.adapter import Options, ReducerAdapter
 from instep._ddp.comm_hooks import Hook
-from instep._ddp.join import Shadow, SoleJoin
-from instep._ddp.torch_private import TorchDDP, TorchPrivate
+from instep._ddp.interfaces import TorchDDP
+from instep._ddp.join import DDPJoin, DDPJoinHook
+from instep._ddp.torch_private import TorchPrivate
 from instep._ddp.tracker import synced_params
-from instep._logger import Logger
+from instep._logger import Logger, raise_logged, record
 
 
 class DistributedDataParallel(TorchPrivate):
@@ -39,11 +40,7 @@ class DistributedDataParallel(TorchPrivate):
     The module's public attributes and methods can be used through the wrapper.
     """
 
-    mixed_precision: Any
     lazy_bucket_allocation = False  # for wrappers that were pickled without it
-    require_backward_grad_sync: bool
-    device_type: str
-    is_multi_device_module: bool
     _has_shared_state = True
     _bucket_limits: list[int]
     _delay_all_reduce_params: list[torch.Tensor]
@@ -109,16 +106,18 @@ class DistributedDataParallel(TorchPrivate):
         self._start()
         if init_sync:
             is_root = self.process_group.rank() == 0
-            self._core.share_state(self, is_root, shares_buffers_now, is_first=True)
-        elif problem := self._core.connector.settings.problem:
-            log._raise(_C.Error(problem))
+            self._adapter.share_state(self, is_root, shares_buffers_now, is_first=True)
+        elif problem := self._adapter.bootstrap.settings.problem:
+            raise_logged(log, _C.Error(problem))
         else:
-            self._core.tracker.update(module, shares_buffers=False)
+            self._adapter.tracker.update(module, shares_buffers=False)
         # Only now, so that a module that is empty on some ranks is reported as a mismatch.
         if next(module.parameters(), None) is None:
-            log._raise(_C.Error("the module has no parameters, so there is nothing to train."))
+            raise_logged(
+                log, _C.Error("the module has no parameters, so there is nothing to train.")
+            )
         if python_reducer.is_wanted():
-            self._core.leave_to_compiler(self)
+            self._adapter.leave_to_compiler(self)
 
     def _adopt(self, module: nn.Module, device_ids: Any, output_device: Any) -> None:
         if not isinstance(module, nn.Module):
@@ -136,8 +135,10 @@ class DistributedDataParallel(TorchPrivate):
     def _start(self) -> None:
         """Give the wrapper a new reducer, which communicates nothing until it has to."""
         Joinable.__init__(self)
-        self._core = Core(self, self.logger)
-        registry.count(self)
+        options = Options(self._bucket_limits, self._delay_all_reduce_params)
+        self._adapter = ReducerAdapter(self, options, self.logger)
+        self._adapter.group = self._group
+        registry.add_wrapper(self, self._adapter)
 
     @property
     def process_group(self) -> dist.ProcessGroup:
@@ -171,7 +172,7 @@ class DistributedDataParallel(TorchPrivate):
 
     @only_callees_compiled
     def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self._core.before_call(self, True)
+        self._adapter.before_call(self, True)
         if self.device_ids or self.mixed_precision:
             return self._prepare_inputs(inputs, kwargs)
         return inputs, kwargs
@@ -182,7 +183,7 @@ class DistributedDataParallel(TorchPrivate):
 
     @only_callees_compiled
     def _post_forward(self, output: Any) -> Any:
-        self._core.after_call(self, True, output)
+        self._adapter.after_call(self, True, output)
         return output
 
     @only_callees_compiled
@@ -223,9 +224,9 @@ class DistributedDataParallel(TorchPrivate):
         @functools.wraps(value)
         @only_callees_compiled
         def through_wrapper(*args: Any, **kwargs: Any) -> Any:
-            self._core.before_call(self, False)
+            self._adapter.before_call(self, False)
             output = self._run(value, args, kwargs)
-            self._core.after_call(self, False, output)
+            self._adapter.after_call(self, False, output)
             return output
 
         return through_wrapper
@@ -248,7 +249,12 @@ class DistributedDataParallel(TorchPrivate):
         A method is replaced on the wrapper, since its replacement may well call the module's.
         """
         own = self.__dict__
-        if name.startswith("_") or name in own or "_core" not in own or hasattr(type(self), name):
+        if (
+            name.startswith("_")
+            or name in own
+            or "_adapter" not in own
+            or hasattr(type(self), name)
+        ):
             return False
         if any(name in own[kind] for kind in ("_parameters", "_buffers", "_modules")):
             return False
@@ -261,18 +267,18 @@ class DistributedDataParallel(TorchPrivate):
     def _warn_if_probed(self, name: str, reader: FrameType) -> None:
         """Code that collects such tensors from ``modules()`` finds the module's own twice."""
         is_probe = not {"hasattr", "getattr"}.isdisjoint(reader.f_code.co_names)
-        if is_probe and not self._core.has_warned_of_attribute:
-            self._core.has_warned_of_attribute = True
+        if is_probe and not self._adapter.has_warned_of_attribute:
+            self._adapter.has_warned_of_attribute = True
             message = (
                 f"hasattr or getattr found the module's {name} on the wrapper, and would not on "
                 "torch's.\nCode that collects it from ddp.modules() now counts it twice. Look in "
                 "ddp.module.modules() instead."
             )
-            self.logger._receive("warning", message, {"cause": "attribute", "names": [name]})
+            record(self.logger, "warning", message, {"cause": "attribute", "names": [name]})
 
     def will_sync_module_buffers(self) -> bool:
         is_wanted = self.require_forward_param_sync and self.forward_sync_buffers
-        return is_wanted and bool(self._core.tracker.buffers)
+        return is_wanted and bool(self._adapter.tracker.buffers)
 
     # What a step computes.
 
@@ -285,8 +291,10 @@ class DistributedDataParallel(TorchPrivate):
         """
         value = float(weight)
         if not 0 <= value < math.inf:
-            self.logger._raise(ValueError(f"the weight must be finite and not negative: {value}."))
-        self._core.reducer.set_weight(value)
+            raise_logged(
+                self.logger, ValueError(f"the weight must be finite and not negative: {value}.")
+            )
+        self._adapter.reducer.set_weight(value)
 
     def skip_backward(self) -> None:
         """Drop this rank's batch: call it in place of ``backward()``, with or without a forward.
@@ -296,33 +304,33 @@ class DistributedDataParallel(TorchPrivate):
         ``no_sync()`` there is no step to take part in, so it does nothing.
         """
         if self.require_backward_grad_sync:
-            self._core.skip_step(self)
+            self._adapter.skip_step(self)
 
     @property
     def require_manual_backward_finalization(self) -> bool:
         """Whether backward returns without waiting, leaving the rest to ``finalize_backward``."""
-        return self._core.finalizes_manually
+        return self._adapter.finalizes_manually
 
     @require_manual_backward_finalization.setter
     def require_manual_backward_finalization(self, required: bool) -> None:
-        self._core.set_manual_finalization(bool(required))
+        self._adapter.set_manual_finalization(bool(required))
 
     @property
     def should_finalize_after_backward(self) -> bool:
         """False if a hook that runs after the last gradient may call ``finalize_backward`` too."""
-        core = self._core
-        if not core.finalizes_manually:
+        adapter = self._adapter
+        if not adapter.finalizes_manually:
             return False
-        is_regular = core.reducer.has_learnt_plan() and not core.stats()["unused_parameters"]
+        is_regular = adapter.reducer.has_rebuilt_plan() and not adapter.stats()["unused_parameters"]
         return self.mixed_precision is not None or not is_regular
 
     def finalize_backward(self) -> None:
         """Wait for the other ranks, and put the mean in ``.grad``, which is local until then."""
-        self._core.reducer.finalize()
+        self._adapter.reducer.finalize()
 
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """Let ``hook(state, bucket)`` reduce each bucket, once a step, as torch's method does."""
-        self._core.set_comm_hook(state, hook)
+        self._adapter.set_comm_hook(state, hook)
 
     def join(
         self,
@@ -331,16 +339,17 @@ class DistributedDataParallel(TorchPrivate):
         throw_on_early_termination: bool = False,
     ) -> Join:
         """A context in which ranks may run different numbers of steps, as torch's method gives."""
-        return SoleJoin(
+        return DDPJoin(
             self,
+            self._adapter.start_announcing(),
             enable,
             throw_on_early_termination,
             divide_by_initial_world_size=divide_by_initial_world_size,
         )
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        self._core.start_announcing().announces_evaluation = True
-        return Shadow(self, kwargs.get("divide_by_initial_world_size", True))
+        self._adapter.start_announcing().announces_evaluation = True
+        return DDPJoinHook(self, self._adapter, kwargs.get("divide_by_initial_world_size", True))
 
     # Looking in.
 
@@ -349,14 +358,14 @@ class DistributedDataParallel(TorchPrivate):
 
         Every rank must call it, and every rank raises ``MismatchError`` if they differ.
         """
-        self._core.update(self)
-        self._core.tracker.resend()
+        self._adapter.update(self)
+        self._adapter.tracker.resend()
         # Frozen parameters that were never copied from one rank may differ on purpose.
-        self._core.reducer.audit(self._has_shared_state)
+        self._adapter.reducer.verify_values(self._has_shared_state)
 
     def stats(self) -> dict[str, Any]:
         """This rank's totals so far: times, bytes and unused parameters. Communicates nothing."""
-        return self._core.stats()
+        return self._adapter.stats()
 
     # Storing.
 
@@ -373,17 +382,18 @@ class DistributedDataParallel(TorchPrivate):
             and self._group is not dist.group.WORLD
             and dist.is_initialized()
         ):
-            self.logger._raise(
+            raise_logged(
+                self.logger,
                 _C.Error(
                     "only a wrapper on the default process group can be pickled. "
                     "Save ddp.module or ddp.state_dict() instead."
-                )
+                ),
             )
         return self._packed()
 
     def _packed(self) -> dict[str, Any]:
         # Only some ranks may have evaluated, and their copies must still agree.
-        is_due = self.require_forward_param_sync or self._core.has_evaluated
+        is_due = self.require_forward_param_sync or self._adapter.has_evaluated
         return storage.pack({**self.__dict__, "require_forward_param_sync": is_due})
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
@@ -393,10 +403,10 @@ class DistributedDataParallel(TorchPrivate):
         self._start()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self._packed(), memo))
-        twin._group = self._group
-        return twin
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self._packed(), memo))
+        duplicate._group = duplicate._adapter.group = self._group
+        return duplicate
 
 
 def _is_module_method(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What ties pipes to a distributed autograd context, and the backward that runs in one."""
+"""The state of pipes in a distributed autograd context, and the backward that runs in one."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from torch import Tensor
 from torch._C import _distributed_autograd
 
 from instep import _C
-from instep._pipeline import links, service
-from instep._pipeline.worker_set import Crew, method
+from instep._pipeline import phonies, service
+from instep._pipeline.worker_set import WorkerSet, method
 
 
 @dataclasses.dataclass
-class _Ties:
-    tokens: list[Tensor] | None = None
-    shared: list[str] = dataclasses.field(default_factory=list)  # the keys of held values
+class _ContextState:
+    anchors: list[Tensor] | None = None
+    shared: list[str] = dataclasses.field(default_factory=list)  # the keys of remote values
     # One for each of those, kept because every later backward waits for them too.
-    leashes: list[Tensor] = dataclasses.field(default_factory=list)
+    dummy_roots: list[Tensor] = dataclasses.field(default_factory=list)
 
 
-_ties: weakref.WeakKeyDictionary[Crew, dict[int, _Ties]] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[WorkerSet, dict[int, _ContextState]] = (
+    weakref.WeakKeyDictionary()
+)
 _lock = threading.Lock()
 
 
@@ -41,43 +43,49 @@ def _is_open(context: int) -> bool:
     return False
 
 
-def _ties_of(crew: Crew, context: int) -> _Ties:
+def _state_of(worker_set: WorkerSet, context: int) -> _ContextState:
     with _lock:
-        known = _ties.setdefault(crew, {})
+        known = _states.setdefault(worker_set, {})
         for closed in [other for other in known if not _is_open(other)]:
             del known[closed]
-        return known.setdefault(context, _Ties())
+        return known.setdefault(context, _ContextState())
 
 
-def tokens_for(crew: Crew, context: int | None) -> list[Tensor]:
+def anchors_for(worker_set: WorkerSet, context: int | None) -> list[Tensor]:
     if context is None:  # the workers put the gradients in .grad
-        return [links.signal().requires_grad_()]
-    ties = _ties_of(crew, context)
-    if ties.tokens is None:
-        answers = crew.ask_all(method(crew.key, "token", context), "the forward")
-        ties.tokens = [token for token in answers.values() if token is not None]
-    return ties.tokens
+        return [phonies.signal().requires_grad_()]
+    state = _state_of(worker_set, context)
+    if state.anchors is None:
+        answers = worker_set.ask_all(method(worker_set.key, "anchor", context), "the forward")
+        state.anchors = [anchor for anchor in answers.values() if anchor is not None]
+    return state.anchors
 
 
-def note_shared(crew: Crew, key: str) -> None:
-    """A held value's link has gone through RPC, so backward will wait for its gradient."""
+def note_shared(worker_set: WorkerSet, key: str) -> None:
+    """A remote value's phony has gone through RPC, so backward will wait for its gradient."""
     if (context := current()) is not None:
-        _ties_of(crew, context).shared.append(key)
+        _state_of(worker_set, context).shared.append(key)
 
 
 def backward(context: int, root: Tensor, retains: bool) -> None:
     with _lock:
-        tied = [(crew, known[context]) for crew, known in _ties.items() if context in known]
-    for crew, ties in tied:
-        for key in ties.shared[len(ties.leashes) :]:
-            request = method(key, "leash")
-            ties.leashes.append(crew.ask(crew.places[-1].worker, request, "the backward"))
-    leashes = [leash for _, ties in tied for leash in ties.leashes]
+        states = [
+            (worker_set, known[context])
+            for worker_set, known in _states.items()
+            if context in known
+        ]
+    for worker_set, state in states:
+        for key in state.shared[len(state.dummy_roots) :]:
+            request = method(key, "dummy_root")
+            state.dummy_roots.append(
+                worker_set.ask(worker_set.placements[-1].worker, request, "the backward")
+            )
+    dummy_roots = [dummy_root for _, state in states for dummy_root in state.dummy_roots]
     outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def run() -> None:
         try:
-            _distributed_autograd.backward(context, [root, *leashes], retains)
+            _distributed_autograd.backward(context, [root, *dummy_roots], retains)
         except Exception as error:
             outcome.put(error)
         else:

@@ -24,7 +24,7 @@ class Layer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a stage is. As text, it is how errors name the stage."""
 
     index: int
@@ -74,7 +74,9 @@ def layers_from(specs: object) -> list[Layer]:
     return list(layers.values())
 
 
-def cut(layers: list[Layer], balance: object, devices: object) -> list[tuple[Place, list[Layer]]]:
+def cut(
+    layers: list[Layer], balance: object, devices: object
+) -> list[tuple[Placement, list[Layer]]]:
     counts, specs = listed(balance, "balance"), listed(devices, "devices")
     for index, count in enumerate(counts):
         if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
@@ -99,7 +101,9 @@ def cut(layers: list[Layer], balance: object, devices: object) -> list[tuple[Pla
     stages = []
     for index, spec in enumerate(specs):
         own = layers[ends[index] : ends[index + 1]]
-        stages.append((Place(index, tuple(layer.name for layer in own), *_parse(spec, index)), own))
+        stages.append(
+            (Placement(index, tuple(layer.name for layer in own), *_parse(spec, index)), own)
+        )
     return stages
 
 

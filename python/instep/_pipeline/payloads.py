@@ -19,7 +19,7 @@ class _Slot:
     index: int
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """A nest of tuples, lists and dicts. Its tensors are detached, or RPC would record them."""
 
     skeleton: Any
@@ -35,7 +35,7 @@ class Parcel(NamedTuple):
         return [tensor.detach().to(device=device).requires_grad_(needs) for tensor, needs in pairs]
 
 
-def pack(value: object) -> tuple[Parcel, list[Tensor]]:
+def pack(value: object) -> tuple[Payload, list[Tensor]]:
     """Also returns the tensors themselves, with their history."""
     tensors: list[Tensor] = []
 
@@ -53,7 +53,7 @@ def pack(value: object) -> tuple[Parcel, list[Tensor]]:
 
     skeleton = pytree.tree_map(replace, value)
     needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-    return Parcel(skeleton, [tensor.detach() for tensor in tensors], needs), tensors
+    return Payload(skeleton, [tensor.detach() for tensor in tensors], needs), tensors
 
 
 def on_cpu(value: _T) -> _T:
@@ -62,7 +62,7 @@ def on_cpu(value: _T) -> _T:
     return moved
 
 
-def count_chunks(batch: Parcel, chunks: int) -> int:
+def count_chunks(batch: Payload, chunks: int) -> int:
     """How many micro-batches ``split`` makes. As with ``torch.chunk``, there may be fewer."""
     if not batch.tensors:
         raise TypeError("a pipeline's input must hold a tensor.")
@@ -77,14 +77,14 @@ def count_chunks(batch: Parcel, chunks: int) -> int:
     return len(torch.empty(shapes[0][0], 0).chunk(chunks)) if shapes[0][0] else 1
 
 
-def split(batch: Parcel, chunks: int, count: int) -> list[Parcel]:
+def split(batch: Payload, chunks: int, count: int) -> list[Payload]:
     if count == 1:
         return [batch]
     pieces = [tensor.chunk(chunks) for tensor in batch.tensors]
     return [batch._replace(tensors=list(row)) for row in zip(*pieces, strict=True)]
 
 
-def join(parts: Sequence[Parcel]) -> Parcel:
+def join(parts: Sequence[Payload]) -> Payload:
     if len(parts) == 1:
         return parts[0]
     columns = list(zip(*(part.tensors for part in parts), strict=True))
@@ -94,10 +94,10 @@ def join(parts: Sequence[Parcel]) -> Parcel:
             "Compute a loss with DistributedLoss, outside the pipeline."
         )
     needs = [any(column) for column in zip(*(part.need_gradients for part in parts), strict=True)]
-    return Parcel(parts[0].skeleton, [torch.cat(column) for column in columns], needs)
+    return Payload(parts[0].skeleton, [torch.cat(column) for column in columns], needs)
 
 
-def shapes_of(parts: Sequence[Parcel]) -> list[list[torch.Size]]:
+def shapes_of(parts: Sequence[Payload]) -> list[list[torch.Size]]:
     """For each tensor, in each micro-batch."""
     return [[t.shape for t in column] for column in zip(*(p.tensors for p in parts), strict=True)]
 

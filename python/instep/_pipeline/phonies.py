@@ -1,7 +1,8 @@
-"""Two autograd functions that stand in for work done elsewhere.
+"""Two autograd functions that represent work done on another worker.
 
-A link is a scalar on the CPU whose gradient means only "now". Its node may wait for other threads'
-backward passes, which a node on an accelerator could not: they need the thread that it would hold.
+A phony, as in GPipe, is a scalar that only orders backward: its gradient carries no value. It is on
+the CPU because its node waits for other threads' backward passes. On an accelerator, those would
+need the device thread that the node is holding.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._pipeline.payloads import Gradients, Parcel
+from instep._pipeline.payloads import Gradients, Payload
 
-# Given whether to retain the graph, returns the gradients of the link's inputs.
+# Given whether to retain the graph, returns the gradients of the phony's inputs.
 Callback = Callable[[bool], Gradients]
 
 
@@ -22,23 +23,23 @@ def signal() -> Tensor:
     return torch.zeros((), device="cpu")
 
 
-def link(inputs: Sequence[Tensor], callback: Callback) -> Tensor:
-    result: Tensor = _Link.apply(callback, *inputs)  # type: ignore[no-untyped-call, unused-ignore]
+def phony(inputs: Sequence[Tensor], callback: Callback) -> Tensor:
+    result: Tensor = _Phony.apply(callback, *inputs)  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 
-def unpack(parcel: Parcel, after: Tensor | None, mailbox: list[Gradients]) -> Any:
-    """The parcel's value. In backward, its gradients go in the mailbox before the link runs."""
-    if after is None or not any(parcel.need_gradients):
-        return parcel.filled_with([tensor.detach() for tensor in parcel.tensors])
-    return parcel.filled_with(_Unpacked.apply(after, parcel, mailbox))  # type: ignore[no-untyped-call, unused-ignore]
+def unpack(payload: Payload, after: Tensor | None, grad_inbox: list[Gradients]) -> Any:
+    """The payload's value. Its gradients go into ``grad_inbox`` before ``after``'s node runs."""
+    if after is None or not any(payload.need_gradients):
+        return payload.filled_with([tensor.detach() for tensor in payload.tensors])
+    return payload.filled_with(_Unpacked.apply(after, payload, grad_inbox))  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def drain(mailbox: list[Gradients]) -> list[Gradients]:
-    return [mailbox.pop(0) for _ in range(len(mailbox))]
+def drain(grad_inbox: list[Gradients]) -> list[Gradients]:
+    return [grad_inbox.pop(0) for _ in range(len(grad_inbox))]
 
 
-class _Link(torch.autograd.Function):
+class _Phony(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, callback: Callback, *inputs: Tensor) -> Tensor:
         ctx.callback, ctx.devices = callback, [tensor.device for tensor in inputs]
@@ -56,17 +57,17 @@ class _Link(torch.autograd.Function):
 class _Unpacked(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, after: Tensor, parcel: Parcel, mailbox: list[Gradients]
+        ctx: Any, after: Tensor, payload: Payload, grad_inbox: list[Gradients]
     ) -> tuple[Tensor, ...]:
-        ctx.mailbox = mailbox
+        ctx.grad_inbox = grad_inbox
         ctx.set_materialize_grads(False)
-        tensors = tuple(tensor.detach() for tensor in parcel.tensors)
-        pairs = zip(tensors, parcel.need_gradients, strict=True)
+        tensors = tuple(tensor.detach() for tensor in payload.tensors)
+        pairs = zip(tensors, payload.need_gradients, strict=True)
         ctx.mark_non_differentiable(*(tensor for tensor, needs in pairs if not needs))
         return tensors
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
         if any(gradient is not None for gradient in gradients):
-            ctx.mailbox.append([None if g is None else g.detach() for g in gradients])
+            ctx.grad_inbox.append([None if g is None else g.detach() for g in gradients])
         return signal(), None, None

@@ -13,24 +13,24 @@ from torch.distributed import rpc
 from torch.futures import Future
 
 from instep import _C
-from instep._pipeline import contexts, held, links, parcels, service
+from instep._pipeline import contexts, payloads, phonies, remote_value, service
 from instep._pipeline.payloads import Gradients
-from instep._pipeline.worker import Plan
-from instep._pipeline.worker_set import Crew, Request, method, new_key
+from instep._pipeline.worker import CallPlan
+from instep._pipeline.worker_set import Request, WorkerSet, method, new_key
 
 
-class _Call:
+class _PipeCall:
     """The graph keeps this alive, and this keeps the workers' records alive."""
 
-    def __init__(self, crew: Crew, plan: Plan) -> None:
-        self.crew = crew
+    def __init__(self, worker_set: WorkerSet, plan: CallPlan) -> None:
+        self.worker_set = worker_set
         self.plan = plan
-        self.first, self.last = crew.places[0].worker, crew.places[-1].worker
+        self.first, self.last = worker_set.placements[0].worker, worker_set.placements[-1].worker
         self.failure: tuple[type[Exception], str] | None = None
         self._is_spent = False
-        self._passes = crew.ask_all(method(crew.key, "begin", plan), "the forward")
+        self._passes = worker_set.ask_all(method(worker_set.key, "begin", plan), "the forward")
 
-    def forward(self, batch: parcels.Parcel) -> bool:
+    def forward(self, batch: payloads.Payload) -> bool:
         """Returns whether the output has a gradient."""
 
         def request_for(worker: str) -> Request:
@@ -41,7 +41,7 @@ class _Call:
     def backward(self, arrived: list[Gradients], retains: bool) -> Gradients | None:
         """Returns the input's gradients. If the output got none, it leaves the graph alone."""
         question = method(self.plan.output_key, "has_gradients")
-        if not (arrived or self.crew.ask(self.last, question, "the backward")):
+        if not (arrived or self.worker_set.ask(self.last, question, "the backward")):
             return None
         if self._is_spent:
             raise _C.Error(
@@ -58,16 +58,18 @@ class _Call:
 
     def _run(self, what: str, request_for: Callable[[str], Request]) -> dict[str, Any]:
         try:
-            return self.crew.ask_each({w: request_for(w) for w in self.crew.workers}, what)
+            return self.worker_set.ask_each(
+                {w: request_for(w) for w in self.worker_set.workers}, what
+            )
         except BaseException:
             self._is_spent = True
-            self.crew.tell_all(method(self.plan.key, "abandon"))
+            self.worker_set.tell_all(method(self.plan.key, "abandon"))
             raise
 
-    def link(
+    def phony(
         self, inputs: list[Tensor], after: list[Tensor], run: Callable[[bool], Gradients | None]
     ) -> Tensor:
-        """In backward, ``run`` gives the inputs' gradients before the links in ``after`` run."""
+        """In backward, ``run`` gives the inputs' gradients before the phonies in ``after`` run."""
         counts = len(inputs), len(after)
 
         def callback(retains: bool) -> Gradients:
@@ -76,23 +78,27 @@ class _Call:
             except _C.Error as error:  # distributed autograd keeps only an exception's text
                 self.failure = type(error), str(error)
                 raise
-            return [*gradients, *(links.signal() for _ in range(counts[1]))]
+            return [*gradients, *(phonies.signal() for _ in range(counts[1]))]
 
-        return links.link([*inputs, *after], callback)
+        return phonies.phony([*inputs, *after], callback)
 
 
-def run(crew: Crew, inputs: tuple[Any, ...], chunks: int, checkpoint: str) -> Result:
-    batch, tensors = parcels.pack(tuple(map(held.value_of, inputs)))
-    count, mode = parcels.count_chunks(batch, chunks), crew.mode()
+def run(worker_set: WorkerSet, inputs: tuple[Any, ...], chunks: int, checkpoint: str) -> Result:
+    batch, tensors = payloads.pack(tuple(map(remote_value.value_of, inputs)))
+    count, mode = payloads.count_chunks(batch, chunks), worker_set.mode()
     checkpointed = {"always": count, "except_last": count - 1, "never": 0}[checkpoint]
     context = contexts.current()
-    plan = Plan(new_key(), crew.places, chunks, count, checkpointed * mode.records, mode, context)
-    call, link = _Call(crew, plan), None
-    mailbox: list[Gradients] = []
+    plan = CallPlan(
+        new_key(), worker_set.placements, chunks, count, checkpointed * mode.records, mode, context
+    )
+    call, phony = _PipeCall(worker_set, plan), None
+    grad_inbox: list[Gradients] = []
     if call.forward(batch):
-        tokens = contexts.tokens_for(crew, context)
-        link = call.link(tensors, tokens, lambda keep: call.backward(links.drain(mailbox), keep))
-    return Result(call, plan.output_key, link, mailbox, None)
+        anchors = contexts.anchors_for(worker_set, context)
+        phony = call.phony(
+            tensors, anchors, lambda keep: call.backward(phonies.drain(grad_inbox), keep)
+        )
+    return Result(call, plan.output_key, phony, grad_inbox, None)
 
 
 class Result(rpc.RRef):  # type: ignore[type-arg]
@@ -103,40 +109,45 @@ class Result(rpc.RRef):  # type: ignore[type-arg]
     """
 
     def __init__(
-        self, call: _Call, key: str, link: Tensor | None, mailbox: list[Gradients], keepsake: object
+        self,
+        call: _PipeCall,
+        key: str,
+        phony: Tensor | None,
+        grad_inbox: list[Gradients],
+        keep_alive: object,
     ) -> None:
         super().__init__(None)
         self._call = call
         self._key = key
-        self._link = link
-        self._mailbox = mailbox
-        self._keepsake = keepsake
+        self._phony = phony
+        self._grad_inbox = grad_inbox
+        self._keep_alive = keep_alive
         self._shared: dict[bool, Any] = {}
 
     def _ask(self, what: str, name: str, *args: object) -> Any:
-        return self._call.crew.ask(self._call.last, method(self._key, name, *args), what)
+        return self._call.worker_set.ask(self._call.last, method(self._key, name, *args), what)
 
     def _derive(self, what: str, function: Callable[..., Any], *args: object) -> Result:
         """``function(value, *args)``, computed and kept where the value is."""
-        call, key, link = self._call, new_key(), None
-        parcel, tensors = parcels.pack(args)
-        keepsake, has_gradient = self._ask(
-            what, "derive", key, what, function, parcel, call.crew.mode()
+        call, key, phony = self._call, new_key(), None
+        payload, tensors = payloads.pack(args)
+        keep_alive, has_gradient = self._ask(
+            what, "derive", key, what, function, payload, call.worker_set.mode()
         )
-        mailbox: list[Gradients] = []
+        grad_inbox: list[Gradients] = []
 
-        def backward(retains: bool, _: object = keepsake) -> Gradients:
-            request = method(key, "backward", what, links.drain(mailbox), retains)
-            gradients: Gradients = call.crew.ask(call.last, request, "the backward")
+        def backward(retains: bool, _: object = keep_alive) -> Gradients:
+            request = method(key, "backward", what, phonies.drain(grad_inbox), retains)
+            gradients: Gradients = call.worker_set.ask(call.last, request, "the backward")
             return gradients
 
         if has_gradient:
-            link = call.link(tensors, [] if self._link is None else [self._link], backward)
-        return Result(call, key, link, mailbox, keepsake)
+            phony = call.phony(tensors, [] if self._phony is None else [self._phony], backward)
+        return Result(call, key, phony, grad_inbox, keep_alive)
 
     def to_here(self, timeout: float = -1.0) -> Any:
         """The value is there already, so here and below RPC's own timeout serves."""
-        return links.unpack(self._ask("to_here()", "fetch"), self._link, self._mailbox)
+        return phonies.unpack(self._ask("to_here()", "fetch"), self._phony, self._grad_inbox)
 
     def local_value(self) -> Any:
         if not self.is_owner():
@@ -166,7 +177,7 @@ class Result(rpc.RRef):  # type: ignore[type-arg]
             except RuntimeError:
                 if call.failure is not None:
                     raise call.failure[0](call.failure[1]) from None
-                call.crew.look_for_losses("the backward")
+                call.worker_set.look_for_losses("the backward")
                 raise
 
     def owner(self) -> WorkerInfo:
@@ -192,21 +203,25 @@ class Result(rpc.RRef):  # type: ignore[type-arg]
         return _Proxy(self, _promised)
 
     def __repr__(self) -> str:
-        return f"RRef(a result of {self._call.crew.places[-1]})"
+        return f"RRef(a result of {self._call.worker_set.placements[-1]})"
 
     __str__ = __repr__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        records = torch.is_grad_enabled() and self._link is not None
+        records = torch.is_grad_enabled() and self._phony is not None
         if records not in self._shared:
-            self._shared[records] = self._ask("an RPC", "share", self._link if records else None)
+            self._shared[records] = self._ask("an RPC", "share", self._phony if records else None)
             if records:
-                contexts.note_shared(self._call.crew, self._key)
+                contexts.note_shared(self._call.worker_set, self._key)
         return _same, (self._shared[records],)
 
 
-def score(output: Result, loss: Callable[..., Any], target: object) -> Result:
-    return output._derive("the loss", functools.partial(held.score, loss), held.value_of(target))
+def compute_loss(output: Result, loss: Callable[..., Any], target: object) -> Result:
+    return output._derive(
+        "the loss",
+        functools.partial(remote_value.compute_loss, loss),
+        remote_value.value_of(target),
+    )
 
 
 class _Proxy:
@@ -217,7 +232,7 @@ class _Proxy:
         self._finish = finish
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = functools.partial(held.call_method, name)
+        function = functools.partial(remote_value.call_method, name)
         return lambda *args, **kwargs: self._finish(
             self._result._derive(f"{name}()", function, args, kwargs)
         )

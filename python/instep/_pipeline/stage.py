@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from instep._pipeline import parcels, service
-from instep._pipeline.layout import Layer, Place
-from instep._pipeline.payloads import Gradients, Parcel
+from instep._pipeline import payloads, service
+from instep._pipeline.layout import Layer, Placement
+from instep._pipeline.payloads import Gradients, Payload
 from instep._pipeline.service import Failure, Mode
 
 
@@ -29,41 +29,41 @@ class _Checkpoint:
 class Record:
     """What backward needs. A checkpointed one has no outputs until it has been recomputed."""
 
-    parcel: Parcel
+    payload: Payload
     inputs: list[Tensor]
     outputs: list[Tensor] | None
     checkpoint: _Checkpoint | None = None
 
 
 class Stage:
-    def __init__(self, place: Place, layers: list[Layer]) -> None:
-        self.place = place
+    def __init__(self, placement: Placement, layers: list[Layer]) -> None:
+        self.placement = placement
         try:
-            torch.empty(1, device=place.device).cpu()
+            torch.empty(1, device=placement.device).cpu()
         except Exception as error:
-            raise Failure(f"{place} cannot use its device: {error}", "argument") from None
+            raise Failure(f"{placement} cannot use its device: {error}", "argument") from None
         self.layers: dict[str, nn.Module] = {}
         for layer in layers:
-            with service.computing(place, f"the construction of layer {layer.name!r}"):
+            with service.computing(placement, f"the construction of layer {layer.name!r}"):
                 self.layers[layer.name] = _checked(layer.build(*layer.args, **layer.kwargs))
-                self.layers[layer.name].to(place.device)
+                self.layers[layer.name].to(placement.device)
         self.module = nn.Module()
         self.module._modules.update(self.layers)  # add_module() refuses names like "train"
 
-    def forward(self, parcel: Parcel, mode: Mode, checkpoints: bool) -> tuple[Parcel, Record]:
+    def forward(self, payload: Payload, mode: Mode, checkpoints: bool) -> tuple[Payload, Record]:
         checkpoint = self._checkpoint() if checkpoints else None
-        inputs = parcel.leaves_on(self.place.device)
+        inputs = payload.leaves_on(self.placement.device)
         # With gradients even under a checkpoint, so that layers take the same path both times.
-        result, outputs = self._run(parcel, inputs, mode)
+        result, outputs = self._run(payload, inputs, mode)
         if checkpoint is None or not any(result.need_gradients):
-            return result, Record(parcel, inputs, outputs)
+            return result, Record(payload, inputs, outputs)
         checkpoint.buffers = [item for item in checkpoint.buffers if _has_changed(*item)]
-        return result, Record(parcel, inputs, None, checkpoint)
+        return result, Record(payload, inputs, None, checkpoint)
 
     def recompute(self, record: Record, mode: Mode) -> None:
         assert record.checkpoint is not None
         with self._rewound(record.checkpoint):
-            _, record.outputs = self._run(record.parcel, record.inputs, mode)
+            _, record.outputs = self._run(record.payload, record.inputs, mode)
 
     def backward(
         self, record: Record, gradients: Gradients, totals: dict[Tensor, Tensor], retains: bool
@@ -71,19 +71,21 @@ class Stage:
         """Adds the parameters' gradients to ``totals``, and returns the input's."""
         assert record.outputs is not None
         with _accumulating_in(totals, list(self.module.parameters())):
-            parcels.run_backward(record.outputs, gradients, retains)
+            payloads.run_backward(record.outputs, gradients, retains)
         if record.checkpoint is not None:
             record.outputs = None
-        return parcels.take_gradients(record.inputs)
+        return payloads.take_gradients(record.inputs)
 
-    def _run(self, parcel: Parcel, inputs: list[Tensor], mode: Mode) -> tuple[Parcel, list[Tensor]]:
-        with mode.applied(self.place.device):
+    def _run(
+        self, payload: Payload, inputs: list[Tensor], mode: Mode
+    ) -> tuple[Payload, list[Tensor]]:
+        with mode.applied(self.placement.device):
             # The first layer may work in place.
-            value = parcel.filled_with([tensor.clone() for tensor in inputs])
-            arguments = value if self.place.index == 0 else (value,)
+            value = payload.filled_with([tensor.clone() for tensor in inputs])
+            arguments = value if self.placement.index == 0 else (value,)
             for layer in self.layers.values():
                 arguments = (layer(*arguments),)
-            return parcels.pack(arguments[0])
+            return payloads.pack(arguments[0])
 
     def _checkpoint(self) -> _Checkpoint:
         modules = list(self.module.modules())
@@ -108,7 +110,7 @@ class Stage:
             self._set(random, training, buffers)
 
     def _random(self) -> list[Tensor]:
-        device, states = self.place.device, [torch.get_rng_state()]
+        device, states = self.placement.device, [torch.get_rng_state()]
         if device.type != "cpu":
             states.append(torch.get_device_module(device).get_rng_state(device))
         return states
@@ -120,7 +122,7 @@ class Stage:
         buffers: Sequence[tuple[nn.Module, str, Tensor | None]],
     ) -> None:
         torch.set_rng_state(random[0])
-        if (device := self.place.device).type != "cpu":
+        if (device := self.placement.device).type != "cpu":
             torch.get_device_module(device).set_rng_state(random[1], device)
         for module, is_training in training:
             if module.training != is_training:
@@ -166,5 +168,5 @@ def _accumulating_in(totals: dict[Tensor, Tensor], params: list[nn.Parameter]) -
             if param.grad is not None:
                 totals[param] = param.grad
             param.grad = gradient
-        for table, held in zip(tables, hooks, strict=True):
-            table.update(held)
+        for table, saved in zip(tables, hooks, strict=True):
+            table.update(saved)

@@ -14,8 +14,8 @@ from torch.distributed import rpc
 from torch.futures import Future
 
 from instep import _C
-from instep._pipeline import parcels, service
-from instep._pipeline.layout import Place
+from instep._pipeline import payloads, service
+from instep._pipeline.layout import Placement
 from instep._pipeline.service import Failure, Mode
 
 _ANSWER_SECONDS = 5.0
@@ -31,15 +31,15 @@ def method(key: str, name: str, *args: object) -> Request:
     return service.invoke, (key, name, *args)
 
 
-class Crew:
-    def __init__(self, places: list[Place]) -> None:
+class WorkerSet:
+    def __init__(self, placements: list[Placement]) -> None:
         self.key = new_key()
-        self.places = places
-        self.workers = list(dict.fromkeys(place.worker for place in places))
+        self.placements = placements
+        self.workers = list(dict.fromkeys(placement.worker for placement in placements))
         self.hosts: list[Any] = []  # the RRefs that keep the stages alive
 
     def mode(self) -> Mode:
-        return Mode.current({place.device.type for place in self.places})
+        return Mode.current({placement.device.type for placement in self.placements})
 
     def ask(self, worker: str, request: Request, what: str) -> Any:
         return self.ask_each({worker: request}, what)[worker]
@@ -80,7 +80,7 @@ class Crew:
                 _send(worker, request)
 
     def look_for_losses(self, what: str) -> None:
-        if lost := self._roll_call()[0]:
+        if lost := self._ping_workers()[0]:
             raise self._loss(lost, what)
 
     def _explain(self, worker: str, what: str, symptom: str) -> Exception:
@@ -88,7 +88,7 @@ class Crew:
         is_late = "no answer in" in symptom or "RPC ran for more than" in symptom
         if not _distributed_rpc._is_current_rpc_agent_set():
             return _C.Error(f"RPC has shut down, so {self._stages_on(worker)} cannot be reached.")
-        lost, activities = self._roll_call()
+        lost, activities = self._ping_workers()
         if lost:
             return self._loss(lost, what)
         if is_late:
@@ -100,7 +100,7 @@ class Crew:
             )
         return _C.Error(f"{self._stages_on(worker)} failed in {what}: {symptom}")
 
-    def _roll_call(self) -> tuple[dict[str, str], list[str]]:
+    def _ping_workers(self) -> tuple[dict[str, str], list[str]]:
         """The workers that do not answer, with the reason, and what the others are busy with."""
         lost, activities, futures = {}, [], {}
         for worker in self.workers:
@@ -124,12 +124,14 @@ class Crew:
         )
 
     def _stages_on(self, worker: str) -> str:
-        return " and ".join(str(place) for place in self.places if place.worker == worker)
+        return " and ".join(
+            str(placement) for placement in self.placements if placement.worker == worker
+        )
 
 
 def _send(worker: str, request: Request) -> Future[Any]:
     function, args = request
     if service.is_here(worker):
         return service.start(function, args)
-    future: Future[Any] = rpc.rpc_async(worker, service.serve, (function, parcels.on_cpu(args)))
+    future: Future[Any] = rpc.rpc_async(worker, service.serve, (function, payloads.on_cpu(args)))
     return future

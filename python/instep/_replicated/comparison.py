@@ -11,27 +11,27 @@ import torch.distributed as dist
 from instep import _C
 from instep._comm import rank_tables
 from instep._comm.all_gather import all_gather
-from instep._comm.check_in import RollCall
-from instep._logger import Logger
+from instep._comm.check_in import StoreCheckIn
+from instep._logger import Logger, raise_logged
 
 _PIECE = 1 << 22  # elements, so that the copies stay small
 
 
 def require_same(tensor: torch.Tensor, group: dist.ProcessGroup, log: Logger) -> None:
-    with RollCall(group, "the validation of a ReplicatedTensor", log) as roll_call:
-        summaries = all_gather(group, _summary(tensor), roll_call)
+    with StoreCheckIn(group, "the validation of a ReplicatedTensor", log) as check_in:
+        summaries = all_gather(group, _summary(tensor), check_in)
     ranks = dist.get_process_group_ranks(group)
-    factions = rank_tables.factions_of(summaries, ranks)
-    if len(factions) > 1:
-        most = max(factions.values(), key=len)
+    by_value = rank_tables.group_ranks(summaries, ranks)
+    if len(by_value) > 1:
+        most = max(by_value.values(), key=len)
         odd = sorted(set(ranks) - set(most))
         error = ValueError(
             f"the replicated tensors have different values: {_C.name_ranks(odd)} "
             f"differ{'s' * (len(odd) == 1)} from {_C.name_ranks(most)}.\n"
-            f"{rank_tables.tabulate(summaries, ranks)}\n"
+            f"{rank_tables.format_by_rank(summaries, ranks)}\n"
             "Look for a seed that differs, or a change in place that not every rank made."
         )
-        log._raise(error, "mismatch", ranks=odd)
+        raise_logged(log, error, "mismatch", ranks=odd)
 
 
 def _summary(tensor: torch.Tensor) -> str:

@@ -12,8 +12,9 @@ import torch
 
 from instep import _C
 from instep._ddp import registry
+from instep._ddp.adapter import ReducerAdapter
+from instep._ddp.interfaces import Wrapper
 from instep._ddp.tracker import synced_buffers, synced_params
-from instep._ddp.wrapper import DistributedDataParallel
 from instep._replicated import membership
 
 
@@ -27,9 +28,7 @@ class _Holdings(NamedTuple):
 
 
 _switch = _Switch()
-_holdings: weakref.WeakKeyDictionary[DistributedDataParallel, _Holdings] = (
-    weakref.WeakKeyDictionary()
-)
+_holdings: weakref.WeakKeyDictionary[Wrapper, _Holdings] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -53,17 +52,18 @@ def groups_of(tensor: torch.Tensor) -> list[membership.Group]:
     if not _switch.is_on or not candidates:
         return []
     return [
-        membership.current(ddp._group)
-        for ddp in list(registry.alive)
-        if any(_holds(ddp, candidate) for candidate in candidates)
+        membership.current(adapter.group)
+        for ddp, reference in list(registry.wrappers.items())
+        if (adapter := reference())
+        and any(_holds(ddp, adapter, candidate) for candidate in candidates)
     ]
 
 
-def _holds(ddp: DistributedDataParallel, tensor: torch.Tensor) -> bool:
+def _holds(ddp: Wrapper, adapter: ReducerAdapter, tensor: torch.Tensor) -> bool:
     known = _holdings.get(ddp)
     if known is not None and known.tensors.get(id(tensor)) is tensor:
         return True
-    shares_buffers = ddp.forward_sync_buffers and ddp._core.buffer_hook is None
+    shares_buffers = ddp.forward_sync_buffers and adapter.buffer_hook is None
     fingerprint = _C.fingerprint(ddp.module), shares_buffers
     if known is None or known.fingerprint != fingerprint:
         named = [*synced_params(ddp.module, ddp.parameters_to_ignore)]

@@ -71,7 +71,7 @@ def compute(
     (sharded,) = shards
 
     def call(left: torch.Tensor, right: torch.Tensor) -> Any:
-        """With stand-ins for the sharded tensor and for the replicated one."""
+        """With substitutes for the sharded tensor and for the replicated one."""
         swaps = {id(sharded): left, id(replica): right}
         named = {name: swaps.get(id(value), value) for name, value in kwargs.items()}
         return function(*[swaps.get(id(value), value) for value in args], **named)

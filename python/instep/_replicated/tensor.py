@@ -128,10 +128,10 @@ class ReplicatedTensor(torch.Tensor):
             data = copy.deepcopy(self.detach(), memo).requires_grad_(self.requires_grad)
             if self.is_leaf:
                 data.grad = copy.deepcopy(self.grad, memo)
-        twin = memo[id(self)] = _promote(data, type(self), self._group)
+        duplicate = memo[id(self)] = _promote(data, type(self), self._group)
         attributes = {name: value for name, value in vars(self).items() if name != "_group"}
-        vars(twin).update(copy.deepcopy(attributes, memo))
-        return twin
+        vars(duplicate).update(copy.deepcopy(attributes, memo))
+        return duplicate
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -172,11 +172,11 @@ def _common_group(replicas: list[ReplicatedTensor]) -> membership.Group:
 def _counts_as_replicated(tensor: torch.Tensor, group: membership.Group) -> bool:
     if isinstance(tensor, ReplicatedTensor):
         return True
-    groups = parameters.groups_of(tensor)
-    if groups and group not in groups:
-        theirs = f"{membership.describe(groups[0])}, which is that of the parameter's wrapper"
+    wrapped_on = parameters.groups_of(tensor)
+    if wrapped_on and group not in wrapped_on:
+        theirs = f"{membership.describe(wrapped_on[0])}, which is that of the parameter's wrapper"
         raise membership.mismatch(membership.describe(group), theirs)
-    return bool(groups)
+    return bool(wrapped_on)
 
 
 def _run(

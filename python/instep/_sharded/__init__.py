@@ -1,1 +1,1 @@
-"""Sharded training: ``OSS`` and ``ShardedDataParallel``."""
+"""Sharded training: ``OSS`` (ZeRO-1) and ``ShardedDataParallel`` (ZeRO-2)."""

@@ -1,19 +1,20 @@
-"""How the twins of one sharded optimizer talk, and check that they mean the same thing."""
+"""How the ranks of one sharded optimizer communicate, and check that their calls match."""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from instep import _C
-from instep._comm.bootstrap import Connector
-from instep._logger import Logger
-from instep._sharded.sharded_param import Member
+from instep._comm.bootstrap import Bootstrap
+from instep._logger import Logger, raise_logged
+from instep._sharded.sharded_param import ShardedParam
 
 _MOST_NAMES = 6
 CHECKPOINT_ADVICE = (
@@ -22,63 +23,76 @@ CHECKPOINT_ADVICE = (
 )
 
 
-class Call(NamedTuple):
+class OptimizerCall(NamedTuple):
     name: str
-    terms: tuple[Any, ...]  # which all ranks must agree on
+    arguments: tuple[Any, ...]  # which all ranks must agree on
     own: Any = None  # which they need not
 
 
-class Line:
+class OptimizerCommunicator:
     """It connects when it is first used. Its methods are collective."""
 
     def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
         self._group = group
         self._log = log
-        self._connector = Connector(log)
-        self._line: _C.OptimizerLine | None = None
+        self._bootstrap = Bootstrap(log)
+        self._native: _C.OptimizerCommunicator | None = None
         self._layout: list[tuple[str, str]] = []
         self._devices: list[torch.device] = []
         self.digest = ""
 
-    def describe(self, members: Sequence[Member], kind: str, is_halved: bool) -> None:
+    def describe(
+        self, sharded_params: Sequence[ShardedParam], kind: str, broadcasts_fp16: bool
+    ) -> None:
         """Say what all ranks must have in common. This is not collective."""
-        for member in members:
-            self.use_device(member.param.device)
-        self._layout = [("optim", kind), ("broadcast_fp16", str(is_halved))]
-        self._layout += [(member.name, member.describe()) for member in members]
+        for sharded in sharded_params:
+            self.use_device(sharded.param.device)
+        self._layout = [("optim", kind), ("broadcast_fp16", str(broadcasts_fp16))]
+        self._layout += [(sharded.name, sharded.describe()) for sharded in sharded_params]
         self.digest = hashlib.sha256(repr([v for _, v in self._layout]).encode()).hexdigest()[:16]
 
     def use_device(self, device: torch.device) -> None:
-        """Nor is this."""
+        """This is not collective."""
         if device not in self._devices:
             self._devices.append(device)
 
-    def begin(self, call: Call | None) -> list[Call | None]:
-        """Every rank's call, which is None on a rank that has joined and only follows."""
-        if self._line is None and self._group.size() > 1:
-            wiring, vigil = self._connector.connect(self._group)
-            self._line = _C.OptimizerLine(_C.Channel(wiring, vigil, self._group))
-        if self._line is not None:
-            self._line.begin(f"OSS.{call.name}" if call else "OSS, in join()", self._devices)
-        digests, calls = zip(*self.gather((self.digest, call)), strict=True)
+    def begin(self, call: OptimizerCall | None) -> list[OptimizerCall | None]:
+        """Every rank's call, which is None on a rank that has joined."""
+        if self._native is None and self._group.size() > 1:
+            topology, watchdog = self._bootstrap.connect(self._group)
+            self._native = _C.OptimizerCommunicator(
+                _C.Communicator(topology, watchdog, self._group)
+            )
+        if self._native is not None:
+            self._native.begin(f"OSS.{call.name}" if call else "OSS, in join()", self._devices)
+        digests, received = zip(*self.gather((self.digest, call)), strict=True)
+        calls = [c and OptimizerCall(c[0], tuple(c[1]), c[2]) for c in received]
         if len(set(digests)) > 1:
             self._report_layouts()
         active = [theirs for theirs in calls if theirs is not None]
         if any(repr(theirs[:2]) != repr(active[0][:2]) for theirs in active if theirs != active[0]):
             self._report_calls(calls)
-        return list(calls)
+        return calls
 
     def end(self) -> None:
-        if self._line is not None:
-            self._line.end()
+        if self._native is not None:
+            self._native.end()
 
     def gather(self, mine: Any) -> list[Any]:
-        differing = self._line.compare(pickle.dumps(mine)) if self._line is not None else []
-        return list(map(pickle.loads, differing)) or [mine] * self._group.size()
+        """Every rank's JSON value. Unless all are equal, tuples arrive as lists."""
+        return self._gather(mine, json.dumps(mine, default=repr).encode(), json.loads)
+
+    def gather_objects(self, mine: Any) -> list[Any]:
+        """For checkpoints and joined ranks. It unpickles, as ``all_gather_object`` does."""
+        return self._gather(mine, pickle.dumps(mine), pickle.loads)
+
+    def _gather(self, mine: Any, encoded: bytes, decode: Callable[[bytes], Any]) -> list[Any]:
+        differing = self._native.compare(encoded) if self._native is not None else []
+        return list(map(decode, differing)) or [mine] * self._group.size()
 
     def broadcast(self, by_owner: Sequence[Sequence[torch.Tensor]]) -> None:
-        if self._line is not None:
-            self._line.broadcast(by_owner)
+        if self._native is not None:
+            self._native.broadcast(by_owner)
 
     def _report_layouts(self) -> None:
         layouts = self.gather(self._layout)
@@ -88,25 +102,29 @@ class Line:
         rows = [(name, values) for name, values in rows if len(set(values)) > 1]
         # One tensor of another size shifts the owners of many, so the causes go first.
         rows.sort(key=lambda row: len({value.partition(", owned")[0] for value in row[1]}) == 1)
-        text = "".join(f"  {name}\n{_C.tabulate(v, '    ')}" for name, v in rows[:_MOST_NAMES])
+        text = "".join(
+            f"  {name}\n{_C.format_by_rank(v, '    ')}" for name, v in rows[:_MOST_NAMES]
+        )
         error = _C.MismatchError(
             f"ranks do not hold the same sharded optimizer.\n{text}Give OSS the same parameters in "
             "the same order on every rank, with the same ones frozen."
         )
-        self._log._raise(error, "mismatch", names=[name for name, _ in rows])
+        raise_logged(self._log, error, "mismatch", names=[name for name, _ in rows])
 
-    def _report_calls(self, calls: Sequence[Call | None]) -> None:
-        def describe(call: Call | None) -> str:
+    def _report_calls(self, calls: Sequence[OptimizerCall | None]) -> None:
+        def describe(call: OptimizerCall | None) -> str:
             if call is None:
                 return "out of data, in join()"
-            terms = (f"{len(t)} gradients" if isinstance(t, list) else repr(t) for t in call.terms)
-            return f"OSS.{call.name}({', '.join(terms)})"
+            arguments = (
+                f"{len(t)} gradients" if isinstance(t, list) else repr(t) for t in call.arguments
+            )
+            return f"OSS.{call.name}({', '.join(arguments)})"
 
         is_saving = any(call and call.name == "state_dict" for call in calls)
         advice = "Every rank must call the optimizer's methods alike, and in the same order."
         error = _C.DesyncError(
             "ranks are in different calls of a sharded optimizer.\n"
-            + _C.tabulate(list(map(describe, calls)), "  ")
+            + _C.format_by_rank(list(map(describe, calls)), "  ")
             + (CHECKPOINT_ADVICE if is_saving else advice)
         )
-        self._log._raise(error, "calls")
+        raise_logged(self._log, error, "calls")

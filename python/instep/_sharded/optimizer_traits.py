@@ -53,11 +53,11 @@ def check_arguments(factory: Factory, groups: Sequence[Any], defaults: Mapping[s
             f"{type(factory).__name__}."
         )
     if _is_torchs(factory):
-        twins = [
+        meta_groups = [
             {**group, "params": [torch.empty_like(p, device="meta") for p in group["params"]]}
             for group in groups
         ]
-        factory(twins, **defaults)
+        factory(meta_groups, **defaults)
 
 
 def check_shardable(inner: object) -> None:

@@ -6,13 +6,13 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# No rank ends up more than one grain above another, so a grain is at most this much of a share.
+# No rank ends up more than one unit above another. A unit is at most this much of a rank's total.
 _TOLERANCE = 0.04
 # Small enough that every bucket, and every subset of the model, is spread evenly too.
-_LARGEST_GRAIN_BYTES = 64 << 10
+_LARGEST_UNIT_BYTES = 64 << 10
 
 
-class Piece(NamedTuple):
+class ShardRange(NamedTuple):
     """Elements of a parameter, counted in the order they lie in memory."""
 
     owner: int
@@ -26,27 +26,27 @@ class Size(NamedTuple):
     may_split: bool
 
 
-class Ledger:
-    """What each rank has been given so far. Nothing that it has dealt ever moves."""
+class Partitioner:
+    """What each rank has been given so far. An assignment never changes."""
 
     def __init__(self, ranks: int) -> None:
         self._loads = [(0, rank) for rank in range(ranks)]  # a heap
         self._total = 0
 
-    def deal(self, sizes: Sequence[Size]) -> list[tuple[Piece, ...]]:
-        """Each tensor's pieces, in rank order, at most one for a rank."""
+    def assign(self, sizes: Sequence[Size]) -> list[tuple[ShardRange, ...]]:
+        """Each tensor's ranges, in rank order, at most one for a rank."""
         self._total += sum(size.elements * size.width for size in sizes)
-        grain = min(_TOLERANCE * self._total / len(self._loads), _LARGEST_GRAIN_BYTES)
+        unit = min(_TOLERANCE * self._total / len(self._loads), _LARGEST_UNIT_BYTES)
         # Whole tensors go first, largest first, so that the rest can even things out.
         order = sorted(
             range(len(sizes)),
             key=lambda i: (sizes[i].may_split, -sizes[i].elements * sizes[i].width),
         )
-        dealt = {index: self._deal_one(sizes[index], grain) for index in order}
-        return [dealt[index] for index in range(len(sizes))]
+        assigned = {index: self._assign_one(sizes[index], unit) for index in order}
+        return [assigned[index] for index in range(len(sizes))]
 
-    def _deal_one(self, size: Size, grain: float) -> tuple[Piece, ...]:
-        most_elements = max(1, int(grain // size.width))
+    def _assign_one(self, size: Size, unit: float) -> tuple[ShardRange, ...]:
+        most_elements = max(1, int(unit // size.width))
         wanted = -(-size.elements // most_elements) if size.may_split else 1
         count = max(1, min(wanted, len(self._loads)))
         shortest, longer = divmod(size.elements, count)
@@ -54,8 +54,8 @@ class Ledger:
         for place, (load, rank) in enumerate([heapq.heappop(self._loads) for _ in range(count)]):
             lengths[rank] = shortest + (place < longer)
             heapq.heappush(self._loads, (load + lengths[rank] * size.width, rank))
-        pieces, start = [], 0
+        ranges, start = [], 0
         for rank, length in sorted(lengths.items()):
-            pieces.append(Piece(rank, start, length))
+            ranges.append(ShardRange(rank, start, length))
             start += length
-        return tuple(pieces)
+        return tuple(ranges)

@@ -1,4 +1,4 @@
-"""Lets ``torch.distributed.checkpoint`` write and read each rank's pieces where they lie."""
+"""Lets ``torch.distributed.checkpoint`` write and read each rank's shards where they lie."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from instep import _C
-from instep._sharded.sharded_param import Member
+from instep._sharded.sharded_param import ShardedParam
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets and sizes
 
@@ -50,34 +50,38 @@ class Scattered(torch.Tensor):
 
     @classmethod
     def of(
-        cls, member: Member, shape: Sequence[int], dtype: torch.dtype, mine: torch.Tensor | None
+        cls,
+        sharded: ShardedParam,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        mine: torch.Tensor | None,
     ) -> Scattered:
         self = cls(shape, dtype)
-        if mine is None or member.piece is None:
+        if mine is None or sharded.own_range is None:
             return self
-        if not member.is_split:
+        if not sharded.is_split:
             self.chunks[(0,) * len(shape)] = mine
             return self
-        _, start, length = member.piece
-        back = [member.order.index(dim) for dim in range(len(shape))]
-        cut = list(boxes([shape[dim] for dim in member.order], start, start + length))
+        _, start, length = sharded.own_range
+        back = [sharded.order.index(dim) for dim in range(len(shape))]
+        cut = list(boxes([shape[dim] for dim in sharded.order], start, start + length))
         parts = mine.split([math.prod(sizes) for _, sizes in cut])
         for (offsets, sizes), part in zip(cut, parts, strict=True):
             self.chunks[tuple(offsets[dim] for dim in back)] = part.view(sizes).permute(back)
         return self
 
-    def piece_for(self, member: Member) -> torch.Tensor | None:
-        """A copy of the member's own piece, or None if this is not what the chunks make up."""
-        if not member.is_split:
+    def shard_for(self, sharded: ShardedParam) -> torch.Tensor | None:
+        """A copy of this rank's shard, or None if this is not what the chunks make up."""
+        if not sharded.is_split:
             return next((chunk.clone() for chunk in self.chunks.values()), None)
-        assert member.piece is not None
-        blank = torch.empty(member.piece.length, dtype=self.dtype)
-        wanted = self.of(member, self.shape, self.dtype, blank).chunks
+        assert sharded.own_range is not None
+        shard = torch.empty(sharded.own_range.length, dtype=self.dtype)
+        wanted = self.of(sharded, self.shape, self.dtype, shard).chunks
         if {k: v.shape for k, v in wanted.items()} != {k: v.shape for k, v in self.chunks.items()}:
             return None
         for offsets, chunk in wanted.items():
             chunk.copy_(self.chunks[offsets])
-        return blank
+        return shard
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -98,10 +102,10 @@ class Scattered(torch.Tensor):
                 f"{name} cannot be applied to sharded optimizer state, which only "
                 "torch.distributed.checkpoint can read. OSS.state_dict() gives ordinary tensors."
             )
-        twin = cls(args[0].shape, args[0].dtype)
+        result = cls(args[0].shape, args[0].dtype)
         if name != "new_empty":
-            twin.chunks = {k: op(v, **kwargs or {}) for k, v in args[0].chunks.items()}
-        return twin
+            result.chunks = {k: op(v, **kwargs or {}) for k, v in args[0].chunks.items()}
+        return result
 
     # The protocol of torch.distributed.checkpoint, which is slow to import.
 

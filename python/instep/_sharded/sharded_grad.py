@@ -1,42 +1,60 @@
-"""What ``.grad`` is when a rank holds only its own part of the gradient."""
+"""What ``.grad`` is when a rank holds only its own shard of the gradient."""
 
 from __future__ import annotations
 
 import collections
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from instep import _C
-
-if TYPE_CHECKING:
-    from instep._sharded.optimizer import OSS
-    from instep._sharded.sharded_param import Member
+from instep._sharded.partition import ShardRange
 
 aten = torch.ops.aten
-# In place and element by element, so that each rank can do its own part. Their other arguments must
-# be single numbers.
+# In place and element by element, so that each rank can do its own shard. Their other arguments
+# must be single numbers.
 _SCALINGS = {"mul_", "div_", "neg_"}
 _EDITS = {"clamp_", "clamp_min_", "clamp_max_", "nan_to_num_", "fill_", "zero_", *_SCALINGS}
 _ADDITIONS = {"add_": 1, "sub_": -1}
 
 
-class StandIn(torch.Tensor):
-    """Has the gradient's shape, and does what can be done on a part. Anything else raises.
+class ParamLayout(Protocol):
+    """What a ShardedGrad needs of its ShardedParam."""
 
-    The gradient is ``shard.part`` over all ranks, plus ``shard.rest``: whatever whole tensors have
-    been added on this rank since the last reduction.
+    name: str
+    param: torch.Tensor
+    ranges: tuple[ShardRange, ...]
+    own_range: ShardRange | None
+    is_split: bool
+
+    def mine_of(self, whole: torch.Tensor) -> torch.Tensor: ...
+    def new_whole(self, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor: ...
+
+
+class GradientOwner(Protocol):
+    """What a ShardedGrad needs of its optimizer. An index is a parameter's place there."""
+
+    def layout_of(self, index: int) -> ParamLayout: ...
+    def note_edit(self, index: int, name: str, args: Any, kwargs: Any) -> None: ...
+    def unscale(self, indices: list[int], inverse: float) -> bool: ...
+
+
+class ShardedGrad(torch.Tensor):
+    """A placeholder with the gradient's shape. It does what can be done on a shard, or raises.
+
+    The gradient is ``shard.local_shard`` over all ranks, plus ``shard.unreduced``: the whole
+    tensors that have been added on this rank since the last reduction.
     """
 
-    shard: _C.Shard
+    shard: _C.GradShard
     number: int  # of its parameter, in the optimizer
-    optimizer: weakref.ref[OSS]
+    optimizer: weakref.ref[GradientOwner]
 
     @staticmethod
-    def __new__(cls, like: torch.Tensor, dtype: torch.dtype, device: Any = None) -> StandIn:
+    def __new__(cls, like: torch.Tensor, dtype: torch.dtype, device: Any = None) -> ShardedGrad:
         return torch.Tensor._make_wrapper_subclass(
             cls,
             like.shape,
@@ -47,37 +65,39 @@ class StandIn(torch.Tensor):
         )
 
     @classmethod
-    def of(cls, member: Member, index: int, optimizer: OSS) -> StandIn:
-        param = member.param
+    def of(cls, index: int, optimizer: GradientOwner) -> ShardedGrad:
+        sharded = optimizer.layout_of(index)
+        param = sharded.param
         dtype = getattr(param, "grad_dtype", None) or param.dtype
         self = cls(param, dtype)
-        start, length = member.piece[1:] if member.piece else (0, 0)
+        start, length = sharded.own_range[1:] if sharded.own_range else (0, 0)
         part = torch.empty(length, dtype=dtype, device=param.device)
-        if member.piece and not member.is_split:
-            part = member.new_whole(dtype, param.device)
-        self.shard = _C.Shard(member.pieces, start, part)
+        if sharded.own_range and not sharded.is_split:
+            part = sharded.new_whole(dtype, param.device)
+        self.shard = _C.GradShard(sharded.ranges, start, part)
         self.number, self.optimizer = index, weakref.ref(optimizer)
         return self
 
-    def take_over(self, old: StandIn) -> None:
+    def take_over(self, old: ShardedGrad) -> None:
         """Hold what ``old`` did, before the parameter was cast or moved."""
-        self.shard.part.copy_(old.shard.part)
-        if old.shard.rest is not None:
-            self._add(old.shard.rest.to(self.device, self.dtype), 1)
+        self.shard.local_shard.copy_(old.shard.local_shard)
+        if old.shard.unreduced is not None:
+            self._add(old.shard.unreduced.to(self.device, self.dtype), 1)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<gradient of shape {list(self.shape)}, {self.shard.part.numel()} elements here>"
+        here = self.shard.local_shard.numel()
+        return f"<gradient of shape {list(self.shape)}, {here} elements here>"
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         name, first = op.overloadpacket.__name__, args[0]
         if name in ("detach", "alias"):
-            twin = cls(first, first.dtype)
-            vars(twin).update(vars(first))
-            return return_and_correct_aliasing(op, args, kwargs, twin)
+            result = cls(first, first.dtype)
+            vars(result).update(vars(first))
+            return return_and_correct_aliasing(op, args, kwargs, result)
         if name == "_to_copy":  # as Module.to() does
             return first._converted(kwargs.get("dtype"), kwargs.get("device"))
         if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
@@ -97,50 +117,56 @@ class StandIn(torch.Tensor):
         raise first._refusal(name) if isinstance(first, cls) else _C.Error(_ADVICE)
 
     def value(self) -> torch.Tensor:
-        """This rank's piece of the gradient, shaped as the inner optimizer's parameter is."""
-        part, rest, member = self.shard.part, self.shard.rest, self._member()
-        return part if rest is None or member.piece is None else part + member.mine_of(rest)
+        """This rank's shard of the gradient, shaped as the inner optimizer's parameter is."""
+        part, rest, sharded = (
+            self.shard.local_shard,
+            self.shard.unreduced,
+            self.owner().layout_of(self.number),
+        )
+        return part if rest is None or sharded.own_range is None else part + sharded.mine_of(rest)
 
     def edit(self, name: str, *args: Any, **kwargs: Any) -> None:
         shard = self.shard
-        if shard.rest is not None and name in _SCALINGS:
-            getattr(shard.rest, name)(*args, **kwargs)
-        elif shard.rest is not None:
-            self.settle()
-        getattr(shard.part, name)(*args, **kwargs)
+        if shard.unreduced is not None and name in _SCALINGS:
+            getattr(shard.unreduced, name)(*args, **kwargs)
+        elif shard.unreduced is not None:
+            self.fold_unreduced()
+        getattr(shard.local_shard, name)(*args, **kwargs)
         if (optimizer := self.optimizer()) is not None:
-            optimizer._briefer.note_edit(self.number, name, args, kwargs)
+            optimizer.note_edit(self.number, name, args, kwargs)
 
-    def settle(self) -> None:
-        """Leave all of this rank's piece in the part."""
-        if self.shard.rest is not None:
-            self.shard.part.copy_(self.value())
-            self.shard.rest = None
+    def fold_unreduced(self) -> None:
+        """Add the unreduced local gradient into the shard."""
+        if self.shard.unreduced is not None:
+            self.shard.local_shard.copy_(self.value())
+            self.shard.unreduced = None
 
-    def _converted(self, dtype: torch.dtype | None, device: torch.device | None) -> StandIn:
-        twin = StandIn(self, dtype or self.dtype, device)
-        vars(twin).update(vars(self))
-        twin.shard = _C.Shard([], 0, self.value().to(twin.device, twin.dtype, copy=True))
-        return twin
+    def _converted(self, dtype: torch.dtype | None, device: torch.device | None) -> ShardedGrad:
+        result = ShardedGrad(self, dtype or self.dtype, device)
+        vars(result).update(vars(self))
+        result.shard = _C.GradShard([], 0, self.value().to(result.device, result.dtype, copy=True))
+        return result
 
     def _add(self, other: Any, alpha: Any) -> None:
-        if self.shard.rest is None:
-            self.shard.rest = self._member().new_whole(self.dtype, self.device).zero_()
-        self.shard.rest.add_(other, alpha=alpha)
+        if self.shard.unreduced is None:
+            self.shard.unreduced = (
+                self.owner().layout_of(self.number).new_whole(self.dtype, self.device).zero_()
+            )
+        self.shard.unreduced.add_(other, alpha=alpha)
 
     def _whole(self, operation: str) -> torch.Tensor:
-        if self.shard.part.numel() != self.numel():
+        if self.shard.local_shard.numel() != self.numel():
             raise self._refusal(operation)
         return self.value()
 
-    def _member(self) -> Member:
+    def owner(self) -> GradientOwner:
         if (optimizer := self.optimizer()) is None:
             raise _C.Error("the OSS that this gradient was sharded for is gone. Call zero_grad().")
-        return optimizer._members[self.number]
+        return optimizer
 
     def _refusal(self, operation: str) -> _C.Error:
-        held = f"{self.shard.part.numel()} of the {self.numel()} elements"
-        name = self._member().name
+        held = f"{self.shard.local_shard.numel()} of the {self.numel()} elements"
+        name = self.owner().layout_of(self.number).name
         return _C.Error(
             f"{operation} needs the whole gradient of {name}, and this rank holds {held}.\n"
             + _ADVICE
@@ -164,15 +190,13 @@ def _one_by_one(name: str, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _unscale(gradients: list[Any], found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
-    """GradScaler's check. What any rank finds in its parts, all must find."""
-    if whole := [gradient for gradient in gradients if not isinstance(gradient, StandIn)]:
+    """GradScaler's check. What any rank finds in its shards, all must find."""
+    if whole := [gradient for gradient in gradients if not isinstance(gradient, ShardedGrad)]:
         torch._amp_foreach_non_finite_check_and_unscale_(whole, found_inf, inverse)
     indices = collections.defaultdict(list)
     for gradient in gradients:
-        if isinstance(gradient, StandIn):
-            gradient._member()
-            indices[gradient.optimizer()].append(gradient.number)
+        if isinstance(gradient, ShardedGrad):
+            indices[gradient.owner()].append(gradient.number)
     for optimizer, chosen in indices.items():
-        assert optimizer is not None
-        if optimizer._perform("unscale", chosen, own=inverse.item()):
+        if optimizer.unscale(chosen, inverse.item()):
             found_inf.fill_(1)

@@ -1,16 +1,14 @@
-"""One parameter of a sharded optimizer, and this rank's piece of it."""
+"""One parameter of a sharded optimizer, and this rank's shard of it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from instep import _C
-from instep._sharded.partition import Piece
-
-if TYPE_CHECKING:
-    from instep._sharded.sharded_grad import StandIn
+from instep._sharded.partition import ShardRange
+from instep._sharded.sharded_grad import ShardedGrad
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
@@ -27,33 +25,33 @@ def _form_of(param: torch.Tensor) -> tuple[Any, ...]:
     return param.shape, param.dtype, param.device, param.stride()
 
 
-class Member:
+class ShardedParam:
     """``own`` is what the inner optimizer updates: the parameter, a flat view of it, or None."""
 
     order: tuple[int, ...]
     views: list[torch.Tensor]
 
-    def __init__(self, param: torch.Tensor, name: str, pieces: tuple[Piece, ...], rank: int):
+    def __init__(self, param: torch.Tensor, name: str, ranges: tuple[ShardRange, ...], rank: int):
         self.param = param
         self.name = name
-        self.pieces = pieces
-        self.piece = next((piece for piece in pieces if piece.owner == rank), None)
-        self.is_split = len(pieces) > 1
-        self.own = None if self.piece is None else param
+        self.ranges = ranges
+        self.own_range = next((one for one in ranges if one.owner == rank), None)
+        self.is_split = len(ranges) > 1
+        self.own = None if self.own_range is None else param
         if self.is_split and self.own is not None:
             self.own = torch.empty(0, device=param.device)
             self.own.grad_dtype = None  # any, as the parameter's may be
-        self.stand_in: StandIn | None = None
-        # What rounding to float16 took from this rank's piece.
+        self.placeholder: ShardedGrad | None = None
+        # What rounding to float16 took from this rank's shard.
         self.remainder: torch.Tensor | None = None
         self._form: tuple[Any, ...] = ()
         self._address = -1
-        self.follow(has_state=False)
+        self.refresh(has_state=False)
 
     def has_moved(self) -> bool:
         return self.param.data_ptr() != self._address or self._form != _form_of(self.param)
 
-    def follow(self, has_state: bool) -> None:
+    def refresh(self, has_state: bool) -> None:
         """Catch up with the parameter, which may have been moved, cast or given other memory."""
         param = self.param
         form = _form_of(param)
@@ -67,30 +65,30 @@ class Member:
                 "new OSS, and load the old one's state dict into it."
             )
         if form != self._form:
-            self.stand_in = self.remainder = None
+            self.placeholder = self.remainder = None
         self._form, self._address = form, param.data_ptr()
         self.order = order or tuple(range(param.dim()))
-        self.views = [self.cut(param.detach(), piece) for piece in self.pieces]
+        self.views = [self.cut(param.detach(), one) for one in self.ranges]
         if self.is_split and self.own is not None:
             self.own.data = self.mine_of(param.detach())
 
-    def cut(self, whole: torch.Tensor, piece: Piece) -> torch.Tensor:
-        """A piece of a tensor of the parameter's shape. A view, if it has its layout too."""
+    def cut(self, whole: torch.Tensor, where: ShardRange) -> torch.Tensor:
+        """One range of a tensor of the parameter's shape. A view, if it has its layout too."""
         if not self.is_split:
             return whole
         dense = whole if whole.layout == torch.strided else whole.to_dense()
-        return dense.permute(self.order).reshape(-1).narrow(0, piece.start, piece.length)
+        return dense.permute(self.order).reshape(-1).narrow(0, where.start, where.length)
 
     def mine_of(self, whole: torch.Tensor) -> torch.Tensor:
-        assert self.piece is not None
-        return self.cut(whole, self.piece)
+        assert self.own_range is not None
+        return self.cut(whole, self.own_range)
 
     def new_whole(self, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
         """Uninitialised, in the parameter's shape and memory order."""
         return torch.empty_permuted(self.param.shape, self.order, dtype=dtype, device=device)
 
     def describe(self) -> str:
-        owners = _C.name_ranks([piece.owner for piece in self.pieces])
+        owners = _C.name_ranks([one.owner for one in self.ranges])
         dtype = str(self.param.dtype).removeprefix("torch.")
         order = "" if self.param.is_contiguous() else f" with strides {list(self.param.stride())}"
         return f"{dtype} {list(self.param.shape)}{order}, owned by {owners}"

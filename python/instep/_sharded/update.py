@@ -5,26 +5,25 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from instep import _C
+from instep._logger import raise_logged, record
 from instep._sharded.optimizer_traits import settings_of
-from instep._sharded.sharded_grad import StandIn
-from instep._sharded.sharded_param import Member
+from instep._sharded.sharded_grad import ShardedGrad
+from instep._sharded.sharded_param import ShardedParam
+from instep._sharded.shards import Shards
 
-if TYPE_CHECKING:
-    from instep._sharded.optimizer import OSS
-
-_HALVED_AT_ONCE = 1 << 23  # elements
+_FP16_AT_ONCE = 1 << 23  # elements
 
 
-def own_gradient(member: Member) -> torch.Tensor | None:
-    gradient = member.param.grad
-    if gradient is None or member.piece is None:
+def own_gradient(sharded: ShardedParam) -> torch.Tensor | None:
+    gradient = sharded.param.grad
+    if gradient is None or sharded.own_range is None:
         return None
-    return gradient.value() if isinstance(gradient, StandIn) else member.mine_of(gradient)
+    return gradient.value() if isinstance(gradient, ShardedGrad) else sharded.mine_of(gradient)
 
 
 def norm_of(gradients: Sequence[torch.Tensor], order: float) -> torch.Tensor | None:
@@ -41,67 +40,71 @@ def norm_of(gradients: Sequence[torch.Tensor], order: float) -> torch.Tensor | N
     return total
 
 
-def clip_grad_norm(oss: OSS, _: Any, indices: list[int], order: float) -> float:
+def clip_grad_norm(shards: Shards, _: Any, indices: list[int], order: float) -> float:
     """Only the norm: the caller does the scaling."""
-    parts = (own_gradient(oss._members[index]) for index in indices)
+    parts = (own_gradient(shards.params[index]) for index in indices)
     mine = norm_of([part for part in parts if part is not None], order)
-    norms = oss._line.gather(None if mine is None else mine.item())
+    norms = shards.comm.gather(None if mine is None else mine.item())
     known = [norm for norm in norms if norm is not None]
     return float(torch.tensor(known, dtype=torch.float64).norm(order)) if known else 0.0
 
 
-def unscale(oss: OSS, inverses: list[float], indices: list[int]) -> bool:
-    """Returns whether any rank's parts are not finite."""
+def unscale(shards: Shards, inverses: list[float], indices: list[int]) -> bool:
+    """Returns whether any rank's shards are not finite."""
     alike = collections.defaultdict(list)
     for index in indices:
-        gradient = oss._members[index].param.grad
-        assert isinstance(gradient, StandIn)
-        gradient.settle()
-        alike[gradient.device, gradient.dtype].append(gradient.shard.part)
+        gradient = shards.params[index].param.grad
+        assert isinstance(gradient, ShardedGrad)
+        gradient.fold_unreduced()
+        alike[gradient.device, gradient.dtype].append(gradient.shard.local_shard)
     found = []
     for (device, _), parts in alike.items():
         found.append(torch.zeros(1, device=device))
         inverse = torch.full((1,), inverses[0], device=device)
         torch._amp_foreach_non_finite_check_and_unscale_(parts, found[-1], inverse)
-    return any(oss._line.gather(any(flag.item() for flag in found)))
+    return any(shards.comm.gather(any(flag.item() for flag in found)))
 
 
-def step(oss: OSS, wishes: list[tuple[bool, Any]], **options: Any) -> None:
-    """``wishes`` has, from each active rank, whether to skip, and its ``hyperparameters``."""
-    if any(skips for skips, _ in wishes):
+def step(shards: Shards, requests: list[tuple[bool, Any]], **options: Any) -> None:
+    """``requests`` has, from each active rank, whether to skip, and its ``hyperparameters``."""
+    if any(skips for skips, _ in requests):
         return
-    _warn_if_unequal(oss, [theirs for _, theirs in wishes])
+    _warn_if_unequal(shards, [theirs for _, theirs in requests])
     error = None
     try:
-        _update_own(oss, options)
+        _update_own(shards, options)
     except Exception as raised:
         error = raised
-    has_gradient = bytes(member.param.grad is not None for member in oss._members)
-    reports = oss._line.gather((has_gradient, "" if error is None else repr(error)))
-    used = map(any, zip(*{theirs for theirs, _ in reports}, strict=True))
-    moved = list(itertools.compress(oss._members, used))
+    has_gradient = bytes(sharded.param.grad is not None for sharded in shards.params).decode()
+    reports = shards.comm.gather((has_gradient, "" if error is None else repr(error)))
+    used = map(any, zip(*{theirs.encode() for theirs, _ in reports}, strict=True))
+    moved = list(itertools.compress(shards.params, used))
     # Even after an error, so that the replicas stay equal.
-    _spread(oss, moved)
-    oss._mirror_state(moved)
+    _all_gather_params(shards, moved)
+    shards.mirror_state(moved)
     if error is not None:
         raise error
     if any(errors := [theirs for _, theirs in reports]):
-        message = f"the optimizer raised on another rank.\n{_C.tabulate(errors, '  ')}"
-        oss._log._raise(_C.Error(message + "Only some parameters were updated."), "failed")
+        message = f"the optimizer raised on another rank.\n{_C.format_by_rank(errors, '  ')}"
+        raise_logged(shards.log, _C.Error(message + "Only some parameters were updated."), "failed")
 
 
-def hyperparameters(oss: OSS) -> list[dict[str, Any]]:
+def hyperparameters(shards: Shards) -> list[dict[str, Any]]:
     """Those that can be compared without waiting for a device."""
     return [
-        {k: v for k, v in group.items() if k in oss.defaults and isinstance(v, int | float | tuple)}
-        for group in oss.param_groups
+        {
+            k: v
+            for k, v in group.items()
+            if k in shards.outer.defaults and isinstance(v, int | float | tuple)
+        }
+        for group in shards.outer.param_groups
     ]
 
 
-def _warn_if_unequal(oss: OSS, settings: list[Any]) -> None:
-    if oss._has_warned or all(theirs == settings[0] for theirs in settings):
+def _warn_if_unequal(shards: Shards, settings: list[Any]) -> None:
+    if shards.has_warned or all(theirs == settings[0] for theirs in settings):
         return
-    oss._has_warned = True
+    shards.has_warned = True
     names = {
         key
         for theirs in settings
@@ -113,65 +116,67 @@ def _warn_if_unequal(oss: OSS, settings: list[Any]) -> None:
         f"ranks have different values of {', '.join(sorted(names))}, and each updates its part of "
         "the model with its own.\nStep the scheduler on every rank, from values that all share."
     )
-    oss._log._receive("warning", message, {"cause": "hyperparameters", "names": sorted(names)})
+    record(shards.log, "warning", message, {"cause": "hyperparameters", "names": sorted(names)})
 
 
-def _update_own(oss: OSS, options: dict[str, Any]) -> None:
-    pairs = list(zip(oss.param_groups, oss.optim.param_groups, strict=True))
+def _update_own(shards: Shards, options: dict[str, Any]) -> None:
+    pairs = list(zip(shards.outer.param_groups, shards.outer.optim.param_groups, strict=True))
     for outer, inner in pairs:
         inner.update(settings_of(outer))
-    lent = []
+    swapped = []
     try:
-        for member in oss._members:
-            own = member.own
-            if own is not None and (member.is_split or isinstance(own.grad, StandIn)):
-                lent.append((own, own.grad))
-                own.grad = own_gradient(member)
-            if own is not None and member.remainder is not None and own.grad is not None:
+        for sharded in shards.params:
+            own = sharded.own
+            if own is not None and (sharded.is_split or isinstance(own.grad, ShardedGrad)):
+                swapped.append((own, own.grad))
+                own.grad = own_gradient(sharded)
+            if own is not None and sharded.remainder is not None and own.grad is not None:
                 with torch.no_grad():
-                    own.add_(member.remainder)
-                member.remainder = None
-        oss.optim.step(**options)
+                    own.add_(sharded.remainder)
+                sharded.remainder = None
+        shards.outer.optim.step(**options)
     finally:
-        for own, gradient in lent:
+        for own, gradient in swapped:
             own.grad = gradient
     for outer, inner in pairs:
         outer.update(settings_of(inner))
 
 
 @torch.no_grad()
-def _spread(oss: OSS, members: list[Member]) -> None:
-    if oss.world_size > 1:
-        halved = [m for m in members if oss._is_halved and m.param.dtype == torch.float32]
-        others = set(members).difference(halved)
-        broadcast_pieces(oss, [(m, m.views) for m in members if m in others])
+def _all_gather_params(shards: Shards, params: list[ShardedParam]) -> None:
+    if shards.world_size > 1:
+        halved = [p for p in params if shards.broadcasts_fp16 and p.param.dtype == torch.float32]
+        others = set(params).difference(halved)
+        all_gather_shards(shards, [(p, p.views) for p in params if p in others])
         for batch in _batches(halved):
-            _spread_halved(oss, batch)
-    torch.autograd.graph.increment_version([member.param for member in members])
+            _all_gather_fp16(shards, batch)
+    torch.autograd.graph.increment_version([sharded.param for sharded in params])
 
 
-def broadcast_pieces(oss: OSS, pieces: Sequence[tuple[Member, Sequence[torch.Tensor]]]) -> None:
-    """Each member's tensors, one for each of its pieces, are overwritten with their owners'."""
-    by_owner: list[list[torch.Tensor]] = [[] for _ in range(oss.world_size)]
-    for member, tensors in pieces:
-        for piece, tensor in zip(member.pieces, tensors, strict=True):
-            by_owner[piece.owner].append(tensor)
-    oss._line.broadcast(by_owner)
+def all_gather_shards(
+    shards: Shards, tensors_by_param: Sequence[tuple[ShardedParam, Sequence[torch.Tensor]]]
+) -> None:
+    """Each parameter's tensors, one for each of its ranges, are overwritten with their owners'."""
+    by_owner: list[list[torch.Tensor]] = [[] for _ in range(shards.world_size)]
+    for sharded, tensors in tensors_by_param:
+        for one, tensor in zip(sharded.ranges, tensors, strict=True):
+            by_owner[one.owner].append(tensor)
+    shards.comm.broadcast(by_owner)
 
 
-def _batches(members: list[Member]) -> Iterator[list[Member]]:
-    ends = itertools.accumulate(member.param.numel() for member in members)
-    pairs = zip(ends, members, strict=True)
-    for _, batch in itertools.groupby(pairs, lambda pair: pair[0] // _HALVED_AT_ONCE):
-        yield [member for _, member in batch]
+def _batches(params: list[ShardedParam]) -> Iterator[list[ShardedParam]]:
+    ends = itertools.accumulate(sharded.param.numel() for sharded in params)
+    pairs = zip(ends, params, strict=True)
+    for _, batch in itertools.groupby(pairs, lambda pair: pair[0] // _FP16_AT_ONCE):
+        yield [sharded for _, sharded in batch]
 
 
-def _spread_halved(oss: OSS, members: list[Member]) -> None:
+def _all_gather_fp16(shards: Shards, params: list[ShardedParam]) -> None:
     """Owners round too, so that replicas are equal, and carry the difference to the next step."""
-    halves = [(member, [view.half() for view in member.views]) for member in members]
-    broadcast_pieces(oss, halves)
-    for member, rounded in halves:
-        for piece, view, half in zip(member.pieces, member.views, rounded, strict=True):
-            if piece.owner == oss.rank and member.remainder is None:
-                member.remainder = view - half
+    halves = [(sharded, [view.half() for view in sharded.views]) for sharded in params]
+    all_gather_shards(shards, halves)
+    for sharded, rounded in halves:
+        for one, view, half in zip(sharded.ranges, sharded.views, rounded, strict=True):
+            if one.owner == shards.rank and sharded.remainder is None:
+                sharded.remainder = view - half
             view.copy_(half)

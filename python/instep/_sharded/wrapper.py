@@ -1,9 +1,9 @@
-"""The wrapper that reduces each gradient to its owners."""
+"""The wrapper that reduce-scatters the gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,16 +13,14 @@ from instep import _C
 from instep._comm import groups
 from instep._comm.bootstrap import refuse_on_all_ranks
 from instep._ddp.arguments import CPU_LIMITS
+from instep._ddp.tracker import ModuleTracker
 from instep._ddp.wrapper import DistributedDataParallel
-from instep._logger import Logger
-from instep._sharded.optimizer import OSS
-from instep._sharded.sharded_grad import StandIn
-
-if TYPE_CHECKING:
-    from instep._ddp.adapter import Core
+from instep._logger import Logger, raise_logged
+from instep._sharded.optimizer import OSS, coordinator_of
+from instep._sharded.sharded_grad import ShardedGrad
 
 _MIB = 1 << 20
-_LEAST_BACKLOG = 2 * _MIB
+_LEAST_BACKPRESSURE = 2 * _MIB
 
 
 class ShardedDataParallel(DistributedDataParallel):
@@ -63,15 +61,15 @@ class ShardedDataParallel(DistributedDataParallel):
             forward_sync_buffers=bool(broadcast_buffers),
         )
         # Three quarters of the buffer's bytes, since one more bucket fills meanwhile.
-        backlog = max(3 * int(reduce_buffer_size), _LEAST_BACKLOG)
-        self._core.sharder = Sharder(optimizers, self.process_group, backlog)
+        backpressure = max(3 * int(reduce_buffer_size), _LEAST_BACKPRESSURE)
+        self._adapter.sharder = Sharder(optimizers, self.process_group, backpressure)
         if reduce_fp16:
-            self._core.set_wire_dtype(torch.float16)
+            self._adapter.set_wire_dtype(torch.float16)
 
     def reduce(self) -> None:
         """Reduce now what was accumulated under ``no_sync()``. Every rank must call it."""
-        self._core.update(self)
-        self._core.reducer.reduce_now()
+        self._adapter.update(self)
+        self._adapter.reducer.reduce_now()
 
     def sync_buffers(self, blocking: bool = False) -> None:
         """Give every rank the first rank's buffers, before it returns. Every rank must call it."""
@@ -79,54 +77,56 @@ class ShardedDataParallel(DistributedDataParallel):
 
     def refresh_trainable(self) -> None:
         """Never needed: every forward notices parameters that were frozen, thawed or added."""
-        self._core.update(self)
+        self._adapter.update(self)
 
     def register_comm_hook(self, state: object, hook: Any) -> NoReturn:
         message = (
             "ShardedDataParallel takes no communication hook, since a hook needs whole buckets. "
             "Pass reduce_fp16=True, or use OSS under DistributedDataParallel."
         )
-        self.logger._raise(_C.Error(message))
+        raise_logged(self.logger, _C.Error(message))
 
 
 class Sharder:
     """Keeps the reducer told of who owns each of the module's parameters."""
 
-    def __init__(self, optimizers: list[OSS], group: dist.ProcessGroup, backlog: int) -> None:
+    def __init__(self, optimizers: list[OSS], group: dist.ProcessGroup, backpressure: int) -> None:
         # An optimizer that is shared out among other ranks needs whole gradients from these.
         self.optimizers = [
-            oss for oss in optimizers if oss.world_size > 1 and groups.are_alike(oss.group, group)
+            coordinator_of(oss)
+            for oss in optimizers
+            if oss.world_size > 1 and groups.are_alike(oss.group, group)
         ]
         self.params: set[torch.Tensor] = set()
         self._given = optimizers
-        self._backlog = backlog
+        self._backpressure = backpressure
         self._seen: tuple[Any, ...] = ()
 
     def on_group(self, group: dist.ProcessGroup) -> Sharder:
-        return Sharder(self._given, group, self._backlog)
+        return Sharder(self._given, group, self._backpressure)
 
-    def update(self, core: Core, has_new_params: bool) -> None:
-        digests = [oss._line.digest for oss in self.optimizers]
-        if core.reducer.is_stepping():
+    def update(self, reducer: _C.Reducer, tracker: ModuleTracker, has_new_params: bool) -> None:
+        digests = [optimizer.shards.comm.digest for optimizer in self.optimizers]
+        if reducer.is_stepping():
             return
-        if not has_new_params and self._seen == (core.reducer.model_digest(), digests):
+        if not has_new_params and self._seen == (reducer.model_digest(), digests):
             return
-        names = core.tracker.names()
+        names = tracker.names()
         shardings = {}
-        for oss in self.optimizers:
-            oss.refresh_trainable()
-            for index, member in enumerate(oss._members):
-                if id(member.param) in names and member.param.requires_grad:
-                    member.name = names[id(member.param)]
-                    if member.stand_in is None:
-                        member.stand_in = StandIn.of(member, index, oss)
-                    shardings[member.param] = member.stand_in.shard, member.stand_in
+        for optimizer in self.optimizers:
+            optimizer.refresh()
+            for index, sharded in enumerate(optimizer.shards.params):
+                if id(sharded.param) in names and sharded.param.requires_grad:
+                    sharded.name = names[id(sharded.param)]
+                    if sharded.placeholder is None:
+                        sharded.placeholder = ShardedGrad.of(index, optimizer)
+                    shardings[sharded.param] = sharded.placeholder.shard, sharded.placeholder
         self.params = set(shardings)
         if self.optimizers:
-            by_param = [shardings.get(param) for param in core.tracker.params]
-            core.reducer.set_shardings(by_param, self._backlog)
-        core.reducer.set_setting("sharded_optimizer", f"partitions {', '.join(digests) or 'none'}")
-        self._seen = core.reducer.model_digest(), digests
+            by_param = [shardings.get(param) for param in tracker.params]
+            reducer.set_shardings(by_param, self._backpressure)
+        reducer.set_setting("sharded_optimizer", f"partitions {', '.join(digests) or 'none'}")
+        self._seen = reducer.model_digest(), digests
 
 
 def _checked(given: object, module: nn.Module) -> list[OSS]:
@@ -138,11 +138,11 @@ def _checked(given: object, module: nn.Module) -> list[OSS]:
                 "sharded_optimizer must be an instep.OSS or a list of them, not "
                 f"{type(oss).__name__}."
             )
-        for member in oss._members:
-            if (first := owners.setdefault(member.param, number)) != number:
-                names = (name for name, p in module.named_parameters() if p is member.param)
+        for sharded in coordinator_of(oss).shards.params:
+            if (first := owners.setdefault(sharded.param, number)) != number:
+                names = (name for name, p in module.named_parameters() if p is sharded.param)
                 raise ValueError(
-                    f"{next(names, member.name)} belongs to optimizers {first} and {number}, but "
+                    f"{next(names, sharded.name)} belongs to optimizers {first} and {number}, but "
                     "its gradient can go to the owners of only one. Leave both out of "
                     "sharded_optimizer, and every rank gets the whole gradient."
                 )

@@ -1,0 +1,57 @@
+"""torch's ``Join`` protocol, on a rank that still has data.
+
+``Join`` calls a joined rank's hook once for each notice that the active ranks give. They give one
+before each forward, and announce with it what will follow, so that the hook knows when to return.
+Each call of a sharded optimizer is announced too, since joined ranks still own parameters.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+from torch.distributed.algorithms.join import Join
+
+from instep import _C
+from instep._ddp.interfaces import GradientSharder, Wrapper
+
+# The bits of an announcement.
+STEP = 1
+BUFFERS = 2
+OPTIMIZER = 4  # times its serial number
+
+
+class JoinNotifier:
+    def __init__(self, reducer: _C.Reducer) -> None:
+        # A forward under no_grad needs announcing only for the sake of other joinables.
+        self.announces_evaluation = False
+        self._reducer = reducer
+        self._owes_step = False
+        self._is_shadowed = False
+
+    def before_forward(self, ddp: Wrapper, steps: bool, buffers: bool) -> None:
+        self.settle()
+        Join.notify_join_context(ddp)
+        self._is_shadowed = self._reducer.announce(STEP * steps | BUFFERS * buffers)
+        self._owes_step = steps
+
+    def before_step(self, ddp: Wrapper, sharder: GradientSharder | None) -> None:
+        if not self._owes_step:  # a second backward, or one that was not expected to synchronise
+            self.before_forward(ddp, steps=True, buffers=False)
+        if self._is_shadowed and sharder is not None:
+            for optimizer in sharder.optimizers:  # whose gradients may have been cleared
+                if optimizer.notify_joined is not None:
+                    optimizer.notify_joined()
+                    optimizer.catch_up(is_active=True)
+        self._owes_step = False
+
+    def before_optimizer(self, wrapper: weakref.ref[Wrapper], serial: int) -> None:
+        if (ddp := wrapper()) is not None and ddp._join_config.enable:
+            if not self._owes_step:  # otherwise the joined ranks are listening already
+                Join.notify_join_context(ddp)
+            self._reducer.announce(OPTIMIZER * serial)
+
+    def settle(self) -> None:
+        """Release joined ranks from waiting for a step that was announced and has not come."""
+        if self._owes_step:
+            self._owes_step = False
+            self._reducer.skip_announced_step()
