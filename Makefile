@@ -50,6 +50,8 @@ lint: $(VENV)/.extra-lint build-tests
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-cache
+	python tools/includes.py
 	clang-format --dry-run --Werror $(CXX_FILES)
 	python tools/tidy.py $(BUILD) $(JOBS)
 

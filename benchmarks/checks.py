@@ -1,4 +1,4 @@
-"""What the checks for drift and for NaN add to a step. The watch does nothing in a healthy one.
+"""What the checks for drift and for NaN add to a step. The watchdog is idle in a healthy one.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/checks.py
 """

@@ -1,6 +1,7 @@
 #include "comm/topology.h"
 
 #include <ATen/ops/from_blob.h>
+#include <sys/mman.h>
 
 #include "transport/c10d/factories.h"
 #include "transport/hierarchical/hierarchical_algorithm.h"
@@ -40,6 +41,13 @@ std::shared_ptr<std::byte> memory_at(const std::shared_ptr<Segment>& segment, si
   return {segment, segment->data() + offset};
 }
 
+// For a rank that counts as a host of its own, perhaps because memfd_create is forbidden.
+std::shared_ptr<std::byte> private_zeros(size_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  return {static_cast<std::byte*>(data), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
+}
+
 }  // namespace
 
 size_t segment_bytes(const Hosts& hosts) {
@@ -60,9 +68,8 @@ std::unique_ptr<ControlChannel> make_control(const Topology& topology) {
 
 std::unique_ptr<Algorithm> make_algorithm(const Topology& topology) {
   const Hosts& hosts = topology.hosts;
-  const auto memory =
-      memory_at(topology.segment ? topology.segment : Segment::create(segment_bytes(hosts)),
-                control_bytes(hosts));
+  const auto memory = topology.segment ? memory_at(topology.segment, control_bytes(hosts))
+                                       : private_zeros(segment_bytes(hosts));
   if (hosts.count() == 1) {
     return std::make_unique<ShmAlgorithm>(memory, hosts.rank(), hosts.size(),
                                           ShmShape::for_ranks(hosts.size()));

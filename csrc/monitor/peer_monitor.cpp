@@ -52,7 +52,16 @@ class PeerMonitor::Impl {
   Interpreter& interpreter() const { return *interpreter_; }
 
   void serve() {
-    while (const auto bytes = channel_->receive()) read(decode<Message>(*bytes));
+    try {
+      while (const auto bytes = channel_->receive()) read(decode<Message>(*bytes));
+    } catch (const std::exception& error) {
+      // Training can go on. To its peers, this rank is from now on one that does not answer.
+      std::unique_lock lock(mutex_);
+      if (wrappers_.empty()) return;
+      const Log log = wrappers_.begin()->second->log;
+      lock.unlock();
+      log.warn("backend", cat("this rank can no longer hear its peers' status: ", error.what()));
+    }
   }
 
   void poll_liveness() {
@@ -135,9 +144,12 @@ class PeerMonitor::Impl {
 
   void announce(WrapperId wrapper, const Diagnosis& diagnosis) {
     const std::scoped_lock lock(mutex_);
-    if (diagnoses_.emplace(wrapper, diagnosis).second) {
-      send_to_all({Message::kDiagnosis, rank_, wrapper, 0, encode(diagnosis)});
-    }
+    if (!diagnoses_.emplace(wrapper, diagnosis).second) return;
+    // Cut to fit a message. The text counts the ranks that the list leaves out.
+    Diagnosis sent = diagnosis;
+    sent.ranks.resize(std::min(sent.ranks.size(), PeerChannel::kCapacity / 4 / sizeof(int64_t)));
+    sent.message.resize(std::min(sent.message.size(), PeerChannel::kCapacity * 2 / 3));
+    send_to_all({Message::kDiagnosis, rank_, wrapper, 0, encode(sent)});
   }
 
   std::optional<Diagnosis> diagnosis(WrapperId wrapper) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <ctime>
+#include <latch>
 #include <random>
 
 #include "local_network.h"
@@ -216,6 +217,32 @@ TEST(Algorithm, AbandonedMemoryIsNotTouchedWhenThePeerComesAfterAll) {
   Deadline deadline(0.1);
   EXPECT_THROW(second.finish(deadline), PeerLostError);
   EXPECT_EQ(early, Floats(1000, 0));
+}
+
+struct ThrowingNetwork final : Network {
+  std::unique_ptr<Work> reduce(const Buffer&, size_t, Number, Op) override {
+    was_called.count_down();
+    throw Error("no route");
+  }
+  std::unique_ptr<Work> broadcast(const Buffer&, size_t, int) override { return nullptr; }
+
+  std::latch was_called{1};
+};
+
+TEST(Executor, AnExceptionOnItsWorkerIsThrownByFinish) {
+  const Hosts hosts(0, {0, 1});
+  auto network = std::make_unique<ThrowingNetwork>();
+  const std::latch& was_called = network->was_called;
+  Executor executor(std::make_unique<HierarchicalAlgorithm>(
+                        shared_zeros(HierarchicalAlgorithm::bytes_for(hosts, kTiny)), hosts, kTiny,
+                        std::move(network)),
+                    /*use_worker=*/true);
+  Floats values(10);
+  executor.start(mean_of(iovec_of(values), {1, 1}));
+  executor.poll();
+  was_called.wait();
+  Deadline deadline;
+  EXPECT_THROW(executor.finish(deadline), Error);
 }
 
 TEST(Weights, EqualWeightsCannotOverflowAndAnyScaleWorks) {

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "base/text.h"
+#include "comm/header.h"
 #include "ranks.h"
 #include "transport/hierarchical/hierarchical_control.h"
 
@@ -67,6 +68,14 @@ TEST(ControlChannel, IsRelayedBetweenUnequalInterleavedHosts) {
       for (int r = 0; r < 6; ++r) EXPECT_EQ(all.at(r), std::string(round + r, 'a' + r));
     }
   });
+}
+
+TEST(ControlChannel, HoldsAHeaderFromEachOfVeryManyRanks) {
+  std::vector<int> host_of(20'000);
+  for (size_t rank = 0; rank < host_of.size(); ++rank) host_of[rank] = static_cast<int>(rank / 8);
+  const Hosts hosts(1, host_of);
+  const HierarchicalControl control(shared_zeros(HierarchicalControl::bytes_for(hosts)), hosts, {});
+  EXPECT_GE(control.capacity(), sizeof(Header));
 }
 
 TEST(Serialize, EveryTruncationIsAnError) {

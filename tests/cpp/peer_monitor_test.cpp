@@ -88,6 +88,35 @@ void wait_for_last_rank(Deadlines deadlines, const std::function<void(Watchdog&)
   });
 }
 
+std::unique_ptr<PeerMonitor> one_of_two(const std::shared_ptr<Queues>& queues, int rank) {
+  return std::make_unique<PeerMonitor>(rank, std::vector<ProcessInfo>(2, {"node", 1}),
+                                       std::make_unique<LocalChannel>(queues, rank),
+                                       std::make_shared<Saving>());
+}
+
+TEST(PeerMonitor, ADiagnosisThatNamesThousandsOfRanksArrives) {
+  const auto queues = std::make_shared<Queues>(2);
+  const auto sender = one_of_two(queues, 0);
+  const auto receiver = one_of_two(queues, 1);
+  sender->announce(0, {.message = "many were lost", .ranks = Ranks(5000, 1)});
+  for (const Seconds since = now(); !receiver->diagnosis(0) && now() - since < 30;) {
+    std::this_thread::yield();
+  }
+  EXPECT_EQ(receiver->diagnosis(0).value_or(Diagnosis()).message, "many were lost");
+}
+
+TEST(PeerMonitor, AMessageThatIsCutShortDoesNotEndTheProcess) {
+  const auto queues = std::make_shared<Queues>(2);
+  LocalChannel sender(queues, 0);
+  sender.send(1, "x");
+  auto receiver = one_of_two(queues, 1);
+  for (const Seconds since = now(); !sender.has_delivered(1) && now() - since < 30;) {
+    std::this_thread::yield();
+  }
+  EXPECT_TRUE(sender.has_delivered(1));
+  receiver.reset();  // joins the thread, whose uncaught exception would have been std::terminate
+}
+
 TEST(PeerMonitor, TheWaitingRanksLearnWhoLeft) {
   wait_for_last_rank(
       {30, 60}, [](Watchdog& watchdog) { watchdog.leave("dropped the wrapper"); },

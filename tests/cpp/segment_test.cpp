@@ -1,6 +1,7 @@
 #include "transport/shm/segment.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include "base/errors.h"
 
@@ -17,10 +18,20 @@ TEST(Segment, IsSharedAndOutlivesItsCreatorsHandle) {
   EXPECT_THROW(Segment::attach(handle, 4096), Error);
 }
 
-TEST(Segment, ATicketFromAnotherHostOpensNothing) {
+TEST(Segment, AHandleFromAnotherHostOpensNothing) {
   const auto mine = Segment::create(4096);
   const std::string path = mine->handle().substr(0, mine->handle().find(' '));
   EXPECT_THROW(Segment::attach(path + " instep-another", 4096), Error);
+  for (const char* label : {"", " ", " instep-"}) {
+    EXPECT_THROW(Segment::attach(path + label, 4096), Error);
+  }
+}
+
+TEST(Segment, IsNeverShorterThanItsMapping) {
+  const auto mine = Segment::create(4096);
+  EXPECT_THROW(Segment::attach(mine->handle(), 8192), Error);
+  const std::string path = mine->handle().substr(0, mine->handle().find(' '));
+  EXPECT_NE(truncate(path.c_str(), 0), 0);
 }
 
 }  // namespace

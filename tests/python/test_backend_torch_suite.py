@@ -11,8 +11,10 @@ import torch.distributed as dist
 from ranks import launch
 
 with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE="3"):
+    from torch.testing._internal.common_distributed import TEST_SKIPS
     from torch.testing._internal.distributed import distributed_test
 
+SKIP_REASONS = {skip.exit_code: skip.message for skip in TEST_SKIPS.values()}
 SUITE = distributed_test.DistributedTest._DistTestBase
 COLLECTIVES = "all_gather|all_reduce|all_to_all|barrier|batch_isend|broadcast|gather|i?recv|isend"
 WANTED = re.compile(f"test_({COLLECTIVES}|reduce|scatter|send|sparse_all_reduce|coalescing)")
@@ -46,6 +48,10 @@ class Case(distributed_test.TestDistBackend, SUITE):
             work.wait()
 
 
+def test_torch_still_has_its_tests_under_these_names():
+    assert len(NAMES) >= 60
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_torchs_own(name):
     size = 8 if "_group" in name and "full_group" not in name else 3
@@ -56,8 +62,10 @@ def test_torchs_own(name):
         case.rank = rank
         try:
             getattr(case, name)()
-        except (SystemExit, unittest.SkipTest) as skip:
-            return repr(skip)
+        except unittest.SkipTest as skip:
+            return str(skip)
+        except SystemExit as ending:
+            return SKIP_REASONS[ending.code]
         return dist.barrier()
 
     if skipped := launch(run, size, backend="instep")[0]:

@@ -7,6 +7,7 @@ import pathlib
 import random
 import shutil
 import signal
+import socket
 import sys
 import sysconfig
 import tempfile
@@ -112,6 +113,38 @@ def test_a_build_is_announced_done_once_and_tidied_away(site, capsys):
     assert err.count("a test asked. Compiling it once") == 1
     assert "compiled 1 of 1" in err
     assert not list(site.temporary.iterdir())
+
+
+@pytest.mark.parametrize("level", [0, 1, 2], ids=["cache", "entry", "module"])
+def test_a_cache_that_another_user_could_change_is_refused(site, level):
+    umask = os.umask(0)
+    try:
+        site.build()
+    finally:
+        os.umask(umask)
+    entry = site.entry()
+    entry.require_trusted()
+    path = [site.cache, entry.module.parent, entry.module][level]
+    mode = path.stat().st_mode
+    path.chmod(0o777)
+    with pytest.raises(BuildError, match="any user can write to it"):
+        entry.require_trusted()
+    path.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+        with pytest.raises(BuildError, match="belongs to another user"):
+            entry.require_trusted()
+
+
+def test_a_build_leaves_another_hosts_scratch_folder_alone(site, monkeypatch):
+    site.compile_with('echo "$1" > "$1"')
+    output = pathlib.Path(site.build().strip())
+    theirs = site.temporary / output.relative_to(site.temporary).parts[0]
+    for host, survives in (("another host", True), (socket.gethostname(), False)):
+        theirs.mkdir(exist_ok=True)
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        site.build(again=True)
+        assert theirs.exists() == survives
 
 
 def test_a_log_gets_a_few_lines_of_progress_and_a_terminal_all(capsys, monkeypatch):

@@ -202,4 +202,4 @@ def test_optimizers_in_backward_step_with_the_mean(rank, size, fused):
         alone(torch.cat([batch(r, step) for r in range(size)])).square().mean().backward()
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), alone.state_dict())
-    assert fused or set(gradients(model).values()) == {None}
+    assert {gradient is None for gradient in gradients(model).values()} == {not fused}

@@ -193,6 +193,18 @@ def test_another_python_that_lacks_instep_says_so_and_goes_on(script, tmp_path):
     assert result.returncode == 0 and "has no instep" in result.stderr
 
 
+def test_a_process_whose_torch_is_too_old_says_so_and_goes_on(script, tmp_path):
+    code = "import torch; print('went on')"
+    old = """
+        __version__, compiled_with_cxx11_abi = "1.13.0", bool
+        class version:
+            git_version = cuda = hip = debug = None
+        """
+    script(old, "torch.py")
+    result = as_a_worker("-c", code, also=[tmp_path])
+    assert "went on" in result.stdout and "needs torch 2.11 or later" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("ending", "may_have_wrapped"),
     [("fork(int)", False), ("fork(wrap)", True), ("wrap(); os._exit(0)", True)],

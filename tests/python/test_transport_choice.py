@@ -18,14 +18,25 @@ def shared_bytes():
     return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
+def open_segments():
+    links = (os.path.realpath(path) for path in pathlib.Path("/proc/self/fd").iterdir())
+    return [link for link in links if "memfd:instep-" in link]
+
+
 @on_ranks(2, 7, transports=["auto", " SHM "])
 def test_one_host_gets_a_small_segment_that_goes_with_the_wrapper(size):
     ddp = wrap(mlp())
     assert ddp.stats()["transport"] == "shm"
     assert 0 < shared_bytes() <= size * (4 << 20)
-    assert not [name for name in os.listdir("/dev/shm") if "instep" in name]
+    assert len(open_segments()) == 1
     del ddp
-    assert shared_bytes() == 0
+    assert shared_bytes() == 0 and open_segments() == []
+
+
+@on_ranks(2, transports=["c10d"], backends=["instep"])
+def test_the_backend_makes_no_segment_without_shared_memory():
+    torch.distributed.all_reduce(total := torch.ones(1))
+    assert total.item() == 2 and open_segments() == []
 
 
 @on_ranks(3, transports=["auto"])

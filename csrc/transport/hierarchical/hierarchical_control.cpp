@@ -5,9 +5,13 @@
 namespace instep {
 namespace {
 
-constexpr size_t kResultBytes = size_t{512} << 10;
 // A round takes a trip over the network, whose threads need the core.
 constexpr Seconds kYieldTime = 1e-4;
+
+// However many ranks there are, each has room for a cache line, and so for a header.
+size_t message_bytes(const Hosts& hosts) {
+  return std::max(size_t{512} << 10, kCacheLine * hosts.size());
+}
 
 // The relay needs no deadline: the ranks that wait for it have one.
 struct UntilQuit final : Waiter {
@@ -27,11 +31,12 @@ struct HierarchicalControl::Results {
   std::atomic<uint64_t> round;
   std::atomic<bool> has_failed;
   char failure[1024];
-  char messages[kResultBytes];
+
+  char* messages() { return reinterpret_cast<char*>(this + 1); }
 };
 
 size_t HierarchicalControl::bytes_for(const Hosts& hosts) {
-  return sizeof(Results) + ShmControl::bytes_for(hosts.local_size());
+  return sizeof(Results) + message_bytes(hosts) + ShmControl::bytes_for(hosts.local_size());
 }
 
 HierarchicalControl::HierarchicalControl(const std::shared_ptr<std::byte>& memory, Hosts hosts,
@@ -39,7 +44,8 @@ HierarchicalControl::HierarchicalControl(const std::shared_ptr<std::byte>& memor
     : hosts_(std::move(hosts)),
       results_(memory, reinterpret_cast<Results*>(memory.get())),
       between_hosts_(std::move(between_hosts)),
-      local_({memory, memory.get() + sizeof(Results)}, hosts_.local_rank(), hosts_.local_size()) {
+      local_({memory, memory.get() + sizeof(Results) + message_bytes(hosts_)}, hosts_.local_rank(),
+             hosts_.local_size()) {
   if (between_hosts_) relay_ = std::thread([this] { relay(); });
 }
 
@@ -54,7 +60,7 @@ HierarchicalControl::~HierarchicalControl() {
 }
 
 size_t HierarchicalControl::capacity() const {
-  return std::min(local_.capacity(), kResultBytes / size());
+  return std::min(local_.capacity(), message_bytes(hosts_) / size());
 }
 
 void HierarchicalControl::post(std::string_view message) {
@@ -78,7 +84,7 @@ bool HierarchicalControl::poll() {
 std::string HierarchicalControl::collect(Waiter& waiter) {
   results_->event.wait([this] { return poll(); }, waiter, kYieldTime);
   if (results_->round.load() != round_) waiter.failed(results_->failure);
-  return {results_->messages, length_ * size()};
+  return {results_->messages(), length_ * size()};
 }
 
 void HierarchicalControl::relay() {
@@ -109,7 +115,7 @@ void HierarchicalControl::publish(size_t length, Waiter& waiter) {
   for (int host = 0; host < hosts_.count(); ++host) {
     size_t from = stride * host;
     for (const int rank : hosts_.members()[host]) {
-      from += all.copy(results_->messages + (length * rank), length, from);
+      from += all.copy(results_->messages() + (length * rank), length, from);
     }
   }
   results_->round.fetch_add(1);  // releases the messages

@@ -41,7 +41,7 @@ void Executor::poll() {
     {
       const std::scoped_lock lock(mutex_);
       std::ranges::move(started_, std::back_inserter(inbox_));
-      lent_ = true;
+      lent_ = !error_;
     }
     started_.clear();
     changed_.notify_all();
@@ -50,6 +50,7 @@ void Executor::poll() {
 
 std::optional<int64_t> Executor::finish(Waiter& waiter) {
   take_algorithm_back();
+  if (error_) std::rethrow_exception(error_);  // the worker is idle, so this needs no lock
   push_all(*algorithm_, started_);
   while (!algorithm_->is_idle()) {
     if (algorithm_->advance()) continue;
@@ -85,12 +86,18 @@ void Executor::work() {
     if (quit_) return;
     push_all(*algorithm_, inbox_);
     lock.unlock();
-    while (!algorithm_->is_idle() && !recalled_.load()) {
-      if (!algorithm_->advance())
+    std::exception_ptr error;
+    try {
+      while (!algorithm_->is_idle() && !recalled_.load()) {
+        if (algorithm_->advance()) continue;
         algorithm_->event().wait(can_go_on, waiter, algorithm_->yield_time());
+      }
+    } catch (...) {
+      error = std::current_exception();
     }
     lock.lock();
-    if (inbox_.empty() || recalled_.load()) {
+    if (error) error_ = error;
+    if (inbox_.empty() || recalled_.load() || error_) {
       lent_ = false;
       changed_.notify_all();
     }

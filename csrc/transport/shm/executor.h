@@ -33,14 +33,15 @@ class Executor {
   void take_algorithm_back();
   void work();
 
-  const std::unique_ptr<Algorithm>
-      algorithm_;  // the worker's while `lent_`, otherwise the caller's
+  // The worker's while `lent_`, otherwise the caller's.
+  const std::unique_ptr<Algorithm> algorithm_;
   std::vector<CollectiveOp> started_;
 
-  std::mutex mutex_;  // guards the three below
+  std::mutex mutex_;  // guards the four below
   std::vector<CollectiveOp> inbox_;
   bool lent_ = false;
   bool quit_ = false;
+  std::exception_ptr error_;  // that the worker met, for `finish` to throw
   std::condition_variable changed_;
   std::atomic<bool> recalled_ = false;
 

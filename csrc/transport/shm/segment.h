@@ -8,7 +8,7 @@ namespace instep {
 
 // Zeroed memory that the ranks of one host share. It has no name in any file system: peers reach it
 // through the creator's /proc entry, and the kernel frees it when the last of them ends, however
-// that happens. A process forked later does not inherit it.
+// that happens. A process forked later inherits the descriptor until it execs, but not the mapping.
 class Segment {
  public:
   // Reserves every page now, so that a shortage is an Error here and not a SIGBUS later.

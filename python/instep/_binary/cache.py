@@ -12,6 +12,8 @@ import hashlib
 import os
 import re
 import shutil
+import socket
+import stat
 import tempfile
 import time
 import uuid
@@ -60,13 +62,23 @@ class Entry:
         except OSError:
             return False
 
+    def require_trusted(self) -> None:
+        """Whoever can replace the module can run code as this user."""
+        for path in (self._folder.parent, self._folder, self.module):
+            if objection := _distrust(path, may_be_sticky=path == self._folder.parent):
+                raise BuildError(
+                    f"it will not load code from {path}, since {objection}.\n"
+                    "Set INSTEP_CACHE to a folder that only you, your group or root can write to."
+                )
+
     def fill(self, torch_facts: str, reason: str, again: bool = False) -> None:
         """Builds the module, or waits for the process that is doing so and shares its outcome."""
         if build.INSIDE in os.environ:
             raise BuildError("this process is part of instep's own build, and cannot wait for it.")
         earlier_failure = _read(self._failure)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.parent.mkdir(0o775, parents=True, exist_ok=True)
+            self._folder.mkdir(0o775, exist_ok=True)
             # The builder stops a silent compiler first, and has more to say about it.
             patience = 1.25 * build.LONGEST_SILENCE
             spare = _temporary_folder() / f"{self._temporary_name()}.lock"
@@ -96,7 +108,8 @@ class Entry:
         say(f"built in {time.monotonic() - start:.0f} s.")
 
     def _compile(self, builder: build.Build) -> None:
-        prefix = f"{self._temporary_name()}-"
+        # With the host's name, since hosts may share TMPDIR and yet not see each other's locks.
+        prefix = f"{self._temporary_name()}-{_short_digest(socket.gethostname())}-"
         for abandoned in _temporary_folder().glob(f"{prefix}*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as scratch:
@@ -114,12 +127,29 @@ class Entry:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
+            partial.chmod(partial.stat().st_mode & ~stat.S_IWOTH)  # under a umask of 0
             partial.replace(self.module)
         finally:
             partial.unlink(missing_ok=True)
 
     def _temporary_name(self) -> str:
         return f"instep-{_short_digest(str(self._folder), str(os.getuid()))}"
+
+
+def _distrust(path: Path, may_be_sticky: bool) -> str:
+    """Why another user could change ``path``, if one could."""
+    try:
+        status, mount = path.stat(), os.statvfs(path)
+    except OSError:
+        return ""  # then there is nothing to load
+    if mount.f_flag & os.ST_RDONLY:
+        return ""
+    if status.st_uid not in (0, os.geteuid()):
+        return f"it belongs to another user (uid {status.st_uid})"
+    is_open = status.st_mode & stat.S_IWOTH and not (
+        may_be_sticky and status.st_mode & stat.S_ISVTX
+    )
+    return "any user can write to it" if is_open else ""
 
 
 def _temporary_folder() -> Path:

@@ -34,8 +34,10 @@ def load(again: bool = False) -> ModuleType:
             reason = f"the installed module does not load on this system ({error})"
     try:
         entry = Entry(Sources.of(_PACKAGE), identity)
+        entry.require_trusted()
         if again or not entry.is_built():
             entry.fill(describe_torch.for_cmake(), reason, again)
+            entry.require_trusted()
     except BuildError as error:
         raise BuildError(f"instep must be compiled for torch {identity[0]}, but {error}") from None
     try:

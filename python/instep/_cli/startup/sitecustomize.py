@@ -53,8 +53,15 @@ def _enter() -> None:
     if importlib.util.find_spec("instep") is None:
         message = f"instep run: {sys.executable} has no instep, so torch's wrapper stays in place."
         print(message, file=sys.stderr)
-    else:
+        return
+    try:
         importlib.import_module("instep")._start()  # which the instep command would put off
+    except Exception as error:
+        if type(error).__name__ != "BuildError":  # whose module did not survive the failed import
+            raise
+        # The launcher has loaded instep, so this is a helper process with another torch.
+        print(f"instep run: torch's wrapper stays in place, because {error}", file=sys.stderr)
+    else:
         importlib.import_module("instep._cli.worker").enter()
 
 
