@@ -6,6 +6,7 @@
 #include <limits>
 #include <map>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "base/serialize.h"
@@ -19,7 +20,7 @@ constexpr WrapperId kEveryWrapper = std::numeric_limits<WrapperId>::max();
 constexpr Seconds kDeliveryLimit = 0.5;
 
 struct Message {
-  enum Kind : uint8_t { kQuestion, kAnswer, kExitNotice, kDiagnosis, kPing, kAck };
+  enum Kind : uint8_t { kQuestion, kAnswer, kExitNotice, kDiagnosis, kPing, kAck, kExitAck };
 
   Kind kind = kPing;
   int sender = 0;
@@ -100,7 +101,7 @@ class PeerMonitor::Impl {
         {Message::kExitNotice, rank_, wrapper, 0, encode(ExitNotice{how, crashed, report()})});
     wrappers_.erase(wrapper);
     closed_ = wrapper == kEveryWrapper;
-    await_delivery(lock);
+    await_acknowledgements(wrapper, lock);
     if (closed_) channel_->close();
     heard_.notify_all();
   }
@@ -164,6 +165,7 @@ class PeerMonitor::Impl {
     bool is_gone = false;
     Answer latest;
     Answer previous;
+    std::set<WrapperId> acknowledged;  // this rank's exit notices
     std::map<WrapperId, std::shared_ptr<const ExitNotice>> exit_notices;
 
     bool listens() const { return !is_gone && !exit_notices.contains(kEveryWrapper); }
@@ -181,9 +183,11 @@ class PeerMonitor::Impl {
     } else if (message.kind == Message::kExitNotice) {
       peer.exit_notices.emplace(
           message.wrapper, std::make_shared<const ExitNotice>(decode<ExitNotice>(message.body)));
-    }
-    if (message.kind == Message::kExitNotice || message.kind == Message::kPing) {
-      send(message.sender, {Message::kAck, rank_, 0, 0, {}});
+      send(message.sender, {Message::kExitAck, rank_, message.wrapper, 0, {}});
+    } else if (message.kind == Message::kExitAck) {
+      peer.acknowledged.insert(message.wrapper);
+    } else if (message.kind == Message::kPing) {
+      send(message.sender, {Message::kAck, rank_, 0, 0, {}});  // lets the sender free its buffer
     }
     heard_.notify_all();
   }
@@ -251,9 +255,10 @@ class PeerMonitor::Impl {
     }
   }
 
-  void await_delivery(std::unique_lock<std::mutex>& lock) {
+  void await_acknowledgements(WrapperId wrapper, std::unique_lock<std::mutex>& lock) {
     const auto is_due = [&](int rank) {
-      return rank != rank_ && peers_[rank].listens() && !channel_->has_delivered(rank);
+      return rank != rank_ && peers_[rank].listens() &&
+             !peers_[rank].acknowledged.contains(wrapper);
     };
     const auto all_delivered = [&] {
       for (int rank = 0; rank < size(); ++rank) {

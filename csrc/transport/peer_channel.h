@@ -17,9 +17,6 @@ class PeerChannel {
   virtual bool send(int rank, const std::string& message) = 0;
   // Blocks for the next message. Returns nothing once closed.
   virtual std::optional<std::string> receive() = 0;
-  // Whether `rank` is known to have received all that was sent to it. That becomes known only with
-  // a message from that rank.
-  virtual bool has_delivered(int rank) = 0;
   virtual void close() = 0;
 };
 

@@ -41,7 +41,7 @@ class LocalChannel final : public PeerChannel {
     box.pop_front();
     return message;
   }
-  bool has_delivered(int rank) override {
+  bool has_delivered(int rank) {
     const std::scoped_lock lock(post_->mutex);
     return post_->boxes[rank].empty();
   }

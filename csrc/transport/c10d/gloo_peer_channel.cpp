@@ -64,11 +64,6 @@ class GlooPeerChannel final : public PeerChannel {
     return std::nullopt;
   }
 
-  bool has_delivered(int rank) override {
-    const std::scoped_lock lock(mutex_);
-    return peers_[rank].unconfirmed.empty();
-  }
-
   void close() override {
     const std::scoped_lock lock(mutex_);
     closed_ = true;
