@@ -1,4 +1,6 @@
-"""What the checks for drift and for NaN add to a step. The watchdog is idle in a healthy one.
+"""What the checks for drift, NaN and unaveraged gradients add to a step.
+
+The watchdog is idle in a healthy one.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/checks.py
 """
@@ -8,6 +10,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import instep
 from models import MODELS
@@ -31,10 +34,21 @@ def own_seconds(model, batch):
     return entered[0] - begin + model.stats()["communication_seconds"] - before, whole
 
 
+def unaveraged_check_seconds(model, batch):
+    """The check is a hook after the optimizer's step, so it is timed between two others."""
+    optimizer, moments = torch.optim.SGD(model.parameters(), 0.0), []
+    optimizer.register_step_post_hook(lambda *_: moments.append(time.perf_counter()))
+    with register_optimizer_step_post_hook(lambda *_: moments.append(time.perf_counter())):
+        for _ in range(21):
+            own_seconds(model, batch)
+            optimizer.step()
+    return statistics.median(b - a for a, b in zip(moments[::2], moments[1::2], strict=True))
+
+
 def main():
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    lines = ["| model | added, µs | share of a step |", "| --- | --- | --- |"]
+    lines = ["| model | drift and NaN, µs | share | unaveraged, µs | share |", "| --- " * 5 + "|"]
     for name, make in MODELS.items():
         module, batch = make()
         checked, unchecked = (instep.DistributedDataParallel(m) for m in (module, make()[0]))
@@ -47,7 +61,9 @@ def main():
         ]
         added = statistics.median(on[0] - off[0] for on, off in pairs)
         step = statistics.median(off[1] for _, off in pairs)
-        lines.append(f"| {name} | {1e6 * added:,.1f} | {added / step:.1%} |")
+        del unchecked
+        costs = added, unaveraged_check_seconds(checked, batch)
+        lines.append(f"| {name} |" + "".join(f" {1e6 * c:,.1f} | {c / step:.1%} |" for c in costs))
     if dist.get_rank() == 0:
         print("\n".join(lines))
     dist.destroy_process_group()

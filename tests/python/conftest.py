@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Ranks are forked from this process, which is safe as long as it starts no threads.
@@ -12,6 +13,10 @@ import torch._dynamo  # noqa: E402  # or every rank's first optimizer would impo
 pytest.register_assert_rewrite("devices", "oracle", "ranks", "sharded")
 
 import devices  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection in a rank would copy every shared page
 
 
 def pytest_addoption(parser):

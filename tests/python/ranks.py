@@ -23,6 +23,8 @@ import devices
 
 # "hosts" deals the ranks out to two pretended hosts, which mixes the other two from 3 ranks up.
 TRANSPORTS = ("shm", "c10d")
+EVERY = object()  # for tests whose subject is how data moves: all transports that the size allows
+_DEFAULT = EVERY if os.environ.get("SWEEP_TRANSPORTS") else ("shm",)
 ALL_SIZES = (1, 2, 3, 4, 7)
 _FORK = multiprocessing.get_context("fork")
 _GRACE_SECONDS = 3
@@ -114,7 +116,7 @@ def _outcome(path, code, may_die):
     return problem, value
 
 
-def on_ranks(*sizes, transports=None, accelerators=(), backends=None, **options):
+def on_ranks(*sizes, transports=_DEFAULT, accelerators=(), backends=None, **options):
     """Makes a test run on every rank.
 
     It may ask for ``rank``, ``size``, ``transport`` and ``device``. On each of ``accelerators`` it
@@ -123,7 +125,8 @@ def on_ranks(*sizes, transports=None, accelerators=(), backends=None, **options)
     cases = []
     for size in sizes:
         every = TRANSPORTS + ("hosts",) * (size > 2)
-        cases += [(size, transport) for transport in (every if transports is None else transports)]
+        chosen = every if transports is EVERY else transports
+        cases += [(size, transport) for transport in chosen]
     most = max((size for size in sizes if size <= 3), default=sizes[0])
     cases += [devices.case(most, kind, kind=kind) for kind in accelerators]
 
@@ -136,8 +139,8 @@ def on_ranks(*sizes, transports=None, accelerators=(), backends=None, **options)
                 known["device"] = devices.here()
                 body(**{name: known[name] for name in wanted})
 
-            chosen = {"backend": fixtures["backend"]} if backends else {}
-            launch(run, size, transport, **options, **chosen)
+            backend = {"backend": fixtures["backend"]} if backends else {}
+            launch(run, size, transport, **options, **backend)
 
         names = dict.fromkeys(["size", "transport", *["backend"] * bool(backends), *wanted])
         names = [name for name in names if name not in ("rank", "device")]

@@ -14,9 +14,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from oracle import batch, check_steps, descend, mlp, ordinary, wrap
-from ranks import ALL_SIZES, launch, on_ranks, python
+from ranks import ALL_SIZES, EVERY, launch, on_ranks, python
 
-on_instep = functools.partial(on_ranks, backend="instep")
+on_instep = functools.partial(on_ranks, transports=EVERY, backend="instep")
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]

@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 import instep
 from oracle import mlp, ordinary, wrap
-from ranks import die, flag, gathered, launch, on_ranks, wait_until
+from ranks import EVERY, die, flag, gathered, launch, on_ranks, wait_until
 
 FAR = {"backend": "instep", "timeout": 600, "deadline": 60}
-on_instep = functools.partial(on_ranks, **FAR)
+on_instep = functools.partial(on_ranks, transports=EVERY, **FAR)
 
 ODD_CALLS = {
     "barrier": dist.barrier,

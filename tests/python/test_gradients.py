@@ -21,7 +21,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import ALL_SIZES, gathered, on_every_device, on_ranks
+from ranks import ALL_SIZES, EVERY, gathered, on_every_device, on_ranks
 
 
 class Zoo(nn.Module):
@@ -48,7 +48,7 @@ class Zoo(nn.Module):
         return sum(term.conj().abs().square().sum().double() for term in terms)
 
 
-@on_every_device(*ALL_SIZES)
+@on_every_device(*ALL_SIZES, transports=EVERY)
 @pytest.mark.parametrize("options", [{"bucket_cap_mb": None}, {"gradient_as_bucket_view": True}])
 def test_every_dtype_and_layout_gets_the_mean_with_the_same_bits(transport, device, options):
     ddp = wrap(Zoo(), **options)
@@ -58,7 +58,7 @@ def test_every_dtype_and_layout_gets_the_mean_with_the_same_bits(transport, devi
     assert ddp.module.odd[4].grad.is_contiguous(memory_format=torch.channels_last)
 
 
-@on_every_device(*ALL_SIZES)
+@on_every_device(*ALL_SIZES, transports=EVERY)
 def test_parameters_and_buffers_start_from_rank_zero(rank, device):
     def make(seed):
         torch.manual_seed(seed)
@@ -74,7 +74,7 @@ def test_parameters_and_buffers_start_from_rank_zero(rank, device):
     )
 
 
-@on_every_device(*ALL_SIZES)
+@on_every_device(*ALL_SIZES, transports=EVERY)
 def test_each_rank_may_use_different_parameters(size):
     def turn(model, rank, step):
         model(lambda layers: layers[(rank + step) % 3](batch(rank))).sum().backward()
@@ -84,7 +84,7 @@ def test_each_rank_may_use_different_parameters(size):
     assert ddp.module.layers[3].weight.grad is None
 
 
-@on_every_device(2, 3)
+@on_every_device(2, 3, transports=EVERY)
 def test_no_sync_stays_local_and_the_next_step_averages_it_all(rank):
     ddp = wrap(Layers())
 
@@ -102,7 +102,7 @@ def test_no_sync_stays_local_and_the_next_step_averages_it_all(rank):
     assert_gradients(ddp.module, mean_gradients(ddp.module, accumulate, [rank]))
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 @pytest.mark.parametrize("views", [False, True])
 def test_gradients_that_are_kept_or_zeroed_in_place_accumulate(views):
     def turn(model, rank, step):
@@ -114,7 +114,7 @@ def test_gradients_that_are_kept_or_zeroed_in_place_accumulate(views):
     check_steps(ddp, turn, clear=False)
 
 
-@on_every_device(4)
+@on_every_device(4, transports=EVERY)
 def test_subgroups_train_apart(rank):
     groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
     torch.manual_seed(rank)
@@ -123,7 +123,7 @@ def test_subgroups_train_apart(rank):
         wrap(mlp(), process_group=groups[1 - rank % 2])
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_training_matches_torchs_ddp_with_batch_norm(rank):
     results = []
     for wrapper in (wrap, nn.parallel.DistributedDataParallel):
@@ -139,7 +139,7 @@ def test_training_matches_torchs_ddp_with_batch_norm(rank):
     torch.testing.assert_close(*results)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_the_plan_follows_arrivals_with_unused_parameters_last(rank):
     ddp = wrap(Layers())
     for _ in range(2):
@@ -158,7 +158,7 @@ def test_buckets_start_while_backward_runs(rank):
     assert ddp.stats()["buckets_started_early"] == 6
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_a_gradient_that_shares_its_storage_is_not_averaged_under_others():
     class Positions(nn.Module):
         def __init__(self):
@@ -177,7 +177,7 @@ def test_a_gradient_that_shares_its_storage_is_not_averaged_under_others():
     check_steps(ddp, turn)
 
 
-@on_every_device(2, 3)
+@on_every_device(2, 3, transports=EVERY)
 def test_the_users_collectives_inside_backward_never_pair_with_ours(rank, size, device):
     def tally(_):
         total = torch.ones(6, device=device)
@@ -197,7 +197,7 @@ def test_the_users_collectives_inside_backward_never_pair_with_ours(rank, size, 
     check_steps(ddp, turn)
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 def test_half_precision_does_not_overflow_in_the_sum(device):
     ddp = wrap(nn.Linear(1, 1, bias=False).half())
     ddp(torch.full((1, 1), 49152.0, device=device).half()).sum().backward()
@@ -218,7 +218,7 @@ def test_a_worker_thread_gives_the_same_bits(rank, monkeypatch):
     assert_same_everywhere(results[-1])
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_gradients_are_averaged_where_they_lie(rank):
     ddp = wrap(mlp())
     addresses = {}

@@ -22,7 +22,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import on_every_device
+from ranks import EVERY, on_every_device
 
 
 class NoGradient(torch.autograd.Function):
@@ -300,7 +300,7 @@ def test_tied_weights_and_a_layer_shared_by_two_wrappers(rank, size):
         assert_gradients(whole, expected)
 
 
-@on_every_device(2, 3)
+@on_every_device(2, 3, transports=EVERY)
 @pytest.mark.parametrize("reentrant", [None, True])
 def test_after_a_backward_that_raises_everywhere_the_next_step_is_right(rank, reentrant):
     def fail(_):

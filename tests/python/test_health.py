@@ -9,10 +9,10 @@ from torch import nn
 import instep
 from devices import here, synchronize
 from oracle import batch, check_steps, descend, events, mlp, ordinary, wrap
-from ranks import on_every_device
+from ranks import EVERY, on_every_device
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 @pytest.mark.parametrize("cap", [0, 1])
 def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value, cap):
@@ -36,7 +36,7 @@ def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value,
     assert ddp.module[2].bias.grad.isfinite().tolist() == [True, True, True, False, True, True]
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_loss_scaling_skips_a_step_on_all_ranks_together(rank):
     ddp = wrap(mlp())
     optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
@@ -51,7 +51,7 @@ def test_loss_scaling_skips_a_step_on_all_ranks_together(rank):
     ddp.verify()
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 @pytest.mark.parametrize("name", ["0.weight", "4.bias"])
 def test_one_flipped_bit_is_noticed_within_a_hundred_steps(rank, name):
     ddp = wrap(mlp())
@@ -66,7 +66,7 @@ def test_one_flipped_bit_is_noticed_within_a_hundred_steps(rank, name):
     assert f"{name} differs on rank 0" in warning.message
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_verify_checks_everything_now(rank):
     ddp = wrap(nn.Sequential(mlp(), nn.Linear(6, 6).to(here()).requires_grad_(False)))
     ddp.verify()

@@ -7,7 +7,7 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from oracle import assert_same_everywhere, batch, check, events, mlp, ordinary, wrap
-from ranks import on_every_device
+from ranks import EVERY, on_every_device
 
 STEPS = (2, 5, 0)  # by rank
 
@@ -34,7 +34,7 @@ def sgd(params):
     return torch.optim.SGD(params, lr=0.1)
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 @pytest.mark.parametrize("divide_by_all", [True, False])
 @pytest.mark.parametrize("hooked", [False, True])
 def test_uneven_inputs_train_as_one_process_would(rank, divide_by_all, hooked):
@@ -50,7 +50,7 @@ def test_uneven_inputs_train_as_one_process_would(rank, divide_by_all, hooked):
     assert events(ddp, "warning") == []
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 def test_beside_torchs_sharded_optimizer(rank):
     ddp = wrap(mlp())
     expected = train_alone(copy.deepcopy(ddp.module), torch.optim.Adam, True)
@@ -60,7 +60,7 @@ def test_beside_torchs_sharded_optimizer(rank):
     torch.testing.assert_close(list(ddp.parameters()), expected)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_accumulation_evaluation_and_extra_backwards_under_join(rank):
     ddp = wrap(mlp(norm=True))
     with ddp.join():
@@ -77,7 +77,7 @@ def test_accumulation_evaluation_and_extra_backwards_under_join(rank):
     check(ddp)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_throw_on_early_termination_stops_every_rank(rank):
     ddp = wrap(mlp())
     with pytest.raises(RuntimeError, match="exhausted"), ddp.join(throw_on_early_termination=True):
@@ -86,7 +86,7 @@ def test_throw_on_early_termination_stops_every_rank(rank):
     check(ddp)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_a_disabled_join_changes_nothing():
     ddp = wrap(mlp())
     with ddp.join(enable=False):

@@ -11,7 +11,18 @@ import torch.distributed as dist
 import instep
 from devices import synchronize
 from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
-from ranks import die, flag, gathered, launch, meet, on_every_device, on_ranks, python, torchrun
+from ranks import (
+    EVERY,
+    die,
+    flag,
+    gathered,
+    launch,
+    meet,
+    on_every_device,
+    on_ranks,
+    python,
+    torchrun,
+)
 
 FAR = {"timeout": 600, "deadline": 60}
 
@@ -26,7 +37,7 @@ def die_in_backward(ddp):
     ordinary(ddp, 1)
 
 
-@on_every_device(2, 3, dying=[1], **FAR)
+@on_every_device(2, 3, transports=EVERY, dying=[1], **FAR)
 @pytest.mark.parametrize("death", [lambda ddp: die(), die_in_forward, die_in_backward])
 def test_a_killed_rank_is_named_and_the_others_can_still_save(rank, death, tmp_path):
     ddp = wrap(mlp())
@@ -116,7 +127,7 @@ def test_a_rank_that_stops_early_is_named_with_step_counts(transport_or_accelera
     launch(run, 3, transport_or_accelerator, **FAR)
 
 
-@on_ranks(2)
+@on_ranks(2, transports=EVERY)
 def test_forked_workers_disturb_nothing(rank):
     ddp = wrap(mlp())
     data = [batch(rank, step) for step in range(4)]

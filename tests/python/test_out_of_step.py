@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import instep
 from oracle import assert_gradients, batch, check, events, mean_gradients, mlp, ordinary, wrap
-from ranks import flag, gathered, launch, meet, on_every_device, on_ranks, wait_until
+from ranks import EVERY, flag, gathered, launch, meet, on_every_device, on_ranks, wait_until
 
 IMPATIENT = {"INSTEP_PATIENCE": 0.5, "timeout": 600, "deadline": 60}
 
@@ -144,7 +144,7 @@ def test_a_buffer_sync_against_a_gradient(rank):
         ddp(batch(rank)) if rank == 1 else output.sum().backward()
 
 
-@on_every_device(3, timeout=600, deadline=60)
+@on_every_device(3, transports=EVERY, timeout=600, deadline=60)
 def test_a_backward_that_raises_on_one_rank_is_reported_to_the_others(rank):
     ddp = wrap(mlp())
     check(ddp)

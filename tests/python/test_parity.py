@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import instep
 from devices import here
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, events, mlp, ordinary, wrap
-from ranks import gathered, on_every_device, on_ranks, on_simulator
+from ranks import EVERY, gathered, on_every_device, on_ranks, on_simulator
 
 TorchDDP = nn.parallel.DistributedDataParallel
 
@@ -339,7 +339,7 @@ class Quantized(torch.Tensor):
         return op(*tree_map_only(cls, lambda t: t.codes * t.scale, args), **kwargs or {})
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_a_tensor_subclass_is_copied_and_compared_bit_for_bit(rank, device):
     torch.manual_seed(rank)
     model = mlp()

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import instep
 from devices import here
 from oracle import WIDTH, batch, check, descend, events, wrap
-from ranks import on_every_device
+from ranks import EVERY, on_every_device
 
 
 class Network(nn.Module):
@@ -103,7 +103,7 @@ def fail_in_backward(ddp, rng):
         ddp(x, rng.random(), True)["heads"][0].sum().backward()
 
 
-@on_every_device(2, 3)
+@on_every_device(2, 3, transports=EVERY)
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_loops(rank, size, monkeypatch, request):
     count = 100 if request.config.getoption("--full-soak") else 12

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from oracle import assert_same_everywhere, batch, check, mlp, ordinary, wrap
-from ranks import launch, on_ranks, python
+from ranks import EVERY, launch, on_ranks, python
 
 WRAPPERS = {"instep": wrap, "torch": torch.nn.parallel.DistributedDataParallel}
 
@@ -71,7 +71,7 @@ def test_a_checkpoint_moves_between_wrappers_and_numbers_of_ranks(saver, loader,
     launch(load, size)
 
 
-@on_ranks(2)
+@on_ranks(2, transports=EVERY)
 def test_training_goes_on_while_a_checkpoint_is_saved_in_the_background(rank, tmp_path):
     model, optimizer = start(wrap)
     train(model, optimizer, range(2), rank, 2)
@@ -83,7 +83,7 @@ def test_training_goes_on_while_a_checkpoint_is_saved_in_the_background(rank, tm
     torch.testing.assert_close(saved, uninterrupted(2))
 
 
-@on_ranks(2)
+@on_ranks(2, transports=EVERY)
 def test_a_state_that_only_rank_0_read_reaches_a_compiled_wrapper(rank):
     model, source = wrap(mlp(norm=True)), mlp(norm=True).state_dict()
     check(model)

@@ -15,7 +15,7 @@ from devices import here
 from instep._sharded.optimizer_traits import _ELEMENTWISE
 from instep._sharded.partition import Partitioner, Size
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, evaluate, mlp, ordinary
-from ranks import die, gathered, meet, on_every_device, on_ranks
+from ranks import EVERY, die, gathered, meet, on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, state_elements, torchs
 
 SHM = {"transports": ["shm"]}
@@ -350,7 +350,7 @@ def test_an_error_in_one_ranks_update_reaches_all_and_leaves_the_replicas_equal(
     pair.model.verify()
 
 
-@on_every_device(2, dying=[1])
+@on_every_device(2, transports=EVERY, dying=[1])
 def test_a_rank_that_is_lost_before_the_step_is_named(rank):
     pair = Pair()
     pair.train(1)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import instep
 from devices import here, synchronize
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, check, mlp, ordinary
-from ranks import die, meet, on_every_device, on_ranks
+from ranks import EVERY, die, meet, on_every_device, on_ranks
 from sharded import Pair, sharded
 
 SHM = {"transports": ["shm"]}
@@ -98,7 +98,7 @@ TURNS = [
 
 
 @pytest.mark.parametrize("buffer", [0, 50])
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 def test_any_ordinary_loop_is_right_with_no_flags(buffer):
     def wrap(module, oss, **options):
         return sharded(module, oss, reduce_buffer_size=buffer, **options)
@@ -108,7 +108,7 @@ def test_any_ordinary_loop_is_right_with_no_flags(buffer):
         pair.train(3, turn, tolerance=2e-6)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_a_list_of_optimizers_one_closure_and_parameters_that_none_owns(rank):
     module = mlp(4)
     twin = copy.deepcopy(module)
@@ -133,7 +133,7 @@ def test_a_list_of_optimizers_one_closure_and_parameters_that_none_owns(rank):
 @pytest.mark.parametrize(
     ("kind", "sparse"), [(optim.Adam, False), (optim.SGD, True), (optim.SparseAdam, True)]
 )
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_embeddings(rank, kind, sparse):
     module = nn.Embedding(50, WIDTH, sparse=sparse).to(here())
     twin = copy.deepcopy(module)
@@ -295,7 +295,7 @@ def test_waiting_for_room_never_deadlocks_with_the_users_collectives(rank):
     pair.train(2, turn)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_reduce_and_sync_buffers_on_request(rank):
     pair = linear()
     with pair.model.no_sync():
@@ -313,7 +313,7 @@ def test_reduce_and_sync_buffers_on_request(rank):
     assert module[1].running_mean.equal(own) == (rank == 0)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_gradients_sent_as_float16():
     pair = linear(wrap=lambda module, oss, **_: sharded(module, oss, reduce_fp16=True))
     pair.train(tolerance=2e-4)
@@ -339,7 +339,7 @@ def test_under_create_graph_gradients_are_whole_and_differentiable(rank):
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_two_wrappers_that_share_a_parameter():
     class Both(nn.Module):
         def __init__(self, first, second):
@@ -357,7 +357,7 @@ def test_two_wrappers_that_share_a_parameter():
     pair.train(tolerance=1e-6)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_after_a_failed_backward_training_goes_on(rank):
     pair = linear()
     pair.train(2)
@@ -369,7 +369,7 @@ def test_after_a_failed_backward_training_goes_on(rank):
     pair.train(2, tolerance=1e-6)
 
 
-@on_every_device(2, dying=[1])
+@on_every_device(2, transports=EVERY, dying=[1])
 def test_a_rank_that_is_lost_while_another_waits_for_room_is_named(rank):
     module = nn.Sequential(*[nn.Linear(768, 768) for _ in range(3)]).to(here())
     model = sharded(module, instep.OSS(module.parameters()))

@@ -5,7 +5,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from devices import here
 from oracle import assert_gradients, batch, check_steps, wrap
-from ranks import on_every_device, on_ranks
+from ranks import EVERY, on_every_device, on_ranks
 
 
 class Lookup(nn.Module):
@@ -24,7 +24,7 @@ class Lookup(nn.Module):
         return (hidden @ self.table.weight.t() if tied else hidden).square().mean()
 
 
-@on_every_device(1, 3)
+@on_every_device(1, 3, transports=EVERY)
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 def test_sparse_gradients_stay_sparse(kind):
     ddp = wrap(Lookup(kind))
@@ -37,19 +37,19 @@ def unused_or_dense(model, rank, step):
     model(rank, looks_up=rank < step % 4, tied=step - 4 == rank).backward()
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 def test_a_sparse_gradient_may_be_unused_or_dense_on_any_ranks():
     check_steps(wrap(Lookup()), unused_or_dense, steps=8)
 
 
-@on_ranks(3)
+@on_ranks(3, transports=EVERY)
 def test_so_it_may_under_a_hook_on_a_backend_that_takes_sparse_tensors():
     ddp = wrap(Lookup())
     ddp.register_comm_hook(None, allreduce_hook)
     check_steps(ddp, unused_or_dense, steps=8)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_a_sparse_gradient_that_nothing_announced():
     def turn(model, rank, step):
         rows = nn.functional.embedding(
@@ -66,7 +66,7 @@ def test_a_sparse_gradient_that_nothing_announced():
     assert ddp.module.weight.grad.is_sparse
 
 
-@on_ranks(2)
+@on_ranks(2, transports=EVERY)
 def test_a_parameter_with_a_sparse_layout(rank, size):
     class Graph(nn.Module):
         def __init__(self):

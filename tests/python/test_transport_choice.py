@@ -9,7 +9,7 @@ from torch import nn
 
 import instep
 from oracle import check, check_steps, events, mlp, ordinary, wrap
-from ranks import gathered, on_ranks
+from ranks import EVERY, gathered, on_ranks
 
 
 def shared_bytes():
@@ -92,7 +92,7 @@ def test_a_bad_variable_on_one_rank_is_an_error_on_all(rank, name, value, words)
     dist.barrier()
 
 
-@on_ranks(2)
+@on_ranks(2, transports=EVERY)
 def test_waiting_for_a_slow_rank_keeps_no_core_busy(rank):
     ddp = wrap(mlp())
     if rank == 1:
@@ -102,7 +102,7 @@ def test_waiting_for_a_slow_rank_keeps_no_core_busy(rank):
     assert time.process_time() - before < 0.5
 
 
-@on_ranks(3)
+@on_ranks(3, transports=EVERY)
 @pytest.mark.parametrize("interface", ["lo", ""])
 def test_a_group_without_gloo_needs_none_from_the_user(monkeypatch, interface):
     """As with NCCL alone."""

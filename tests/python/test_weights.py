@@ -21,10 +21,10 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import on_every_device
+from ranks import EVERY, on_every_device
 
 
-@on_every_device(1, 3)
+@on_every_device(1, 3, transports=EVERY)
 @pytest.mark.parametrize("hooked", [False, True])
 def test_uneven_accumulated_batches_give_the_gradient_of_the_whole(rank, size, hooked):
     def pieces(rank):
@@ -45,7 +45,7 @@ def test_uneven_accumulated_batches_give_the_gradient_of_the_whole(rank, size, h
     check(ddp)  # the weight lasted for one step
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_a_bad_weight_is_refused_and_changes_nothing():
     ddp = wrap(mlp())
     for weight in (-1, math.nan, math.inf):
@@ -54,7 +54,7 @@ def test_a_bad_weight_is_refused_and_changes_nothing():
     check(ddp)
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_a_rank_with_no_tokens_spreads_no_nan():
     def turn(model, rank, step):
         model.set_batch_weight(5 * rank)
@@ -65,7 +65,7 @@ def test_a_rank_with_no_tokens_spreads_no_nan():
     assert events(ddp, "warning") == []
 
 
-@on_every_device(3)
+@on_every_device(3, transports=EVERY)
 @pytest.mark.parametrize("runs_forward", [True, False])
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_rank_that_skips_gets_the_others_mean(runs_forward, hooked):
@@ -85,7 +85,7 @@ def test_a_rank_that_skips_gets_the_others_mean(runs_forward, hooked):
     assert_same_everywhere(ddp.state_dict())
 
 
-@on_every_device(2)
+@on_every_device(2, transports=EVERY)
 def test_skipping_drops_what_was_accumulated():
     def turn(model, rank, step):
         with model.no_sync():
@@ -98,7 +98,7 @@ def test_skipping_drops_what_was_accumulated():
     check_steps(wrap(Layers()), turn)
 
 
-@on_every_device(1, 2)
+@on_every_device(1, 2, transports=EVERY)
 def test_if_all_skip_gradients_are_none():
     ddp = wrap(mlp())
     check(ddp)
