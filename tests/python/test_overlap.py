@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from devices import here
 from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
-from ranks import on_accelerators, on_simulator
+from ranks import on_accelerators, on_every_device, on_simulator
 
 
 def calls_during_backward(ddp, rank):
@@ -129,3 +129,13 @@ def test_nor_does_a_collective_on_the_cpu_inside_backward(rank):
     for _ in range(3):
         ordinary(ddp, rank)
     assert ddp.stats()["buckets_started_early"] == 2 * 6
+
+
+@on_every_device(2)
+def test_a_backward_that_a_dropped_forward_armed_says_so(rank):
+    ddp = wrap(mlp())
+    ordinary(ddp, rank)
+    ddp(batch(rank))
+    with ddp.no_sync():
+        ordinary(ddp, rank)
+    assert ddp.stats()["no_overlap_reason"] == "dropped_forward"

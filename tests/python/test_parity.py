@@ -265,6 +265,17 @@ def test_random_programs_give_torchs_results(size, transport, request):
             )
 
 
+@on_every_device(2)
+def test_a_forward_that_a_hook_runs_broadcasts_buffers():
+    def seen(wrapper):
+        program = Program(wrapper, seed=0)
+        program.plain()
+        program.inside_a_hook()
+        return [tensors for _, tensors in program.seen]
+
+    torch.testing.assert_close(seen(instep.DistributedDataParallel), seen(TorchDDP))
+
+
 @on_ranks(4, transports=["shm", "c10d"])
 def test_layers_under_tensor_parallelism_stay_in_step(rank):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -315,7 +326,7 @@ def test_stages_of_torchs_pipelining_are_averaged_as_under_torchs_wrapper(rank, 
     warned = [event.data["cause"] for event in events(ours, "warning")]
     replicas = gathered(ours.module[0].bias.tolist(), mesh["dp"].get_group())
     assert warned == ["unaveraged"] * (replicas[0] != replicas[1])
-    assert is_zero_bubble or not warned
+    assert any(gathered(bool(warned))) == is_zero_bubble
 
 
 class Quantized(torch.Tensor):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import pickle
 import random
 
 import pytest
@@ -361,3 +362,15 @@ def test_a_rank_that_is_lost_before_the_step_is_named(rank):
         pair.oss.step()
     with pytest.raises(instep.PeerLostError, match="this optimizer cannot go on"):
         pair.oss.step()
+
+
+@on_ranks(2)
+def test_a_training_step_unpickles_nothing_from_a_peer(rank, monkeypatch):
+    pair = Pair()
+    pair.oss.param_groups[0]["betas"] = (0.9, 0.99 - rank / 100)  # so that the messages differ
+    pair.backward()
+    monkeypatch.setattr(pickle, "loads", None)
+    norm = pair.oss.clip_grad_norm(0.01)
+    pair.oss.step()
+    torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(pair.twin.parameters(), 0.01))
+    assert_same_everywhere(dict(pair.module.named_parameters()))

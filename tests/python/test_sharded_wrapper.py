@@ -428,3 +428,15 @@ def test_dropping_the_wrapper_and_the_optimizer_frees_them():
     assert [reference() for reference in references] == [None, None]
     with pytest.raises(instep.Error, match="Call zero_grad"):
         module[0].weight.grad.sum()
+
+
+@on_every_device(2)
+def test_manual_finalization_gives_the_same_training():
+    def finalizing(model, rank, step):
+        ordinary(model, rank, step)
+        if model is pair.model:
+            model.finalize_backward()
+
+    pair = Pair()
+    pair.model.require_manual_backward_finalization = True
+    pair.train(turn=finalizing)
