@@ -71,8 +71,8 @@ def reduce(
         received = count if checked.rank == checked.root else 0
         result = _add_up(checked, flat, op, Route("reduce", [count], [received], checked.root))
     else:
-        counts_by_rank = _split_evenly(count, checked.size)
-        result = _to_root(checked, _combine(checked, flat, op, counts_by_rank), counts_by_rank)
+        split = _split_evenly(count, checked.size)
+        result = _to_root(checked, _combine(checked, flat, op, split), split)
     if checked.rank != checked.root:
         return _placeholder(result, tensor.shape)
     return result.view(tensor.shape)
@@ -85,9 +85,9 @@ def all_reduce(tensor: Tensor, op: _Op = ReduceOp.SUM, group: ProcessGroup | Non
     flat, count = tensor.reshape(-1), tensor.numel()
     if _is_sum(op, flat):
         return _add_up(checked, flat, op, Route("all_reduce", [count], [count])).view(tensor.shape)
-    counts_by_rank = _split_evenly(count, checked.size)
-    route = Route("all_gather", [counts_by_rank[checked.rank]], counts_by_rank)
-    return checked.run(_combine(checked, flat, op, counts_by_rank), route).view(tensor.shape)
+    split = _split_evenly(count, checked.size)
+    route = Route("all_gather", [split[checked.rank]], split)
+    return checked.run(_combine(checked, flat, op, split), route).view(tensor.shape)
 
 
 @_traced_whole_or_not_at_all
@@ -239,35 +239,35 @@ def _divided(total: Tensor, size: int) -> Tensor:
     return total / size if is_exact else total.div(size, rounding_mode="trunc")
 
 
-def _combine(checked: _Checked, flat: Tensor, op: _Op, counts_by_rank: list[int]) -> Tensor:
+def _combine(checked: _Checked, flat: Tensor, op: _Op, split: list[int]) -> Tensor:
     """Each rank fetches all the terms of its share, and combines them as one process would.
 
     Autograd then knows every derivative, at ties and zeros too.
     """
-    mine = counts_by_rank[checked.rank]
-    agreed = checked.run(flat, Route("all_to_all", counts_by_rank, [mine] * checked.size)).view(
+    mine = split[checked.rank]
+    terms = checked.run(flat, Route("all_to_all", split, [mine] * checked.size)).view(
         checked.size, mine
     )
-    return _COMBINATIONS[signatures.name_of(op) or ""](agreed).to(flat.dtype)
+    return _COMBINATIONS[signatures.name_of(op) or ""](terms).to(flat.dtype)
 
 
-def _fold(step: Callable[[Tensor, Tensor], Tensor], agreed: Tensor) -> Tensor:
-    result = agreed[0]
-    for term in agreed[1:]:
+def _fold(step: Callable[[Tensor, Tensor], Tensor], terms: Tensor) -> Tensor:
+    result = terms[0]
+    for term in terms[1:]:
         result = step(result, term)
     return result
 
 
 _COMBINATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "SUM": lambda agreed: agreed.sum(0),
-    "AVG": lambda agreed: _divided(agreed.sum(0), len(agreed)),
+    "SUM": lambda terms: terms.sum(0),
+    "AVG": lambda terms: _divided(terms.sum(0), len(terms)),
     # Not prod(), whose gradient divides the product, and so is lost when that underflows.
-    "PRODUCT": lambda agreed: _fold(torch.mul, agreed),
-    "MIN": lambda agreed: agreed.amin(0),
-    "MAX": lambda agreed: agreed.amax(0),
-    "BAND": lambda agreed: _fold(torch.bitwise_and, agreed),
-    "BOR": lambda agreed: _fold(torch.bitwise_or, agreed),
-    "BXOR": lambda agreed: _fold(torch.bitwise_xor, agreed),
+    "PRODUCT": lambda terms: _fold(torch.mul, terms),
+    "MIN": lambda terms: terms.amin(0),
+    "MAX": lambda terms: terms.amax(0),
+    "BAND": lambda terms: _fold(torch.bitwise_and, terms),
+    "BOR": lambda terms: _fold(torch.bitwise_or, terms),
+    "BXOR": lambda terms: _fold(torch.bitwise_xor, terms),
 }
 
 
