@@ -581,7 +581,8 @@ TRAPPED = named(*[LINEAR, layer(Apply, trap)] * 3)
 def test_an_exception_names_its_stage_and_leaves_the_pipe_usable(when):
     pipe = MultiProcessPipe(TRAPPED, [2, 2, 2], on(0, 1, 2), 4)
     twin, x = twin_of(pipe, TRAPPED), batch(0)
-    for stage in range(3):
+    # The stages before the one that failed may still be at work, and would spring a new trap.
+    for stage in (0, 1, 2) if when == "forward" else (2, 1, 0):
         rpc.rpc_sync(stage, arm, (when, fail))
         words = rf"(?s)^stage {stage} \(layers .*worker{stage}/cpu\) failed in the {when} of micro"
         with pytest.raises(instep.Error, match=words + ".*KeyError: 'the fault'.*in fail"):
