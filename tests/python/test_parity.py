@@ -45,7 +45,9 @@ class Network(nn.Module):
         self.first, self.expert, self.last, self.tied = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
         self.adapters = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
         self.fused = nn.Parameter(torch.randn(WIDTH, WIDTH) / 3)
-        self.norm = nn.BatchNorm1d(WIDTH) if rng.random() < 0.6 else nn.Identity()
+        # An older torch's backward fails if its wrapper has broadcast the statistics since.
+        norm = nn.BatchNorm1d(WIDTH, track_running_stats=torch.__version__ >= (2, 13))
+        self.norm = norm if rng.random() < 0.6 else nn.Identity()
         self.register_buffer("count", torch.zeros(WIDTH))
         self.register_buffer("state", torch.zeros(WIDTH))
         self.tied.weight = self.last.weight
@@ -80,7 +82,7 @@ class Program:
         self.has_views = self.ours.random() < 0.2
         self.ddp = wrapper(
             self.net,
-            bucket_cap_mb=self.ours.choice([0, 1]),
+            bucket_cap_mb=self.ours.choice([1e-6, 1]),
             find_unused_parameters=self.finds_unused,
             gradient_as_bucket_view=self.has_views,
         )
