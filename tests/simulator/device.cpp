@@ -67,6 +67,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override {
     return is_in_ignored_scope || query(sim::record(id_of(stream)));
   }
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Winconsistent-missing-override"
+#endif
   // NOLINTNEXTLINE(*-override): torch 2.11 has no such method
   bool isStreamCapturing(const c10::Stream&) const { return is_capturing(); }
   void synchronizeStream(const c10::Stream& stream) const override {
