@@ -34,14 +34,12 @@ instep_add_plain_library(instep_plain)
 # The rest of the core. It needs torch's C++ libraries, but not Python.
 add_library(instep_core STATIC
   csrc/plan/tensors.cpp
-  csrc/transport/router.cpp
   csrc/transport/transport.cpp
-  csrc/transport/c10d/batch.cpp
+  csrc/transport/c10d/batch_transport.cpp
   csrc/transport/c10d/c10d_control.cpp
   csrc/transport/c10d/c10d_group.cpp
   csrc/transport/c10d/c10d_transport.cpp
   csrc/transport/c10d/device_transport.cpp
-  csrc/transport/c10d/future_wait.cpp
   csrc/transport/c10d/gloo_peer_channel.cpp
   csrc/transport/device/device_ops.cpp
   csrc/transport/device/finite_check.cpp
@@ -57,29 +55,27 @@ add_library(instep_core STATIC
   csrc/comm/broadcast.cpp
   csrc/comm/collective_counts.cpp
   csrc/comm/communicator.cpp
-  csrc/comm/optimizer_communicator.cpp
   csrc/comm/sparse.cpp
   csrc/comm/topology.cpp
-  csrc/reductions/averaging.cpp
-  csrc/reductions/backpressure.cpp
-  csrc/reductions/comm_hook.cpp
-  csrc/reductions/flat_buckets.cpp
-  csrc/reductions/gradient_averager.cpp
-  csrc/reductions/second_order.cpp
-  csrc/checks/device_checksum.cpp
-  csrc/checks/health.cpp
   csrc/reducer/agreement.cpp
-  csrc/reducer/dist_autograd.cpp
+  csrc/reducer/gradient_averager.cpp
   csrc/reducer/pending_buffers.cpp
   csrc/reducer/planner.cpp
   csrc/reducer/reducer.cpp
   csrc/reducer/reducer_backward.cpp
-  csrc/reducer/reducer_collectives.cpp
   csrc/reducer/step.cpp
   csrc/reducer/step_ending.cpp
+  csrc/reductions/all_reduce.cpp
+  csrc/reductions/comm_hook.cpp
+  csrc/reductions/flat_buckets.cpp
+  csrc/reductions/reduce_scatter.cpp
+  csrc/observers/device_checksum.cpp
+  csrc/observers/dist_autograd.cpp
+  csrc/observers/drift.cpp
+  csrc/observers/non_finite.cpp
+  csrc/observers/second_order.cpp
   csrc/backend/arguments.cpp
   csrc/backend/backend.cpp
-  csrc/backend/backend_communicator.cpp
   csrc/backend/call_signature.cpp
   csrc/backend/collectives.cpp)
 target_link_libraries(instep_core PUBLIC instep_plain instep_device torch::core ${CMAKE_DL_LIBS})
@@ -88,7 +84,6 @@ Python_add_library(_C MODULE WITH_SOABI
   csrc/bindings/c10d.cpp
   csrc/bindings/engine.cpp
   csrc/bindings/module.cpp
-  csrc/bindings/network.cpp
   csrc/bindings/reducer.cpp
   csrc/bindings/walks.cpp)
 target_link_libraries(_C PRIVATE instep_core torch::python)

@@ -52,7 +52,9 @@ def main():
     for name, make in MODELS.items():
         module, batch = make()
         checked, unchecked = (instep.DistributedDataParallel(m) for m in (module, make()[0]))
-        unchecked._adapter.reducer.turn_checks_off()
+        options = unchecked._adapter.options
+        options.checks_drift = options.checks_finite = False
+        unchecked._adapter.reducer.set_options(options)
         warm = torch.tensor([own_seconds(checked, batch)[1] for _ in range(3)][-1])
         dist.broadcast(warm, 0)
         pairs = [

@@ -21,7 +21,6 @@ function(instep_add_plain_library name)
     ${src}/transport/shm/shm_algorithm.cpp
     ${src}/transport/shm/shm_control.cpp
     ${src}/monitor/diagnose.cpp
-    ${src}/monitor/fatal_error.cpp
     ${src}/monitor/peer_monitor.cpp
     ${src}/monitor/process.cpp
     ${src}/monitor/watchdog.cpp

@@ -1,6 +1,6 @@
 # Compiles csrc/ as a few large files. Most of a file's time goes to torch's headers, so a whole
 # build is several times quicker, and a small change slower. Installs and CI build this way. Each
-# top folder is one file, but those from autograd/ to reducer/ share one. Private names must be
+# top folder is one file, but those from autograd/ to observers/ share one. Private names must be
 # unique within a file.
 foreach(target IN ITEMS instep_plain instep_core _C)
   # Relative paths let a compiler cache recognise the files of another temporary folder.
@@ -11,7 +11,7 @@ foreach(target IN ITEMS instep_plain instep_core _C)
   get_target_property(sources ${target} SOURCES)
   foreach(source IN LISTS sources)
     if(source MATCHES "csrc/([^/]+)/.+\\.cpp$")
-      string(REGEX REPLACE "^(autograd|model|comm|reductions|checks)$" reducer group ${CMAKE_MATCH_1})
+      string(REGEX REPLACE "^(autograd|model|comm|reductions|observers)$" reducer group ${CMAKE_MATCH_1})
       set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
     endif()
   endforeach()

@@ -18,9 +18,9 @@ LAYERS = (
     "autograd",
     "model",
     "comm",
-    "reductions",
-    "checks",
     "reducer",
+    "reductions",
+    "observers",
     "backend",
     "bindings",
 )

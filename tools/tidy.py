@@ -41,7 +41,7 @@ def separately(entry):
     if pathlib.Path(joined).parent.name != "Unity":
         return [entry]
     names = re.findall(
-        r'#include ".*?(csrc/[^"]+|tests/simulator/[^/]+)"', pathlib.Path(joined).read_text()
+        r'#include ".*?(csrc/[^"]+|tests/(?:simulator|cpp)/[^/"]+)"', pathlib.Path(joined).read_text()
     )
     command = entry["command"].replace("-Wno-subobject-linkage", "")
     return [
@@ -52,13 +52,15 @@ def separately(entry):
 
 def main(build, jobs):
     commands = json.loads(pathlib.Path(build, "compile_commands.json").read_text())
+    entries = [entry for command in commands for entry in separately(command)]
     # The tests build some files again under sanitizers, which gives nothing new to check.
+    sanitized = {entry["file"]: entry for entry in entries if "-fsanitize" in entry["command"]}
+    plain = [entry for entry in entries if "-fsanitize" not in entry["command"]]
+    only_sanitized = sanitized.keys() - {entry["file"] for entry in plain}
     ours = [
         for_clang(entry)
-        for command in commands
-        for entry in separately(command)
+        for entry in plain + [sanitized[file] for file in only_sanitized]
         if entry["file"].startswith((f"{ROOT}/csrc/", f"{ROOT}/tests/"))
-        and "-fsanitize" not in entry["command"]
     ]
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "compile_commands.json").write_text(json.dumps(ours))

@@ -13,7 +13,7 @@ using NativeWork = c10::intrusive_ptr<c10d::Work>;
 
 class Backend final : public c10d::Backend {
  public:
-  Backend(std::shared_ptr<BackendCommunicator> comm, c10::intrusive_ptr<c10d::Backend> gloo,
+  Backend(std::shared_ptr<Communicator> comm, c10::intrusive_ptr<c10d::Backend> gloo,
           std::shared_ptr<void> keep_alive)
       : c10d::Backend(comm->rank(), comm->size()),
         keep_alive_(std::move(keep_alive)),
@@ -39,7 +39,7 @@ class Backend final : public c10d::Backend {
     queue_->wait(*queue_->submit([] {}, false), interrupt_check());
   }
   void abort() override {
-    comm_->stop();
+    comm_->watchdog().stop();
     queue_->close();
   }
   void shutdown() override {
@@ -49,7 +49,7 @@ class Backend final : public c10d::Backend {
   }
 
   NativeWork barrier(const c10d::BarrierOptions& options) override {
-    return submit({.name = "barrier"}, options.asyncOp, {}, [](BackendCommunicator&) {});
+    return submit({.name = "barrier"}, options.asyncOp, {}, [](Communicator&) {});
   }
 
   NativeWork broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -58,7 +58,7 @@ class Backend final : public c10d::Backend {
       return pass(std::move(call), options, tensors, &c10d::Backend::broadcast, tensors);
     }
     return submit(std::move(call), options.asyncOp, tensors,
-                  [tensor = tensors[0], root = options.rootRank](BackendCommunicator& comm) {
+                  [tensor = tensors[0], root = options.rootRank](Communicator& comm) {
                     instep::broadcast(comm, tensor, root);
                   });
   }
@@ -167,7 +167,7 @@ class Backend final : public c10d::Backend {
     call.require(are_dense(tensors), "it takes dense CPU tensors");
     const Operation operation = operation_for(options.reduceOp, tensors, call);
     const auto root = call.root < 0 ? std::nullopt : std::optional<int>(call.root);
-    return submit(std::move(call), options.asyncOp, tensors, [=](BackendCommunicator& comm) {
+    return submit(std::move(call), options.asyncOp, tensors, [=](Communicator& comm) {
       for (auto first = tensors.begin(); first != tensors.end();) {
         const auto last = std::find_if(first, tensors.end(), [&](const at::Tensor& tensor) {
           return tensor.scalar_type() != first->scalar_type();
@@ -184,7 +184,7 @@ class Backend final : public c10d::Backend {
       outputs.insert(outputs.end(), part.all.begin(), part.all.end());
     CallSignature call = parted(name, parts, are_lists, rank_, size_);
     return submit(std::move(call), options.asyncOp, std::move(outputs),
-                  [parts = std::move(parts)](BackendCommunicator& comm) {
+                  [parts = std::move(parts)](Communicator& comm) {
                     for (const auto& [own, all] : parts) all_gather(comm, all, own);
                   });
   }
@@ -196,7 +196,7 @@ class Backend final : public c10d::Backend {
     CallSignature call = parted(name, parts, are_lists, rank_, size_);
     const Operation operation = operation_for(options.reduceOp, outputs, call);
     return submit(std::move(call), options.asyncOp, std::move(outputs),
-                  [parts = std::move(parts), operation](BackendCommunicator& comm) {
+                  [parts = std::move(parts), operation](Communicator& comm) {
                     for (const auto& [own, all] : parts)
                       instep::reduce_scatter(comm, own, all, operation);
                   });
@@ -207,8 +207,8 @@ class Backend final : public c10d::Backend {
   NativeWork pass(CallSignature call, const auto& options, Tensors results, Method method,
                   Arguments... arguments) {
     return submit(std::move(call), options.asyncOp, std::move(results),
-                  [=, gloo = gloo_, is_busy = is_gloo_busy_](BackendCommunicator& comm) mutable {
-                    comm.pass_on([&] {
+                  [=, gloo = gloo_, is_busy = is_gloo_busy_](Communicator& comm) mutable {
+                    pass_on(comm, [&] {
                       auto work = wrap_work((*gloo.*method)(arguments..., options));
                       *is_busy = true;
                       return work;
@@ -221,11 +221,11 @@ class Backend final : public c10d::Backend {
   NativeWork submit(CallSignature call, bool is_async, Tensors results, Move move) {
     if (getpid() != pid_) throw Error("a forked process cannot use its parent's process group.");
     ++issued_;
-    comm_->watchdog().progress().thread = pthread_self();
+    comm_->progress().thread = pthread_self();
     auto job = queue_->submit(
         [comm = comm_, call = std::move(call), move = std::move(move)]() mutable {
           RECORD_USER_SCOPE("instep::collective");
-          comm->perform(call, [&] { move(*comm); });
+          perform(*comm, call, [&] { move(*comm); });
         },
         is_async);
     auto work = c10::make_intrusive<QueuedWork>(queue_, std::move(job), std::move(results),
@@ -241,7 +241,7 @@ class Backend final : public c10d::Backend {
   }
 
   const std::shared_ptr<void> keep_alive_;
-  const std::shared_ptr<BackendCommunicator> comm_;
+  const std::shared_ptr<Communicator> comm_;
   const std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
   const pid_t pid_ = getpid();
   c10::intrusive_ptr<c10d::Backend> gloo_;
@@ -251,9 +251,10 @@ class Backend final : public c10d::Backend {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<BackendCommunicator> comm,
+c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<Communicator> comm,
                                                c10::intrusive_ptr<c10d::Backend> gloo,
                                                std::shared_ptr<void> keep_alive) {
+  comm->run([] {});
   return c10::make_intrusive<Backend>(std::move(comm), std::move(gloo), std::move(keep_alive));
 }
 

@@ -3,7 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "backend/backend_communicator.h"
+#include "comm/communicator.h"
 
 namespace instep {
 
@@ -13,7 +13,7 @@ namespace instep {
 // `waitForPendingWorks` completes all that was issued, `abort` makes it fail, and `shutdown` does
 // the one and then the other, and tells the other ranks. One of the last two must be called before
 // the interpreter ends.
-c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<BackendCommunicator> comm,
+c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<Communicator> comm,
                                                c10::intrusive_ptr<c10d::Backend> gloo,
                                                std::shared_ptr<void> keep_alive);
 

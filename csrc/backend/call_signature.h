@@ -2,8 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <string>
-#include <vector>
+#include "comm/communicator.h"
 
 namespace instep {
 
@@ -36,7 +35,10 @@ struct CallSignature {
   std::string describe() const;
 };
 
-// Says what each rank called, from their descriptions.
-std::string describe_calls(const std::vector<std::string>& by_rank, uint64_t number);
+// Runs `move` if all ranks made the same, valid, call. If not, all ranks throw and the communicator
+// stays usable.
+void perform(Communicator& comm, const CallSignature& call, const std::function<void()>& move);
+// For `move`: starts a collective of Gloo's, and waits for it.
+void pass_on(Communicator& comm, const std::function<std::unique_ptr<Work>()>& start);
 
 }  // namespace instep

@@ -3,7 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
-#include "transport/transport.h"
+#include "transport/shm/host_transport.h"
 
 namespace instep {
 namespace {
@@ -43,6 +43,11 @@ class StagingArea {
   std::vector<std::pair<at::Tensor, at::Tensor>> stagings_;
 };
 
+void run(const Communicator& comm, CollectiveOp collective) {
+  auto& transport = static_cast<HostTransport&>(*comm.transports().cpu);
+  transport.start(std::move(collective)).wait(comm.watchdog());
+}
+
 ReduceSpec reduction_for(Operation operation, at::ScalarType dtype, int size) {
   const std::vector<double> ones(size, 1);
   if (dtype == at::kBool) {
@@ -76,46 +81,45 @@ const char* obstacle_to(Operation operation, at::ScalarType dtype) {
   return is_bitwise && at::isFloatingType(dtype) ? "bitwise operations need integers" : nullptr;
 }
 
-void reduce(BackendCommunicator& comm, TensorList tensors, Operation operation,
-            std::optional<int> root) {
+void reduce(Communicator& comm, TensorList tensors, Operation operation, std::optional<int> root) {
   StagingArea staging;
   const bool receives = root.value_or(comm.rank()) == comm.rank();
   CollectiveOp collective = CollectiveOp::all_reduce(
       staging.iovec_of(tensors, receives ? StagingArea::kBoth : StagingArea::kRead),
       reduction_for(operation, tensors.front().scalar_type(), comm.size()));
   if (!receives) collective.target = IoVec::around({}, 0, collective.source.bytes());
-  comm.run(std::move(collective));
+  run(comm, std::move(collective));
   staging.copy_back();
   if (!receives) return;
   for (const at::Tensor& tensor : tensors) average_integers(tensor, operation, comm.size());
 }
 
-void broadcast(BackendCommunicator& comm, const at::Tensor& tensor, int root) {
+void broadcast(Communicator& comm, const at::Tensor& tensor, int root) {
   StagingArea staging;
   const StagingArea::Use use = comm.rank() == root ? StagingArea::kRead : StagingArea::kWrite;
-  comm.run(
+  run(comm,
       CollectiveOp::broadcast(staging.iovec_of({&tensor, 1}, use), root, comm.rank(), comm.size()));
   staging.copy_back();
 }
 
-void all_gather(BackendCommunicator& comm, TensorList outputs, const at::Tensor& input) {
+void all_gather(Communicator& comm, TensorList outputs, const at::Tensor& input) {
   StagingArea staging;
   const std::vector<size_t> rank_bytes = bytes_by_rank(outputs, comm.size());
   IoVec target = staging.iovec_of(outputs, StagingArea::kWrite);
-  comm.run({only_part_of(staging.span_of(input, StagingArea::kRead), rank_bytes, comm.rank()),
-            std::move(target), rank_bytes});
+  run(comm, {only_part_of(staging.span_of(input, StagingArea::kRead), rank_bytes, comm.rank()),
+             std::move(target), rank_bytes});
   staging.copy_back();
 }
 
-void reduce_scatter(BackendCommunicator& comm, const at::Tensor& output, TensorList inputs,
+void reduce_scatter(Communicator& comm, const at::Tensor& output, TensorList inputs,
                     Operation operation) {
   StagingArea staging;
   const std::vector<size_t> rank_bytes = bytes_by_rank(inputs, comm.size());
   IoVec target =
       only_part_of(staging.span_of(output, StagingArea::kWrite), rank_bytes, comm.rank());
-  comm.run({staging.iovec_of(inputs, StagingArea::kRead), std::move(target), rank_bytes,
-            reduction_for(operation, output.scalar_type(), comm.size()),
-            /*is_reduce_scatter=*/true});
+  run(comm, {staging.iovec_of(inputs, StagingArea::kRead), std::move(target), rank_bytes,
+             reduction_for(operation, output.scalar_type(), comm.size()),
+             /*is_reduce_scatter=*/true});
   staging.copy_back();
   average_integers(output, operation, comm.size());
 }

@@ -1,11 +1,12 @@
 // The collectives that instep runs itself, as CollectiveOps. Tensors are dense and on the CPU, in
-// any layout; one that is not contiguous goes through a temporary.
+// any layout; one that is not contiguous goes through a temporary. The communicator's CPU
+// transport is a HostTransport.
 #pragma once
 
 #include <optional>
 #include <span>
 
-#include "backend/backend_communicator.h"
+#include "backend/call_signature.h"
 
 namespace instep {
 
@@ -20,12 +21,11 @@ struct Operation {
 const char* obstacle_to(Operation operation, at::ScalarType dtype);
 
 // The tensors share a dtype. With a `root`, the other ranks' are left as they are.
-void reduce(BackendCommunicator& comm, TensorList tensors, Operation operation,
-            std::optional<int> root);
-void broadcast(BackendCommunicator& comm, const at::Tensor& tensor, int root);
+void reduce(Communicator& comm, TensorList tensors, Operation operation, std::optional<int> root);
+void broadcast(Communicator& comm, const at::Tensor& tensor, int root);
 // There is one of `outputs` or `inputs` for each rank, or a single one that holds them all in turn.
-void all_gather(BackendCommunicator& comm, TensorList outputs, const at::Tensor& input);
-void reduce_scatter(BackendCommunicator& comm, const at::Tensor& output, TensorList inputs,
+void all_gather(Communicator& comm, TensorList outputs, const at::Tensor& input);
+void reduce_scatter(Communicator& comm, const at::Tensor& output, TensorList inputs,
                     Operation operation);
 
 }  // namespace instep

@@ -9,9 +9,19 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Marks an exception that all ranks throw at the same point of an exchange, so that their
+// communicator stays usable.
+struct Recoverable {
+  virtual ~Recoverable() = default;
+};
+template <typename Base>
+struct Agreed : Base, Recoverable {
+  using Base::Base;
+};
+
 // Ranks do not hold the same model.
-struct MismatchError : Error {
-  using Error::Error;
+struct MismatchError : Agreed<Error> {
+  using Agreed::Agreed;
 };
 
 // Ranks are alive but no longer doing the same thing.

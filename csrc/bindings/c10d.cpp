@@ -2,14 +2,13 @@
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
 #include "backend/backend.h"
-#include "bindings/grad_bucket.h"
 #include "bindings/python.h"
+#include "comm/broadcast.h"
 #include "comm/topology.h"
 #include "monitor/process.h"
 #include "plan/tensors.h"
-#include "reductions/bucket_reduction.h"
+#include "reductions/reductions.h"
 #include "transport/c10d/c10d_group.h"
-#include "transport/c10d/factories.h"
 
 namespace instep {
 namespace {
@@ -108,31 +107,52 @@ std::shared_ptr<PeerMonitor> make_peer_monitor(const Backend& backend, const Pro
   processes.reserve(tuples.size());
   for (const auto& [host, pid, started, is_local] : tuples)
     processes.push_back({host, pid, started, is_local});
-  return make_guarded<PeerMonitor>(backend->getRank(), std::move(processes),
-                                   make_gloo_peer_channel(backend),
-                                   std::make_shared<PythonInterpreter>(sampler));
+  auto* monitor = new std::shared_ptr(
+      PeerMonitor::start(backend->getRank(), std::move(processes), make_gloo_peer_channel(backend),
+                         std::make_shared<PythonInterpreter>(sampler)));
+  return {guarded(monitor), monitor->get()};
 }
 
-// Tensors on an accelerator always travel through the user's group.
-std::shared_ptr<Communicator> make_communicator(const Topology& topology,
-                                                const std::shared_ptr<Watchdog>& watchdog,
-                                                const ProcessGroup& group) {
-  const std::shared_ptr<Group> users = borrow_group(group);
-  auto transport =
-      route_by_device(make_transport(topology), make_device_transport(users, make_device_ops()));
-  return make_guarded<Communicator>(make_control(topology), std::move(transport), users,
-                                    static_cast<const torch::CustomClassHolder*>(group.get()),
-                                    watchdog);
+// `connector.connect()` returns a topology, a watchdog and the user's group.
+std::shared_ptr<Communicator> make_communicator(Holder holder, py::handle connector,
+                                                const LoggerHandle& logger) {
+  return guarded(new Communicator(
+      holder, Log(logger), [holder, weak = std::make_shared<WeakObject>(connector)] {
+        const py::gil_scoped_acquire gil;
+        auto [topology, watchdog, group] =
+            weak->require()
+                .attr("connect")()
+                .cast<std::tuple<Topology, std::shared_ptr<Watchdog>, ProcessGroup>>();
+        return connect(topology, holder, std::move(watchdog), borrow_group(group),
+                       static_cast<const torch::CustomClassHolder*>(group.get()));
+      }));
+}
+
+// One round of the call `name`, whose tensors are on `devices`. See Communicator::agree.
+std::vector<py::bytes> agree(Communicator& comm, const std::string& name,
+                             const std::vector<c10::Device>& devices, const std::string& message) {
+  std::optional<py::gil_scoped_release> release(std::in_place);
+  std::vector<std::string> all;
+  comm.set_call([name] { return name; });
+  comm.use_devices(devices);
+  comm.run([&] { all = comm.agree(digest_of(message, message.size()), [&] { return message; }); });
+  release.reset();
+  return {all.begin(), all.end()};
+}
+
+void all_gather_agreed(Communicator& comm, const std::vector<Tensors>& by_owner) {
+  comm.run([&] {
+    comm.require_equal_collectives();
+    all_gather(comm, by_owner);
+  });
 }
 
 // Also returns `stop(finishes)`, which ends the backend's thread if the backend is still there.
-std::pair<Backend, py::cpp_function> make_python_backend(const Topology& topology,
-                                                         const std::shared_ptr<Watchdog>& watchdog,
+std::pair<Backend, py::cpp_function> make_python_backend(std::shared_ptr<Communicator> comm,
                                                          const Backend& gloo,
                                                          py::object keep_alive) {
-  Backend backend = make_backend(
-      make_guarded<BackendCommunicator>(make_control(topology), make_algorithm(topology), watchdog),
-      gloo, {keep_alive.release().ptr(), drop_from_any_thread});
+  Backend backend =
+      make_backend(std::move(comm), gloo, {keep_alive.release().ptr(), drop_from_any_thread});
   const auto stop = [weak = c10::weak_intrusive_ptr<c10d::Backend>(backend)](bool finishes) {
     if (const Backend live = weak.lock()) {
       if (finishes) live->waitForPendingWorks();
@@ -165,6 +185,13 @@ void bind_functions(py::module_& module) {
   module.def("verify", verify_over, WithoutGil());
   module.def("gather", gather_over, WithoutGil());
   module.def("name_ranks", name_ranks);
+  module.def("format_by_rank",
+             [](const std::vector<std::string>& by_rank, const std::string& margin) {
+               return format_by_rank(group_ranks(by_rank), margin);
+             });
+  module.def("minority_ranks", [](const std::vector<std::string>& by_rank) {
+    return minority_ranks(group_ranks(by_rank));
+  });
   // Python sees the options of some backends only.
   module.def("timeout_of", [](const Backend& backend) {
     const auto options = backend->getBackendOptions();
@@ -188,7 +215,7 @@ void bind_connection(py::module_& module) {
   py::class_<Watchdog, std::shared_ptr<Watchdog>>(module, "Watchdog")
       .def(py::init([](const std::shared_ptr<PeerMonitor>& monitor, Seconds patience,
                        Seconds timeout, const LoggerHandle& logger) {
-        return make_guarded<Watchdog>(monitor, Deadlines{patience, timeout}, Log(logger));
+        return guarded(new Watchdog(monitor, Deadlines{patience, timeout}, Log(logger)));
       }))
       .def("wrapper", &Watchdog::wrapper)
       .def("count_round", [](const Watchdog& watchdog) { watchdog.progress().rounds.fetch_add(1); })
@@ -214,8 +241,15 @@ void bind_connection(py::module_& module) {
         topology.data = borrow_group(std::move(group));
       });
 
+  py::enum_<Holder>(module, "Holder")
+      .value("WRAPPER", Holder::kWrapper)
+      .value("OPTIMIZER", Holder::kOptimizer)
+      .value("BACKEND", Holder::kBackend);
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
-      .def(py::init(&make_communicator));
+      .def(py::init(&make_communicator))
+      .def("agree", agree)
+      .def("all_gather", all_gather_agreed, WithoutGil())
+      .def("count_call", [](const Communicator& comm) { ++comm.progress().steps; });
   module.def("make_backend", make_python_backend);
 }
 

@@ -1,3 +1,8 @@
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+
 #include "autograd/engine.h"
 #include "bindings/python.h"
 #include "kernels/device.h"
@@ -50,6 +55,23 @@ bool ask_python_about_capture(c10::Device device) {
   const py::object module = py::module_::import("torch").attr("get_device_module")(device);
   const py::object ask = py::getattr(module, "is_current_stream_capturing", py::none());
   return !ask.is_none() && ask().cast<bool>();
+}
+
+// The name and address of each interface that is up, which Python's library cannot list.
+std::vector<std::pair<std::string, std::string>> list_interfaces() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return {};
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+  std::vector<std::pair<std::string, std::string>> found;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    char address[NI_MAXHOST];
+    if (entry->ifa_addr != nullptr && (entry->ifa_flags & IFF_UP) != 0 &&
+        getnameinfo(entry->ifa_addr, sizeof(sockaddr_in6), address, sizeof address, nullptr, 0,
+                    NI_NUMERICHOST) == 0) {
+      found.emplace_back(entry->ifa_name, address);
+    }
+  }
+  return found;
 }
 
 }  // namespace
@@ -110,9 +132,8 @@ PYBIND11_MODULE(_C, module) {
   instep::bind_functions(module);
   instep::bind_connection(module);
   instep::bind_reducer(module);
-  instep::bind_sharded(module);
   instep::bind_walks(module);
   instep::bind_engine(module);
-  instep::bind_network(module);
+  module.def("list_interfaces", instep::list_interfaces);
   instep::set_capture_query(instep::ask_python_about_capture);
 }

@@ -11,6 +11,8 @@
 
 namespace instep {
 
+struct HookBucket;
+
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 inline bool is_tensor(PyObject* object) {
@@ -40,13 +42,13 @@ class WeakObject {
 
 // For objects whose destructor joins threads or waits for other ranks. It runs without the GIL,
 // which those threads may want, and not at all in a forked child, which has none of them.
-template <typename T, typename... Args>
-std::shared_ptr<T> make_guarded(Args&&... args) {
-  return {new T(std::forward<Args>(args)...), [maker = getpid()](T* object) {
+template <typename T>
+std::shared_ptr<T> guarded(T* object) {
+  return {object, [maker = getpid()](T* dropped) {
             if (getpid() != maker) return;
             std::optional<py::gil_scoped_release> release;
             if (PyGILState_Check() != 0) release.emplace();
-            delete object;
+            delete dropped;
           }};
 }
 
@@ -70,10 +72,11 @@ void bind_errors_and_logger(py::module_& module);
 void bind_functions(py::module_& module);
 void bind_connection(py::module_& module);
 void bind_reducer(py::module_& module);
-void bind_sharded(py::module_& module);
 void bind_walks(py::module_& module);
 void bind_engine(py::module_& module);
-void bind_network(py::module_& module);
+
+// A real torch.distributed.GradBucket. Needs the GIL.
+py::object make_grad_bucket(const HookBucket& bucket);
 
 // See Interpreter::check_interrupt.
 void check_signals(bool is_overdue);

@@ -1,8 +1,6 @@
-#include "reducer/reducer.h"
-
-#include "bindings/grad_bucket.h"
 #include "bindings/python.h"
-#include "comm/optimizer_communicator.h"
+#include "observers/observers.h"
+#include "reductions/reductions.h"
 
 namespace instep {
 namespace {
@@ -11,10 +9,6 @@ class PythonWrapper final : public Wrapper {
  public:
   explicit PythonWrapper(py::handle object) : object_(object) {}
 
-  std::shared_ptr<Communicator> connect() override {
-    const py::gil_scoped_acquire gil;
-    return object_.require().attr("connect")().cast<std::shared_ptr<Communicator>>();
-  }
   void on_accelerator() override { call("on_accelerator"); }
   bool is_syncing() override {
     const py::gil_scoped_acquire gil;
@@ -79,16 +73,37 @@ void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
   reducer.set_buffers(std::move(buffers));
 }
 
+std::shared_ptr<Reducer> make_reducer(bool as_views, py::handle wrapper,
+                                      const LoggerHandle& logger) {
+  const auto dist_autograd = make_dist_autograd(as_views, Log(logger));
+  auto reducer =
+      guarded(new Reducer(std::make_shared<PythonWrapper>(wrapper), dist_autograd, Log(logger)));
+  reducer->add_observer(make_drift_check());
+  reducer->add_observer(make_non_finite_check());
+  reducer->add_observer(make_second_order(reducer));
+  reducer->add_observer(dist_autograd);
+  return reducer;
+}
+
+void use_all_reduce(Reducer& reducer, bool as_views, py::handle hook_runner) {
+  auto reduction = hook_runner.is_none()
+                       ? make_all_reduce(as_views)
+                       : make_hook_reduction(std::make_shared<PythonHook>(hook_runner), as_views);
+  const py::gil_scoped_release release;
+  reducer.set_reduction(std::move(reduction));
+}
+
 using ShardingTuples =
     std::vector<std::optional<std::pair<std::shared_ptr<GradShard>, at::Tensor>>>;
 
-void set_shardings(Reducer& reducer, const ShardingTuples& tuples, size_t backpressure_bytes) {
+void use_reduce_scatter(Reducer& reducer, const ShardingTuples& tuples, size_t backpressure_bytes) {
   std::vector<Sharding> shardings;
   shardings.reserve(tuples.size());
   for (const auto& pair : tuples) {
     shardings.push_back(pair ? Sharding{pair->first, pair->second} : Sharding{});
   }
-  reducer.set_shardings(std::move(shardings), backpressure_bytes);
+  reducer.set_reduction(make_reduce_scatter(std::move(shardings), backpressure_bytes));
+  reducer.rule_out_doubt();
 }
 
 // As a tuple, which is quicker to cross into Python with than a bound class.
@@ -109,18 +124,34 @@ void end_call(Reducer& reducer, RangeTuple started, py::handle output, bool sync
 void expect_backward(Reducer& reducer, py::handle output) {
   const Tensors outputs = find_outputs(output);
   const py::gil_scoped_release release;
-  reducer.expect_backward(outputs);
+  reducer.expect_backward(outputs, /*arms=*/true);
 }
 
+// Under join(): tells shadowing ranks what comes next, by a code that is the caller's to define.
+// Returns whether any rank shadows.
+bool announce(Reducer& reducer, uint64_t code) {
+  reducer.rule_out_doubt();
+  return std::ranges::count(reducer.exchange(OpKind::kAnnounce, code), OpKind::kShadow,
+                            &Header::kind) > 0;
+}
+
+// What the other ranks were doing and, for an announcement, their codes combined with "or".
 std::pair<std::string, uint64_t> shadow(Reducer& reducer, double weight, bool has_joined) {
-  const auto [kind, code] = reducer.shadow(weight, has_joined);
+  const Headers headers = reducer.shadow(weight, has_joined ? Header::kJoined : 0, !has_joined);
+  const OpKind kind = headers[leader_of(headers)].kind;
+  uint64_t code = 0;
+  for (const Header& header : headers) code |= header.detail;
   if (kind == OpKind::kAnnounce) return {"announcement", code};
   if (kind == OpKind::kBuffers) return {"buffers", 0};
   return {kind == OpKind::kNoBackward ? "no_backward" : "step", 0};
 }
 
-Fields stats(const Reducer& reducer) {
-  const Stats totals = reducer.stats();
+Fields describe_stats(const StepContext& context, const Stats& totals) {
+  std::vector<std::string> unused;
+  for (const size_t index : totals.unused) {
+    if (index < context.replica.params().size())
+      unused.push_back(context.replica.params()[index].name);
+  }
   return {{"steps", static_cast<int64_t>(totals.steps)},
           {"compute_seconds", totals.compute},
           {"communication_seconds", totals.communication},
@@ -128,7 +159,22 @@ Fields stats(const Reducer& reducer) {
           {"bytes", static_cast<int64_t>(totals.bytes)},
           {"buckets_started_early", static_cast<int64_t>(totals.buckets_started_early)},
           {"no_overlap_reason", name_of(totals.hold)},
-          {"unused_parameters", reducer.unused_names()}};
+          {"unused_parameters", unused}};
+}
+
+// A method that returns what Reducer::inspect does.
+auto inspecting(auto read) {
+  return [read](const Reducer& reducer) { return reducer.inspect(read); };
+}
+
+auto params_where(bool Param::* flag) {
+  return inspecting([flag](const StepContext& context, const Stats&) {
+    std::vector<size_t> indices;
+    for (size_t i = 0; i < context.replica.params().size(); ++i) {
+      if (context.replica.params()[i].*flag) indices.push_back(i);
+    }
+    return indices;
+  });
 }
 
 std::shared_ptr<GradShard> make_shard(const std::vector<std::tuple<int, int64_t, int64_t>>& tuples,
@@ -139,70 +185,52 @@ std::shared_ptr<GradShard> make_shard(const std::vector<std::tuple<int, int64_t,
   return std::make_shared<GradShard>(std::move(ranges), start, std::move(local_shard));
 }
 
-std::vector<py::bytes> compare_messages(OptimizerCommunicator& comm, const std::string& message) {
-  std::optional<py::gil_scoped_release> release(std::in_place);
-  const std::vector<std::string> all = comm.compare(message);
-  release.reset();
-  return {all.begin(), all.end()};
-}
-
 }  // namespace
 
 // The reducer's lock is always taken without the GIL, because its holder may call into Python.
 void bind_reducer(py::module_& module) {
+  py::class_<ReducerOptions>(module, "ReducerOptions")
+      .def(py::init<>())
+      .def_readwrite("bucket_limits", &ReducerOptions::bucket_limits)
+      .def_readwrite("rebuilds_once", &ReducerOptions::rebuilds_once)
+      .def_readwrite("wire_dtype", &ReducerOptions::wire_dtype)
+      .def_readwrite("has_lazy_buckets", &ReducerOptions::has_lazy_buckets)
+      .def_readwrite("finalizes_manually", &ReducerOptions::finalizes_manually)
+      .def_readwrite("has_step_callbacks", &ReducerOptions::has_step_callbacks)
+      .def_readwrite("checks_drift", &ReducerOptions::checks_drift)
+      .def_readwrite("checks_finite", &ReducerOptions::checks_finite);
+
+  const auto has_rebuilt = [](const StepContext& c, const Stats&) { return c.shared.rebuilds > 0; };
+  const auto skip_announced = [](Reducer& self) { self.exchange(OpKind::kNoBackward, 0); };
   py::class_<Reducer, std::shared_ptr<Reducer>>(module, "Reducer")
-      .def(py::init([](bool as_views, py::handle wrapper, const LoggerHandle& logger) {
-        return make_guarded<Reducer>(as_views, std::make_shared<PythonWrapper>(wrapper),
-                                     Log(logger));
-      }))
+      .def(py::init(&make_reducer))
+      .def("set_options", &Reducer::set_options, WithoutGil())
+      .def("set_communicator", &Reducer::set_communicator, WithoutGil())
+      .def("use_all_reduce", use_all_reduce)
+      .def("use_reduce_scatter", use_reduce_scatter, WithoutGil())
       .def("set_params", set_params)
       .def("set_buffers", set_buffers)
       .def("set_setting", &Reducer::set_setting, WithoutGil())
-      .def("set_comm_hook",
-           [](Reducer& reducer, py::handle runner) {
-             auto hook = std::make_shared<PythonHook>(runner);
-             const py::gil_scoped_release release;
-             reducer.set_comm_hook(std::move(hook));
-           })
-      .def("set_bucket_limits", &Reducer::set_bucket_limits, WithoutGil())
-      .def("set_shardings", set_shardings, WithoutGil())
-      .def("model_digest", &Reducer::model_digest, WithoutGil())
-      .def("reduce_now", &Reducer::reduce_now, WithoutGil())
-      .def("set_wire_dtype", &Reducer::set_wire_dtype, WithoutGil())
-      .def("set_drift_check", &Reducer::set_drift_check, WithoutGil())
-      .def("turn_checks_off", &Reducer::turn_checks_off, WithoutGil())
-      .def("set_step_callbacks", &Reducer::set_step_callbacks, WithoutGil())
-      .def("set_lazy_buckets", &Reducer::set_lazy_buckets, WithoutGil())
-      .def("set_manual_finalization", &Reducer::set_manual_finalization, WithoutGil())
-      .def("finalize", &Reducer::finalize, WithoutGil())
-      .def("take_pending_buffers", &Reducer::take_pending_buffers, WithoutGil())
-      .def("averaging_state", &Reducer::averaging_state, WithoutGil())
-      .def(
-          "dirty_params", [](const Reducer& self) { return self.params_where(&Param::is_dirty); },
-          WithoutGil())
-      .def(
-          "used_params", [](const Reducer& self) { return self.params_where(&Param::was_used); },
-          WithoutGil())
       .def("set_weight", &Reducer::set_weight, WithoutGil())
       .def("begin_call", begin_call, WithoutGil())
       .def("end_call", end_call)
       .def("expect_backward", expect_backward)
+      .def("reduce_now", &Reducer::reduce_now, WithoutGil())
+      .def("finalize", &Reducer::finalize, WithoutGil())
       .def("share_state", &Reducer::share_state, WithoutGil())
       .def("share_buffers", &Reducer::share_buffers, WithoutGil())
-      .def("verify_values", &Reducer::verify_values, WithoutGil())
-      .def("announce", &Reducer::announce, WithoutGil())
-      .def("skip_announced_step", &Reducer::skip_announced_step, WithoutGil())
+      .def("take_pending_buffers", &Reducer::take_pending_buffers, WithoutGil())
+      .def("verify_values", verify_values, WithoutGil())
+      .def("announce", announce, WithoutGil())
+      .def("skip_announced_step", skip_announced, WithoutGil())
       .def("shadow", shadow, WithoutGil())
-      .def("stats", stats, WithoutGil())
-      .def("has_rebuilt_plan", &Reducer::has_rebuilt_plan, WithoutGil())
-      .def("is_stepping", &Reducer::is_stepping, WithoutGil());
-}
-
-void bind_sharded(py::module_& module) {
-  module.def("format_by_rank",
-             [](const std::vector<std::string>& by_rank, const std::string& indent) {
-               return format_by_rank(group_ranks(by_rank), indent);
-             });
+      .def("model_digest", &Reducer::model_digest, WithoutGil())
+      .def("averaging_state", &Reducer::averaging_state, WithoutGil())
+      .def("is_stepping", &Reducer::is_stepping, WithoutGil())
+      .def("dirty_params", params_where(&Param::is_dirty), WithoutGil())
+      .def("used_params", params_where(&Param::was_used), WithoutGil())
+      .def("stats", inspecting(describe_stats), WithoutGil())
+      .def("has_rebuilt_plan", inspecting(has_rebuilt), WithoutGil());
 
   py::class_<GradShard, std::shared_ptr<GradShard>>(module, "GradShard")
       .def(py::init(&make_shard))
@@ -212,16 +240,6 @@ void bind_sharded(py::module_& module) {
           [](GradShard& shard, const std::optional<at::Tensor>& unreduced) {
             shard.unreduced = unreduced.value_or(at::Tensor());
           });
-
-  py::class_<OptimizerCommunicator, std::shared_ptr<OptimizerCommunicator>>(module,
-                                                                            "OptimizerCommunicator")
-      .def(py::init([](const std::shared_ptr<Communicator>& comm) {
-        return make_guarded<OptimizerCommunicator>(comm);
-      }))
-      .def("begin", &OptimizerCommunicator::begin)
-      .def("end", &OptimizerCommunicator::end)
-      .def("compare", compare_messages)
-      .def("broadcast", &OptimizerCommunicator::broadcast, WithoutGil());
 }
 
 }  // namespace instep

@@ -8,27 +8,37 @@
 namespace instep {
 namespace {
 
-using Stagings = std::vector<std::pair<at::Tensor, at::Tensor>>;
-
-void start_from(int root, const Tensors& tensors, Communicator& comm, Stagings& stagings) {
-  std::vector<TensorRef> refs;
-  const auto start = [&] {
-    if (!refs.empty()) comm.transport().start_broadcast(std::exchange(refs, {}), root);
-  };
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.is_meta()) continue;
-    if (tensor.layout() != at::kStrided) {
-      broadcast_sparse(comm, tensor, root);
-      continue;
+// `lists[i]` belongs to rank `first + i`. One collective is started for each device.
+void copy_from_owners(Communicator& comm, std::span<const Tensors> lists, int first) {
+  if (comm.size() == 1) return;
+  const at::NoGradGuard no_grad;
+  std::vector<std::pair<c10::Device, Shards>> by_device;
+  std::vector<std::pair<at::Tensor, at::Tensor>> stagings;
+  for (int owner = first; owner < first + std::ssize(lists); ++owner) {
+    for (const at::Tensor& tensor : lists[owner - first]) {
+      if (tensor.is_meta()) continue;
+      if (tensor.layout() != at::kStrided) {
+        broadcast_sparse(comm, tensor, owner);
+        continue;
+      }
+      at::Tensor block = as_block(tensor);
+      if (!block.is_same(tensor) && comm.rank() != owner) {
+        stagings.emplace_back(writable_alias(tensor), block);
+      }
+      auto on = std::ranges::find(by_device, tensor.device(), [](auto& d) { return d.first; });
+      if (on == by_device.end()) on = by_device.emplace(on, tensor.device(), Shards(lists.size()));
+      on->second[owner - first].push_back({std::move(block)});
     }
-    at::Tensor travelling = as_block(tensor);
-    if (!travelling.is_same(tensor) && comm.rank() != root) {
-      stagings.emplace_back(writable_alias(tensor), travelling);
-    }
-    if (!refs.empty() && refs.back().tensor.device() != tensor.device()) start();
-    refs.push_back({std::move(travelling)});
   }
-  start();
+  std::vector<Transport::Handle> handles;
+  for (auto& [device, shards] : by_device) {
+    Transport& transport = comm.transports().of(device);
+    handles.push_back(shards.size() == 1 ? transport.broadcast(std::move(shards[0]), first)
+                                         : transport.all_gather(std::move(shards)));
+  }
+  comm.transports().read_all(comm.watchdog());
+  for (const Transport::Handle& handle : handles) handle.wait(comm.watchdog());
+  for (const auto& [alias, temporary] : stagings) alias.copy_(temporary);
 }
 
 }  // namespace
@@ -48,20 +58,11 @@ at::Tensor as_block(const at::Tensor& tensor) {
 }
 
 void broadcast(Communicator& comm, const Tensors& tensors, int root) {
-  std::vector<Tensors> by_root(root + 1);
-  by_root[root] = tensors;
-  broadcast_from_each(comm, by_root);
+  copy_from_owners(comm, {&tensors, 1}, root);
 }
 
-void broadcast_from_each(Communicator& comm, const std::vector<Tensors>& by_root) {
-  if (comm.size() == 1) return;
-  const at::NoGradGuard no_grad;
-  Stagings stagings;
-  for (int root = 0; root < std::ssize(by_root); ++root) {
-    start_from(root, by_root[root], comm, stagings);
-  }
-  comm.transport().finish(comm.watchdog());
-  for (const auto& [alias, temporary] : stagings) alias.copy_(temporary);
+void all_gather(Communicator& comm, std::span<const Tensors> by_owner) {
+  copy_from_owners(comm, by_owner, 0);
 }
 
 Tensors buffers_of(const Replica& replica) {

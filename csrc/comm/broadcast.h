@@ -1,15 +1,15 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "model/replica.h"
 
 namespace instep {
 
 // Gives every rank the root's values of `tensors`, which the ranks have found to match. It leaves
-// the version counters of dense tensors alone, so graphs that saved them stay valid. Completes all
-// of the transport's exchanges.
+// the version counters of dense tensors alone, so graphs that saved them stay valid.
 void broadcast(Communicator& comm, const Tensors& tensors, int root);
-// The same, with each rank as the root of one list.
-void broadcast_from_each(Communicator& comm, const std::vector<Tensors>& by_root);
+// The same, with each rank as the owner of one list.
+void all_gather(Communicator& comm, std::span<const Tensors> by_owner);
 
 Tensors buffers_of(const Replica& replica);
 

@@ -7,7 +7,6 @@
 
 #include <atomic>
 #include <memory>
-
 #include <string>
 
 namespace instep {

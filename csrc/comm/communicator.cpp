@@ -3,48 +3,119 @@
 #include <algorithm>
 
 namespace instep {
+namespace {
 
-Communicator::Communicator(std::unique_ptr<ControlChannel> control,
-                           std::unique_ptr<Transport> transport, std::shared_ptr<Group> users,
-                           const void* address, std::shared_ptr<Watchdog> watchdog)
-    : control_(std::move(control)),
-      transport_(std::move(transport)),
-      users_(std::move(users)),
-      watchdog_(std::move(watchdog)),
-      log_(watchdog_->progress().log),
-      counter_(address, {watchdog_, &watchdog_->progress().collectives}) {
-  watchdog_->set_advice_on_saving([this] { return advise_on_saving(); });
+struct Wording {
+  const char* subject;
+  const char* dropped;
+  const char* interrupted;
+};
+
+const Wording& wording_for(Holder holder) {
+  static constexpr Wording kByHolder[] = {
+      {"wrapper", "dropped the wrapper", "was interrupted, or its hook raised"},
+      {"optimizer", "dropped the optimizer", "was interrupted"},
+      {"process group", "dropped its process group", "was interrupted"}};
+  return kByHolder[static_cast<size_t>(holder)];
+}
+
+}  // namespace
+
+Communicator::~Communicator() {
+  if (!is_connected()) return;
+  watchdog().set_wording({}, {});
+  watchdog().leave(wording_for(holder_).dropped);
+}
+
+void Communicator::run(const std::function<void()>& exchange) {
+  refuse_if_broken();
+  if (!is_connected()) {
+    connection_ = connect_();
+    pid_ = getpid();
+    counter_.emplace(connection_.address, std::shared_ptr<std::atomic<uint64_t>>(
+                                              connection_.watchdog, &progress().collectives));
+    watchdog().set_wording([this] { return describe_call_ ? describe_call_() : ""; },
+                           [this] { return advise_on_saving(); });
+    use_devices(std::exchange(devices_, {}));
+  }
+  const InExchange activity(progress());
+  try {
+    exchange();
+  } catch (const Recoverable&) {
+    throw;
+  } catch (...) {
+    fail(std::current_exception());
+    throw;
+  }
+}
+
+void Communicator::fail(const std::exception_ptr& cause, std::string how) {
+  if (is_broken()) return;
+  try {
+    std::rethrow_exception(cause);
+  } catch (const Error& error) {
+    fatal_error_ = {.is_loss = dynamic_cast<const PeerLostError*>(&error) != nullptr,
+                    .message = error.what()};
+  } catch (...) {
+    how = wording_for(holder_).interrupted;
+    fatal_error_ = {.message = cat("it ", how, " in the middle of an exchange.")};
+  }
+  if (!is_connected()) return;
+  has_stray_writes_ = !transports().abandon();
+  if (!watchdog().is_stopped()) watchdog().leave(how);
+}
+
+void Communicator::refuse_if_broken() const {
+  const char* subject = wording_for(holder_).subject;
+  if (is_connected() && getpid() != pid_) {
+    log_.raise("fork", cat("a forked process cannot use its parent's ", subject, "."));
+  }
+  if (!fatal_error_) return;
+  const std::string message =
+      cat("this ", subject, " cannot go on after an earlier error: ", fatal_error_->message);
+  if (fatal_error_->is_loss) log_.raise<PeerLostError>("broken", message);
+  log_.raise<DesyncError>("broken", message);
 }
 
 void Communicator::use_devices(std::span<const c10::Device> devices) {
+  if (!counter_) return devices_.assign(devices.begin(), devices.end());
   DeviceKinds shared;
   for (const c10::Device device : devices) {
     if (!device.is_cpu()) users_streams_.add_current_and_default(device);
-    (device.is_cpu() ? shared.cpu : shared.accelerator) |= !transport_->is_private(device);
+    (device.is_cpu() ? shared.cpu : shared.accelerator) |= !transports().of(device).is_private();
   }
-  if (std::exchange(shared_kinds_, shared) != shared) counter_.set_kinds(shared);
-}
-
-void Communicator::post_header(Header header) {
-  header.collectives = static_cast<uint32_t>(watchdog_->progress().collectives);
-  post(encode(header));
+  if (std::exchange(shared_kinds_, shared) != shared) counter_->set_kinds(shared);
 }
 
 void Communicator::post(std::string_view message) {
-  watchdog_->progress().rounds.fetch_add(1);
-  control_->post(message);
+  progress().rounds.fetch_add(1);
+  connection_.control->post(message);
+}
+
+void Communicator::post_header(Header header) {
+  header.collectives = static_cast<uint32_t>(progress().collectives);
+  post(encode(header));
+}
+
+Headers Communicator::exchange(const Header& header) {
+  post_header(header);
+  return collect_headers(watchdog());
+}
+
+std::vector<std::string> Communicator::agree(uint64_t digest,
+                                             const std::function<std::string()>& describe) {
+  agreed_ = exchange({.detail = digest});
+  if (all_equal(agreed_, &Header::detail)) return {};
+  return gather_bytes(*this, describe(), watchdog());
 }
 
 void Communicator::require_equal_collectives(const Headers& headers) {
   if (all_equal(headers, &Header::collectives)) return;
   const uint32_t fewest = std::ranges::min(headers, {}, &Header::collectives).collectives;
   const uint32_t extra = headers[rank()].collectives - fewest;
-  const std::vector<RankGroup> groups =
-      group_ranks(gather_bytes(*this,
-                               extra == 0 ? count_of(fewest, "collective")
-                                          : cat(count_of(fewest + extra, "collective"),
-                                                ", the last being ", counter_.latest()),
-                               *watchdog_));
+  std::string mine = count_of(fewest + extra, "collective");
+  if (extra > 0 && counter_) mine += cat(", the last being ", counter_->latest());
+  const std::vector<RankGroup> groups = group_ranks(gather_bytes(*this, mine, watchdog()));
   Ranks ranks;
   for (int rank = 0; rank < size(); ++rank) {
     if (headers[rank].collectives != fewest) ranks.push_back(rank);
@@ -62,7 +133,7 @@ void Communicator::require_equal_collectives(const Headers& headers) {
 }
 
 // The host runs ahead of its device, which may hold collectives that the lost rank never ran.
-std::string Communicator::advise_on_saving() {
+std::string Communicator::advise_on_saving() const {
   constexpr Seconds kComputeLimit = 2;
   constexpr Seconds kCollectiveLimit = 0.2;
   if (users_streams_.streams().empty()) return kCanStillSave;
@@ -71,7 +142,8 @@ std::string Communicator::advise_on_saving() {
            "hang.\n"
            "Restart the job from its last checkpoint.";
   }
-  if (!has_hook_in_flight_ && transport_->becomes_idle(kCollectiveLimit)) return kCanStillSave;
+  if (!has_hook_in_flight_ && transports().accelerator->becomes_idle(kCollectiveLimit))
+    return kCanStillSave;
   return "A collective on this process's device is waiting for that rank. The parameters are "
          "whole\n"
          "and can be copied to the CPU, as torch.save does, but whatever waits for the whole "

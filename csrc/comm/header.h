@@ -68,7 +68,7 @@ struct Header {
   Hold hold = Hold::kNone;  // kBegin: of buckets on a shared backend
   uint16_t flags = 0;
   uint32_t started = 0;      // kEnd: buckets started
-  uint64_t model = 0;        // digest of parameters and settings
+  uint64_t model = 0;        // digest of the parameters, settings, plan and SharedState
   uint32_t buffers = 0;      // digest of the buffers, where they are to be copied
   uint32_t collectives = 0;  // the user's so far, on the backends that carry our tensors too
   uint64_t detail = 0;       // kEnd: digest of the gradients' states; otherwise up to the kind

@@ -52,6 +52,7 @@ at::Tensor combine_sparse(Communicator& comm, const at::Tensor& mine, const at::
 
   Tensors indices;
   Tensors values;
+  Shards shards(comm.size());
   for (int rank = 0; rank < comm.size(); ++rank) {
     if (outlines[rank].sparse_dims == 0) continue;
     outline = outlines[rank];
@@ -61,11 +62,11 @@ at::Tensor combine_sparse(Communicator& comm, const at::Tensor& mine, const at::
       entries.values.copy_(coo._values());
       if (weights.of(rank) != 1) entries.values.mul_(weights.of(rank));
     }
-    comm.transport().start_broadcast({{entries.indices}, {entries.values}}, rank);
+    shards[rank] = {{entries.indices}, {entries.values}};
     indices.push_back(entries.indices);
     values.push_back(entries.values);
   }
-  comm.transport().finish(comm.watchdog());
+  comm.transports().of(like.device()).all_gather(std::move(shards)).wait(comm.watchdog());
 
   at::Tensor sum = assemble({at::cat(indices, 1), at::cat(values)}, like).coalesce();
   if (outline.layout == at::kSparse) return sum;

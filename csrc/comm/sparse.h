@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "model/replica.h"
 
 namespace instep {
 

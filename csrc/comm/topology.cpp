@@ -3,10 +3,9 @@
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
 
-#include "transport/c10d/factories.h"
+#include "transport/c10d/batch_transport.h"
 #include "transport/hierarchical/hierarchical_algorithm.h"
 #include "transport/hierarchical/hierarchical_control.h"
-#include "transport/shm/host_transport.h"
 
 namespace instep {
 namespace {
@@ -48,15 +47,6 @@ std::shared_ptr<std::byte> private_zeros(size_t bytes) {
   return {static_cast<std::byte*>(data), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
 }
 
-}  // namespace
-
-size_t segment_bytes(const Hosts& hosts) {
-  return control_bytes(hosts) +
-         (hosts.count() == 1
-              ? ShmAlgorithm::bytes_for(hosts.size(), ShmShape::for_ranks(hosts.size()))
-              : HierarchicalAlgorithm::bytes_for(hosts, HierarchicalShape::for_hosts(hosts)));
-}
-
 std::unique_ptr<ControlChannel> make_control(const Topology& topology) {
   const Hosts& hosts = topology.hosts;
   auto between_hosts = topology.headers ? make_c10d_control(topology.headers, c10::kCPU) : nullptr;
@@ -79,12 +69,29 @@ std::unique_ptr<Algorithm> make_algorithm(const Topology& topology) {
       topology.data ? std::make_unique<GroupNetwork>(topology.data) : nullptr);
 }
 
-std::unique_ptr<Transport> make_transport(const Topology& topology) {
-  if (!topology.segment) return make_c10d_transport(topology.data);
-  // The network must be kept busy while backward runs, even at the price of context switches.
-  const bool use_worker = topology.has_spare_core || topology.hosts.count() > 1;
-  return make_host_transport(std::make_unique<Executor>(make_algorithm(topology), use_worker),
-                             topology.hosts.rank(), topology.hosts.size());
+}  // namespace
+
+size_t segment_bytes(const Hosts& hosts) {
+  return control_bytes(hosts) +
+         (hosts.count() == 1
+              ? ShmAlgorithm::bytes_for(hosts.size(), ShmShape::for_ranks(hosts.size()))
+              : HierarchicalAlgorithm::bytes_for(hosts, HierarchicalShape::for_hosts(hosts)));
+}
+
+Connection connect(const Topology& topology, Holder holder, std::shared_ptr<Watchdog> watchdog,
+                   const std::shared_ptr<Group>& users, const void* address) {
+  Transports transports{.accelerator = make_device_transport(users, make_device_ops())};
+  const Hosts& hosts = topology.hosts;
+  if (topology.segment || holder == Holder::kBackend) {
+    // The network must be kept busy while backward runs, even at the price of context switches.
+    const bool use_worker =
+        holder != Holder::kBackend && (topology.has_spare_core || hosts.count() > 1);
+    transports.cpu = std::make_unique<HostTransport>(make_algorithm(topology), use_worker,
+                                                     hosts.rank(), hosts.size());
+  } else {
+    transports.cpu = make_c10d_transport(topology.data);
+  }
+  return {make_control(topology), std::move(transports), std::move(watchdog), users, address};
 }
 
 }  // namespace instep

@@ -1,12 +1,10 @@
-// Turns what the set-up found into a ControlChannel, and an Algorithm or a Transport.
+// Turns what the set-up found into a Connection.
 #pragma once
 
-#include "transport/c10d/group.h"
-#include "transport/control_channel.h"
+#include "comm/communicator.h"
 #include "transport/hosts.h"
-#include "transport/shm/executor.h"
+#include "transport/shm/host_transport.h"
 #include "transport/shm/segment.h"
-#include "transport/transport.h"
 
 namespace instep {
 
@@ -22,9 +20,9 @@ struct Topology {
 };
 
 size_t segment_bytes(const Hosts& hosts);
-std::unique_ptr<ControlChannel> make_control(const Topology& topology);
-std::unique_ptr<Algorithm> make_algorithm(const Topology& topology);
-// For CPU tensors.
-std::unique_ptr<Transport> make_transport(const Topology& topology);
+// Tensors on an accelerator always travel through `users`. For the backend, CPU tensors always get
+// a HostTransport, which the calling thread moves.
+Connection connect(const Topology& topology, Holder holder, std::shared_ptr<Watchdog> watchdog,
+                   const std::shared_ptr<Group>& users, const void* address);
 
 }  // namespace instep

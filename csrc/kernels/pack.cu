@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "kernels/tiles.h"
 #include "base/errors.h"
+#include "kernels/tiles.h"
 
 namespace instep {
 namespace {

@@ -8,6 +8,7 @@
 
 #include "base/digest.h"
 #include "plan/tensors.h"
+#include "transport/device/streams.h"
 
 namespace instep {
 namespace {
@@ -70,6 +71,22 @@ bool is_plain_block(const at::Tensor& tensor) {
          !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python);
 }
 
+void Param::take_snapshot() const {
+  if (!snapshot.defined()) snapshot = new_gradient(grad_dtype());
+  snapshot.copy_(grad());
+}
+
+void Param::put_back_snapshot() const {
+  if (!snapshot.defined()) return;
+  const at::Tensor result = std::exchange(snapshot, {});
+  if (!grad().defined() || grad().layout() != at::kStrided) {
+    grad() = result;
+    return;
+  }
+  grad().copy_(result);
+  record_stream("instep::free_snapshot", result);
+}
+
 at::ScalarType Param::grad_dtype() const {
   return tensor().grad_dtype().value_or(tensor().scalar_type());
 }
@@ -108,14 +125,17 @@ void Replica::set_params(std::vector<ParamSpec> specs) {
 }
 
 void Replica::set_setting(const std::string& name, const std::string& value) {
-  std::erase_if(settings_, [&](const Setting& setting) { return setting.name == name; });
-  settings_.push_back({name, value});
+  const auto known = std::ranges::find(settings_, name, &Setting::name);
+  if (value == (known == settings_.end() ? "" : known->value)) return;
+  if (known != settings_.end()) settings_.erase(known);
+  if (!value.empty()) settings_.push_back({name, value});
   std::ranges::sort(settings_, {}, &Setting::name);
   is_stale_ = true;
 }
 
 void Replica::set_shardings(std::vector<Sharding> shardings) {
-  for (size_t i = 0; i < shardings.size(); ++i) params_.at(i).sharding = std::move(shardings[i]);
+  shardings.resize(params_.size());
+  for (size_t i = 0; i < params_.size(); ++i) params_[i].sharding = std::move(shardings[i]);
   is_stale_ = true;
 }
 

@@ -36,9 +36,12 @@ struct Sharding {
 };
 
 struct Param : ParamSpec {
-  at::Tensor& grad() const { return dist_grad ? *dist_grad : tensor().mutable_grad(); }
+  at::Tensor& grad() const { return stored_grad ? *stored_grad : tensor().mutable_grad(); }
   // What this rank contributes to the mean, and where the result arrives.
   at::Tensor& outgoing() const { return snapshot.defined() ? snapshot : grad(); }
+  void take_snapshot() const;
+  // Makes the snapshot's values, if there is one, the gradient's.
+  void put_back_snapshot() const;
   at::ScalarType grad_dtype() const;
   // Uninitialised, in the one layout that all ranks use for this parameter's dense gradient.
   at::Tensor new_gradient(at::ScalarType dtype) const;
@@ -58,7 +61,7 @@ struct Param : ParamSpec {
 
   // A copy of the gradient, averaged in its place while the user's hooks may look at `.grad`.
   mutable at::Tensor snapshot;
-  mutable std::optional<at::Tensor> dist_grad;  // see DistAutogradScope
+  mutable std::optional<at::Tensor> stored_grad;  // stands for `.grad`: see GradientStore
   Sharding sharding;
   std::unique_ptr<GradHook> grad_hook;
   uint64_t form = 0;  // a hash of its device and, while it is planned, of its dtype and shape
@@ -70,7 +73,9 @@ class Replica {
  public:
   void set_params(std::vector<ParamSpec> specs);
   void set_buffers(std::vector<HeldTensor> buffers) { buffers_ = std::move(buffers); }
+  // An empty value removes it.
   void set_setting(const std::string& name, const std::string& value);
+  // Parameters beyond the list's end are not sharded.
   void set_shardings(std::vector<Sharding> shardings);
 
   // Notices changes to the parameters, and hooks each trainable one for `listener`. Returns whether

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "base/serialize.h"
@@ -37,22 +38,41 @@ struct Answer {
   Seconds heard = -1;
 };
 
-}  // namespace
-
-class PeerMonitor::Impl {
+// Its threads share it, because a garbage collection can make one of them the one that drops it.
+class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Monitor> {
  public:
-  Impl(int rank, std::vector<ProcessInfo> processes, std::unique_ptr<PeerChannel> channel,
-       std::shared_ptr<Interpreter> interpreter)
+  Monitor(int rank, std::vector<ProcessInfo> processes, std::unique_ptr<PeerChannel> channel,
+          std::shared_ptr<Interpreter> interpreter)
       : rank_(rank),
         processes_(std::move(processes)),
         channel_(std::move(channel)),
         interpreter_(std::move(interpreter)),
         peers_(processes_.size()) {}
 
-  int size() const { return static_cast<int>(processes_.size()); }
-  Interpreter& interpreter() const { return *interpreter_; }
+  int size() const override { return static_cast<int>(processes_.size()); }
+  Interpreter& interpreter() const override { return *interpreter_; }
+
+  void start_serving() {
+    if (size() > 1) server_ = std::thread([self = shared_from_this()] { self->serve(); });
+  }
+
+  void poll_liveness() override {
+    if (size() == 1) return;
+    std::call_once(poller_started_, [this] {
+      poller_ = std::thread([self = shared_from_this()] { self->look_for_lost_ranks(); });
+    });
+  }
+
+  void close(const std::string& how, bool crashed) override {
+    leave(kEveryWrapper, how, crashed);
+    for (std::thread* thread : {&server_, &poller_}) {
+      if (thread->get_id() == std::this_thread::get_id()) thread->detach();
+      if (thread->joinable()) thread->join();
+    }
+  }
 
   void serve() {
+    pthread_setname_np(pthread_self(), "instep-watch");
     try {
       while (const auto bytes = channel_->receive()) read(decode<Message>(*bytes));
     } catch (const std::exception& error) {
@@ -65,7 +85,7 @@ class PeerMonitor::Impl {
     }
   }
 
-  void poll_liveness() {
+  void look_for_lost_ranks() {
     std::map<WrapperId, uint64_t> steps_seen;
     std::unique_lock lock(mutex_);
     while (!heard_.wait_for(lock, std::chrono::seconds(1), [this] { return closed_; })) {
@@ -89,12 +109,12 @@ class PeerMonitor::Impl {
     }
   }
 
-  std::pair<WrapperId, std::shared_ptr<LiveProgress>> register_wrapper(const Log& log) {
+  std::pair<WrapperId, std::shared_ptr<LiveProgress>> register_wrapper(const Log& log) override {
     const std::scoped_lock lock(mutex_);
     return *wrappers_.emplace(registered_++, std::make_shared<LiveProgress>(log)).first;
   }
 
-  void leave(WrapperId wrapper, const std::string& how, bool crashed) {
+  void leave(WrapperId wrapper, const std::string& how, bool crashed) override {
     std::unique_lock lock(mutex_);
     if (closed_ || (wrapper != kEveryWrapper && !wrappers_.contains(wrapper))) return;
     send_to_all(
@@ -106,12 +126,12 @@ class PeerMonitor::Impl {
     heard_.notify_all();
   }
 
-  void ask(WrapperId wrapper) {
+  void ask(WrapperId wrapper) override {
     const std::scoped_lock lock(mutex_);
     send_to_all({Message::kQuestion, rank_, wrapper, now(), {}});
   }
 
-  GroupStatus group_status(WrapperId wrapper, Seconds since, Seconds heard_after) {
+  GroupStatus group_status(WrapperId wrapper, Seconds since, Seconds heard_after) override {
     std::unique_lock lock(mutex_);
     GroupStatus group_status{rank_, wrapper, report(), {}};
     for (int rank = 0; rank < size(); ++rank) {
@@ -143,7 +163,7 @@ class PeerMonitor::Impl {
     return group_status;
   }
 
-  void announce(WrapperId wrapper, const Diagnosis& diagnosis) {
+  void announce(WrapperId wrapper, const Diagnosis& diagnosis) override {
     const std::scoped_lock lock(mutex_);
     if (!diagnoses_.emplace(wrapper, diagnosis).second) return;
     // Cut to fit a message. The text counts the ranks that the list leaves out.
@@ -153,7 +173,7 @@ class PeerMonitor::Impl {
     send_to_all({Message::kDiagnosis, rank_, wrapper, 0, encode(sent)});
   }
 
-  std::optional<Diagnosis> diagnosis(WrapperId wrapper) {
+  std::optional<Diagnosis> diagnosis(WrapperId wrapper) override {
     const std::scoped_lock lock(mutex_);
     const auto found = diagnoses_.find(wrapper);
     if (found == diagnoses_.end()) return std::nullopt;
@@ -281,6 +301,10 @@ class PeerMonitor::Impl {
   const std::unique_ptr<PeerChannel> channel_;
   const std::shared_ptr<Interpreter> interpreter_;
 
+  std::thread server_;
+  std::once_flag poller_started_;
+  std::thread poller_;
+
   std::mutex mutex_;  // guards all below
   std::condition_variable heard_;
   std::vector<Peer> peers_;
@@ -290,66 +314,16 @@ class PeerMonitor::Impl {
   bool closed_ = false;
 };
 
-PeerMonitor::PeerMonitor(int rank, std::vector<ProcessInfo> processes,
-                         std::unique_ptr<PeerChannel> channel,
-                         std::shared_ptr<Interpreter> interpreter)
-    : impl_(std::make_shared<Impl>(rank, std::move(processes), std::move(channel),
-                                   std::move(interpreter))) {
-  if (size() == 1) return;
-  thread_ = std::thread([impl = impl_] {
-    pthread_setname_np(pthread_self(), "instep-watch");
-    impl->serve();
-  });
-}
+}  // namespace
 
-PeerMonitor::~PeerMonitor() {
-  close("destroyed its process group", false);
-}
-
-void PeerMonitor::close(const std::string& how, bool crashed) {
-  impl_->leave(kEveryWrapper, how, crashed);
-  for (std::thread* thread : {&thread_, &poller_}) {
-    if (thread->get_id() == std::this_thread::get_id()) thread->detach();
-    if (thread->joinable()) thread->join();
-  }
-}
-
-void PeerMonitor::poll_liveness() {
-  if (size() == 1) return;
-  std::call_once(poller_started_,
-                 [this] { poller_ = std::thread([impl = impl_] { impl->poll_liveness(); }); });
-}
-
-int PeerMonitor::size() const {
-  return impl_->size();
-}
-
-Interpreter& PeerMonitor::interpreter() const {
-  return impl_->interpreter();
-}
-
-std::pair<WrapperId, std::shared_ptr<LiveProgress>> PeerMonitor::register_wrapper(const Log& log) {
-  return impl_->register_wrapper(log);
-}
-
-void PeerMonitor::leave(WrapperId wrapper, const std::string& how) {
-  impl_->leave(wrapper, how, false);
-}
-
-void PeerMonitor::ask(WrapperId wrapper) {
-  impl_->ask(wrapper);
-}
-
-GroupStatus PeerMonitor::group_status(WrapperId wrapper, Seconds since, Seconds heard_after) {
-  return impl_->group_status(wrapper, since, heard_after);
-}
-
-void PeerMonitor::announce(WrapperId wrapper, const Diagnosis& diagnosis) {
-  impl_->announce(wrapper, diagnosis);
-}
-
-std::optional<Diagnosis> PeerMonitor::diagnosis(WrapperId wrapper) {
-  return impl_->diagnosis(wrapper);
+std::shared_ptr<PeerMonitor> PeerMonitor::start(int rank, std::vector<ProcessInfo> processes,
+                                                std::unique_ptr<PeerChannel> channel,
+                                                std::shared_ptr<Interpreter> interpreter) {
+  auto monitor = std::make_shared<Monitor>(rank, std::move(processes), std::move(channel),
+                                           std::move(interpreter));
+  monitor->start_serving();
+  return {monitor.get(),
+          [monitor](auto*) { monitor->close("destroyed its process group", false); }};
 }
 
 }  // namespace instep

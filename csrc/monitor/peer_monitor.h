@@ -1,8 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
-#include <thread>
 
 #include "base/clock.h"
 #include "base/logger.h"
@@ -37,51 +35,55 @@ struct LiveProgress {
   std::atomic<bool> polls_liveness = false;
 };
 
+// Marks an exchange. The PeerMonitor then leaves a diagnosis for the exchange's wait to raise, and
+// does not log it as well.
+class InExchange {
+ public:
+  explicit InExchange(LiveProgress& progress)
+      : progress_(progress), before_(progress.activity.exchange(Activity::kExchange)) {}
+  InExchange(const InExchange&) = delete;
+  InExchange& operator=(const InExchange&) = delete;
+  ~InExchange() { progress_.activity = before_; }
+
+ private:
+  LiveProgress& progress_;
+  const Activity before_;
+};
+
 // One per process group. Its thread sleeps until another rank asks for this one's progress or sends
 // a notice, so it costs a healthy step nothing and does not depend on the store. Thread safe.
 class PeerMonitor {
  public:
-  PeerMonitor(int rank, std::vector<ProcessInfo> processes, std::unique_ptr<PeerChannel> channel,
-              std::shared_ptr<Interpreter> interpreter);
-  PeerMonitor(const PeerMonitor&) = delete;
-  PeerMonitor& operator=(const PeerMonitor&) = delete;
-  ~PeerMonitor();
+  static std::shared_ptr<PeerMonitor> start(int rank, std::vector<ProcessInfo> processes,
+                                            std::unique_ptr<PeerChannel> channel,
+                                            std::shared_ptr<Interpreter> interpreter);
+  virtual ~PeerMonitor() = default;
 
-  int size() const;
-  Interpreter& interpreter() const;
+  virtual int size() const = 0;
+  virtual Interpreter& interpreter() const = 0;
 
   // Registers the group's next wrapper.
-  std::pair<WrapperId, std::shared_ptr<LiveProgress>> register_wrapper(const Log& log);
+  virtual std::pair<WrapperId, std::shared_ptr<LiveProgress>> register_wrapper(const Log& log) = 0;
   // Tells the other ranks that this one is done with `wrapper`, and waits briefly for the news to
   // arrive, since the process may be about to end. Does nothing the second time.
-  void leave(WrapperId wrapper, const std::string& how);
-  // The same for all wrappers, present and future; then stops the thread.
-  void close(const std::string& how, bool crashed);
+  virtual void leave(WrapperId wrapper, const std::string& how, bool crashed) = 0;
+  // The same for all wrappers, present and future; then stops the thread. Dropping it does so too.
+  virtual void close(const std::string& how, bool crashed) = 0;
 
   // With NCCL, a rank whose peer dies is left waiting for its device, outside instep, until NCCL's
   // watchdog ends it. So a second thread looks for lost ranks whenever a wrapper with
   // `polls_liveness` has not stepped for a second, and logs what it finds.
-  void poll_liveness();
+  virtual void poll_liveness() = 0;
 
   // Asks every rank for its progress, without waiting for the answers.
-  void ask(WrapperId wrapper);
+  virtual void ask(WrapperId wrapper) = 0;
   // What is known now. Answers to questions from before `since` are left out, and a rank whose last
   // answer came before `heard_after` is silent.
-  GroupStatus group_status(WrapperId wrapper, Seconds since, Seconds heard_after);
+  virtual GroupStatus group_status(WrapperId wrapper, Seconds since, Seconds heard_after) = 0;
 
   // The first diagnosis that any rank announces is the one that all report.
-  void announce(WrapperId wrapper, const Diagnosis& diagnosis);
-  std::optional<Diagnosis> diagnosis(WrapperId wrapper);
-
- private:
-  class Impl;
-
-  // Shared with the thread, which a garbage collection can make the one that destroys the
-  // PeerMonitor.
-  const std::shared_ptr<Impl> impl_;
-  std::thread thread_;
-  std::once_flag poller_started_;
-  std::thread poller_;
+  virtual void announce(WrapperId wrapper, const Diagnosis& diagnosis) = 0;
+  virtual std::optional<Diagnosis> diagnosis(WrapperId wrapper) = 0;
 };
 
 }  // namespace instep

@@ -35,6 +35,7 @@ Watchdog::Watchdog(std::shared_ptr<PeerMonitor> monitor, Deadlines deadlines, Lo
 }
 
 void Watchdog::still_waiting(Seconds since) {
+  if (is_stopped_) throw Error("the process group was shut down in the middle of a collective.");
   check_interrupt(since);
   if (since != wait_.since) {
     wait_ = {.since = since,

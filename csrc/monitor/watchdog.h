@@ -16,7 +16,7 @@ struct Deadlines {
   Seconds timeout;   // then an error
 };
 
-// The Waiter of one wrapper, or one backend: turns a long wait into an explanation. It throws
+// The Waiter of one communicator: turns a long wait into an explanation. It throws
 // PeerLostError or DesyncError, after logging it and telling the other ranks, or whatever the
 // interpreter throws for an interrupt. For one thread at a time.
 class Watchdog final : public Waiter {
@@ -37,18 +37,22 @@ class Watchdog final : public Waiter {
   // wait at once, and any other wait ends when the patience runs out.
   void set_fail_fast(bool fail_fast) { fail_fast_ = fail_fast; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
-  // Makes messages speak of collectives and not of steps. `describe` names the one in progress.
-  void serve_collectives(std::function<std::string()> describe) { describe_ = std::move(describe); }
-  // After a lost rank, `advise` ends the message with what this process can still do. Without it,
-  // that is to save a checkpoint.
-  void set_advice_on_saving(std::function<std::string()> advise) { advise_ = std::move(advise); }
+  // `describe` names the collective in progress, if messages should speak of those and not of
+  // steps. After a lost rank, `advise` ends the message with what this process can still do.
+  void set_wording(std::function<std::string()> describe, std::function<std::string()> advise) {
+    describe_ = std::move(describe);
+    advise_ = std::move(advise);
+  }
   void check_interrupt(Seconds since) const;
   // See PeerMonitor::poll_liveness.
   void poll_liveness() {
     if (!progress().polls_liveness.exchange(true)) monitor_->poll_liveness();
   }
   // See PeerMonitor::leave.
-  void leave(const std::string& how) { monitor_->leave(wrapper(), how); }
+  void leave(const std::string& how) { monitor_->leave(wrapper(), how, /*crashed=*/false); }
+  // From any thread. Makes the wait in progress, and all later ones, throw.
+  void stop() { is_stopped_ = true; }
+  bool is_stopped() const { return is_stopped_; }
 
  private:
   struct Wait {
@@ -70,6 +74,7 @@ class Watchdog final : public Waiter {
   const Log log_;
 
   std::atomic<Seconds> timeout_;
+  std::atomic<bool> is_stopped_ = false;
   std::function<std::string()> describe_;
   std::function<std::string()> advise_;
   Wait wait_;

@@ -7,12 +7,6 @@
 namespace instep {
 namespace {
 
-std::vector<uint64_t> models_in(const Headers& headers) {
-  std::vector<uint64_t> models(headers.size());
-  std::ranges::transform(headers, models.begin(), &Header::model);
-  return models;
-}
-
 // A step is left out, and compares collective counts later: ranks whose graphs differ may begin it
 // on either side of one of the user's collectives.
 bool moves_tensors_at_once(OpKind kind) {
@@ -44,15 +38,15 @@ void require_same_positions(const std::vector<PlanReport>& reports, const auto& 
 
 }  // namespace
 
-uint64_t Agreement::digest() const {
-  return mix(replica_.model_digest(), planner_.digest());
-}
-
 bool Agreement::holds(const Headers& headers) const {
   const OpKind kind = headers[leader_of(headers)].kind;
   const bool copies_buffers = kind == OpKind::kBuffers || kind == OpKind::kShareState;
-  return have_one_kind(headers) && (!copies_buffers || all_equal(headers, &Header::buffers)) &&
-         (all_equal(headers, &Header::model) || tolerated_ == models_in(headers));
+  if (!have_one_kind(headers) || (copies_buffers && !all_equal(headers, &Header::buffers))) {
+    return false;
+  }
+  if (all_equal(headers, &Header::model)) return true;
+  const auto plan_of = [state = shared_.digest()](const Header& h) { return h.model ^ state; };
+  return std::ranges::equal(headers, tolerated_, {}, plan_of);
 }
 
 void Agreement::settle(Communicator& comm, const Headers& headers) {
@@ -80,8 +74,7 @@ void Agreement::settle(Communicator& comm, const Headers& headers) {
   }
   const Comparison comparison = require_same(manifests, comm.log());
   if (!has_one_kind) {
-    comm.log().raise<DesyncError>("purpose",
-                                  describe_kinds(headers, comm.watchdog().progress().steps));
+    comm.log().raise<DesyncError>("purpose", describe_kinds(headers, comm.progress().steps));
   }
   if (!comparison.warning.empty() && !std::exchange(has_warned_, true)) {
     warn_of_names(comparison, comm.log());
@@ -89,13 +82,20 @@ void Agreement::settle(Communicator& comm, const Headers& headers) {
   if (copies_buffers) require_same_split(comm, copies_params);
   if (copies_params) return;
   replica_.set_trainable_somewhere(trainable);
+  adopt_furthest_state(comm);
   replan_();
   tolerated_ = require_same_plan(comm);
 }
 
+void Agreement::adopt_furthest_state(Communicator& comm) {
+  const std::vector<SharedState> states = comm.gather(shared_);
+  shared_ = std::ranges::max(states, {}, &SharedState::steps);
+  shared_.hold = std::ranges::max(states, {}, &SharedState::hold).hold;
+}
+
 std::vector<uint64_t> Agreement::require_same_plan(Communicator& comm) const {
   const Plan& plan = planner_.plan();
-  PlanReport mine{digest(), std::vector<std::string>(plan.bucket_of.size())};
+  PlanReport mine{plan_digest(), std::vector<std::string>(plan.bucket_of.size())};
   for (size_t bucket = 0; bucket < plan.buckets.size(); ++bucket) {
     const std::vector<size_t>& members = plan.buckets[bucket].members;
     for (size_t position = 0; position < members.size(); ++position) {
@@ -128,11 +128,8 @@ void Agreement::require_same_split(Communicator& comm, bool with_params) const {
 }
 
 Headers Agreement::meet(Communicator& comm, const Header& header) {
-  Headers headers;
-  do {
-    comm.post_header(header);
-    headers = comm.collect_headers();
-  } while (has_withdrawals(headers));
+  Headers headers = comm.exchange(header);
+  while (has_withdrawals(headers)) headers = comm.exchange(header);
   settle(comm, headers);
   if (moves_tensors_at_once(headers[leader_of(headers)].kind)) {
     comm.require_equal_collectives(headers);

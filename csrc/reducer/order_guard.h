@@ -30,9 +30,10 @@ struct CollectiveCounts {
 // Not thread safe.
 class CollectiveOrderGuard {
  public:
-  // `count` gives nothing while no bucket uses a shared backend.
-  explicit CollectiveOrderGuard(std::function<std::optional<CollectiveCounts>()> count)
-      : count_(std::move(count)) {}
+  // `learnt` is the SharedState's hold. `count` gives nothing while no bucket uses a shared
+  // backend.
+  CollectiveOrderGuard(Hold& learnt, std::function<std::optional<CollectiveCounts>()> count)
+      : learnt_hold_(learnt), count_(std::move(count)) {}
 
   void begin_call() { call_began_ = counts().of_thread; }
   void end_call() { has_seen_in_call_ |= counts().of_thread != call_began_; }
@@ -52,6 +53,7 @@ class CollectiveOrderGuard {
  private:
   CollectiveCounts counts() const { return count_().value_or(CollectiveCounts()); }
 
+  Hold& learnt_hold_;
   const std::function<std::optional<CollectiveCounts>()> count_;
   uint64_t call_began_ = 0;
   bool has_seen_in_call_ = false;
@@ -59,7 +61,6 @@ class CollectiveOrderGuard {
   std::optional<CollectiveCounts> expected_;
   std::vector<uint64_t> positions_;
   uint64_t last_position_ = 0;
-  Hold learnt_hold_ = Hold::kFirstStep;
 };
 
 }  // namespace instep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "model/replica.h"
 
 namespace instep {
 

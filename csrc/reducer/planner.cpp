@@ -30,15 +30,14 @@ Event describe_plan(const Plan& plan, const Replica& replica) {
 
 }  // namespace
 
-bool Planner::replan(const Replica& replica) {
+bool Planner::replan(const Replica& replica, std::span<const size_t> limits) {
   const std::vector<Param>& params = replica.params();
-  std::vector<ReadyOrder> ready_orders = ready_orders_.size() == params.size()
-                                             ? ready_orders_
-                                             : std::vector<ReadyOrder>(params.size());
+  std::vector<ReadyOrder> ready_orders = shared_.ready_orders;
+  if (ready_orders.size() != params.size()) ready_orders.assign(params.size(), 0);
   for (size_t i = 0; i < params.size(); ++i) {
     if (params[i].expects_sparse || params[i].is_delayed) ready_orders[i] = kLate;
   }
-  Plan plan = make_plan(replica.planned_items(), ready_orders, limits_);
+  Plan plan = make_plan(replica.planned_items(), ready_orders, limits);
   if (plan == plan_) return false;
   plan_ = std::move(plan);
   digest_ = plan_.early_buckets;
@@ -47,19 +46,20 @@ bool Planner::replan(const Replica& replica) {
   return true;
 }
 
-bool Planner::rebuild_if_due(Communicator& comm, const Replica& replica, bool only_once) {
+bool Planner::learn_if_due(Communicator& comm, const Replica& replica, bool only_once) {
   arrivals_.end_step();
-  ++steps_;
-  const bool is_due = std::has_single_bit(steps_) || steps_ % kLongestGap == 0;
-  if (!is_due || (only_once && has_rebuilt())) return false;
-  ++rebuilds_;
+  const uint64_t steps = ++shared_.steps;
+  const bool is_due = std::has_single_bit(steps) || steps % kLongestGap == 0;
+  if (shared_.rebuilds > 0 && (only_once || !is_due)) return false;
+  ++shared_.rebuilds;
   // A bucket can go only when the last rank has it.
-  ready_orders_.assign(replica.params().size(), 0);
+  std::vector<ReadyOrder>& orders = shared_.ready_orders;
+  orders.assign(replica.params().size(), 0);
   for (const std::vector<ReadyOrder>& theirs : comm.gather(arrivals_.take_ready_orders())) {
-    std::ranges::transform(ready_orders_, theirs, ready_orders_.begin(),
+    std::ranges::transform(orders, theirs, orders.begin(),
                            [](ReadyOrder a, ReadyOrder b) { return std::max(a, b); });
   }
-  return replan(replica);
+  return true;
 }
 
 }  // namespace instep

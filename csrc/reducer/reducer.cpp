@@ -1,7 +1,7 @@
-// The Reducer's settings, and what it does when communication fails.
+// The Reducer's settings, and the exchanges that the wrapper asks of it outside a backward.
 #include "reducer/reducer.h"
 
-#include "monitor/fatal_error.h"
+#include "comm/broadcast.h"
 
 namespace instep {
 namespace {
@@ -14,96 +14,78 @@ bool has_accelerator(const Replica& replica) {
 
 }  // namespace
 
-Reducer::Reducer(bool gradients_as_views, std::shared_ptr<Wrapper> wrapper, Log log)
+Reducer::Reducer(std::shared_ptr<Wrapper> wrapper, std::shared_ptr<GradientStore> store, Log log)
     : serial_(next_serial++),
-      gradients_as_views_(gradients_as_views),
       wrapper_(std::move(wrapper)),
+      store_(std::move(store)),
       log_(std::move(log)),
-      planner_(log_),
-      reduction_(make_all_reduce(gradients_as_views_)),
-      order_guard_([this] { return count_collectives(); }) {}
+      context_(log_, [this] { replan(); }, [this] { return count_collectives(); }) {}
 
-void Reducer::set_bucket_limits(const std::vector<size_t>& limits) {
+void Reducer::set_options(ReducerOptions options) {
   const Lock lock(mutex_);
-  planner_.set_limits(limits);
-  replica_.set_setting("bucket_cap_mb", list_of({limits.begin(), limits.end()}) + " bytes");
+  const std::vector<int64_t> limits(options.bucket_limits.begin(), options.bucket_limits.end());
+  context_.replica.set_setting("bucket_cap_mb", list_of(limits) + " bytes");
+  context_.replica.set_setting("reduce_dtype", options.wire_dtype ? cat(*options.wire_dtype) : "");
+  context_.options = std::move(options);
+}
+
+void Reducer::set_communicator(std::shared_ptr<Communicator> comm) {
+  const Lock lock(mutex_);
+  if (step_) context_.comm->fail(std::make_exception_ptr(Error("")), "changed its process group");
+  forget_step();
+  context_.comm = std::move(comm);
+  context_.buffers.clear();
+  // Nothing is known of the new group's backends, or of what its ranks have averaged.
+  context_.shared.rebuilds = 0;
+  context_.shared.hold = std::max(context_.shared.hold, Hold::kFirstStep);
+  for (Param& param : context_.replica.params()) {
+    param.is_dirty = param.tensor().requires_grad() && param.grad().defined();
+  }
+  calls_.disarm();
+  weight_.reset();
+  stats_ = {};
+}
+
+void Reducer::set_reduction(std::unique_ptr<BucketReduction> reduction) {
+  const Lock lock(mutex_);
+  if (step_) log_.raise("argument", "the reduction cannot be changed during backward.");
+  reduction->attach(context_.replica);
+  reduction->replan(context_.planner.plan());
+  context_.reduction = std::move(reduction);
+}
+
+void Reducer::add_observer(std::shared_ptr<StepObserver> observer) {
+  const Lock lock(mutex_);
+  context_.observers.push_back(std::move(observer));
 }
 
 bool Reducer::set_params(std::vector<ParamSpec> params) {
   const Lock lock(mutex_);
   if (step_) return false;
-  replica_.set_params(std::move(params));
+  context_.replica.set_params(std::move(params));
   refresh();
   return true;
 }
 
 void Reducer::set_buffers(std::vector<HeldTensor> buffers) {
   const Lock lock(mutex_);
-  replica_.set_buffers(std::move(buffers));
+  context_.replica.set_buffers(std::move(buffers));
 }
 
 void Reducer::set_setting(const std::string& name, const std::string& value) {
   const Lock lock(mutex_);
-  replica_.set_setting(name, value);
-}
-
-void Reducer::set_comm_hook(std::shared_ptr<CommHook> hook) {
-  const Lock lock(mutex_);
-  if (step_) log_.raise("argument", "a communication hook cannot be registered during backward.");
-  reduction_ = make_hook_reduction(std::move(hook), gradients_as_views_);
-  reduction_->replan(planner_.plan());
-}
-
-void Reducer::set_shardings(std::vector<Sharding> shardings, size_t backpressure_bytes) {
-  const Lock lock(mutex_);
-  if (step_) log_.raise("argument", "gradients cannot be sharded anew during backward.");
-  replica_.set_shardings(std::move(shardings));
-  reduction_ = make_reduce_scatter();
-  calls_.rule_out_doubt();
-  backpressure_.set_allowance(backpressure_bytes);
+  context_.replica.set_setting(name, value);
 }
 
 uint64_t Reducer::model_digest() {
   const Lock lock(mutex_);
   refresh();
-  return replica_.model_digest();
+  return context_.replica.model_digest();
 }
 
-void Reducer::set_wire_dtype(std::optional<at::ScalarType> dtype) {
+void Reducer::rule_out_doubt() {
   const Lock lock(mutex_);
-  wire_dtype_ = dtype;
-  replica_.set_setting("reduce_dtype", dtype ? cat(*dtype) : "not set");
-}
-
-void Reducer::set_drift_check(bool enabled) {
-  const Lock lock(mutex_);
-  drift_.set_enabled(enabled);
-}
-
-void Reducer::turn_checks_off() {
-  const Lock lock(mutex_);
-  drift_.set_enabled(false);
-  non_finite_limit_.close_for_good();
-}
-
-void Reducer::set_step_callbacks(bool enabled) {
-  const Lock lock(mutex_);
-  step_callbacks_ = enabled;
-}
-
-void Reducer::set_lazy_buckets(bool enabled) {
-  const Lock lock(mutex_);
-  has_lazy_buckets_ = enabled;
-}
-
-void Reducer::set_manual_finalization(bool enabled) {
-  const Lock lock(mutex_);
-  if (step_) {
-    log_.raise("argument",
-               "require_manual_backward_finalization can be set only before a forward, or after "
-               "finalize_backward().");
-  }
-  is_manual_ = enabled;
+  calls_.rule_out_doubt();
 }
 
 void Reducer::set_weight(double weight) {
@@ -112,37 +94,9 @@ void Reducer::set_weight(double weight) {
   calls_.rule_out_doubt();
 }
 
-Stats Reducer::stats() const {
-  const Lock lock(mutex_);
-  return stats_;
-}
-
-std::vector<std::string> Reducer::unused_names() const {
-  const Lock lock(mutex_);
-  std::vector<std::string> names;
-  for (const size_t index : stats_.unused) {
-    if (index < replica_.params().size()) names.push_back(replica_.params()[index].name);
-  }
-  return names;
-}
-
 std::pair<uint64_t, bool> Reducer::averaging_state() const {
   const Lock lock(mutex_);
-  return {stats_.steps, has_local_gradients_};
-}
-
-std::vector<size_t> Reducer::params_where(bool Param::* flag) const {
-  const Lock lock(mutex_);
-  std::vector<size_t> indices;
-  for (size_t i = 0; i < replica_.params().size(); ++i) {
-    if (replica_.params()[i].*flag) indices.push_back(i);
-  }
-  return indices;
-}
-
-bool Reducer::has_rebuilt_plan() const {
-  const Lock lock(mutex_);
-  return planner_.has_rebuilt();
+  return {context_.shared.steps, has_local_gradients_};
 }
 
 bool Reducer::is_stepping() const {
@@ -151,46 +105,33 @@ bool Reducer::is_stepping() const {
 }
 
 void Reducer::refresh() {
-  if (!step_ && replica_.refresh(weak_from_this())) replan();
+  if (!step_ && context_.replica.refresh(weak_from_this())) replan();
 }
 
 void Reducer::replan() {
-  planner_.replan(replica_);
-  reduction_->replan(planner_.plan());
-  drift_.replan(replica_);
-  if (has_accelerator(replica_)) wrapper_->on_accelerator();
+  context_.planner.replan(context_.replica, context_.options.bucket_limits);
+  context_.reduction->replan(context_.planner.plan());
+  for (const auto& observer : context_.observers) observer->on_replan(context_.replica);
+  if (has_accelerator(context_.replica)) wrapper_->on_accelerator();
 }
 
 std::optional<CollectiveCounts> Reducer::count_collectives() const {
-  DeviceKinds kinds{comm_ && comm_->shared_kinds().cpu, has_accelerator(replica_)};
-  // A hook may use any group.
-  if (reduction_->takes_whole_buckets()) kinds = {true, true};
+  const DeviceKinds kinds = context_.reduction->shared_kinds(
+      {comm().shared_kinds().cpu, has_accelerator(context_.replica)});
   if (!kinds.any()) return std::nullopt;
   start_counting_collectives();
   return CollectiveCounts{collectives_of_thread(kinds), collectives_in_backward(kinds),
-                          comm_ ? comm_->collectives_on_group() : 0};
-}
-
-StepContext Reducer::step_context() {
-  return {replica_,     planner_,      agreement_,       *reduction_, drift_,     non_finite_limit_,
-          order_guard_, backpressure_, pending_buffers_, record_,     wire_dtype_};
+                          comm().collectives_on_group()};
 }
 
 Header Reducer::header_for(OpKind kind) const {
   return {.kind = kind,
-          .model = agreement_.digest(),
-          .buffers = kind == OpKind::kBegin ? 0 : replica_.buffer_digest()};
+          .model = context_.agreement.digest(),
+          .buffers = kind == OpKind::kBegin ? 0 : context_.replica.buffer_digest()};
 }
 
 void Reducer::set_activity(Activity activity) {
-  if (comm_ && !fatal_error_) comm_->watchdog().progress().activity = activity;
-}
-
-void Reducer::refuse_if_broken() const {
-  if (comm_ && comm_->is_inherited()) {
-    log_.raise("fork", "a forked process cannot train through its parent's wrapper.");
-  }
-  if (fatal_error_) refuse_after(*fatal_error_, "wrapper", log_);
+  if (comm().is_connected()) comm().progress().activity = activity;
 }
 
 void Reducer::refuse_if_unfinalized() const {
@@ -201,49 +142,108 @@ void Reducer::refuse_if_unfinalized() const {
       "call finalize_backward() once for each backward that synchronises.");
 }
 
-void Reducer::communicate(const std::function<void(Communicator&)>& exchange) {
+void Reducer::communicate(const std::function<void()>& exchange) {
+  const std::shared_ptr<Communicator> held = context_.comm;  // a hook may replace it
   try {
-    refuse_if_broken();
-    if (!comm_) comm_ = wrapper_->connect();
-    comm_->use_devices(replica_.devices());
+    held->use_devices(context_.replica.devices());
+    held->run(exchange);
   } catch (...) {
-    forget_step();
-    throw;
-  }
-  const Activity activity = comm_->watchdog().progress().activity;
-  set_activity(Activity::kExchange);
-  const auto carry_on = [&] {
     forget_step();
     set_activity(Activity::kOutside);
-  };
-  try {
-    exchange(*comm_);
-  } catch (const MismatchError&) {
-    carry_on();
-    throw;
-  } catch (const FailedStepError&) {
-    carry_on();
-    throw;
-  } catch (const Error&) {
-    set_fatal_error(std::current_exception(), "met an error");
-    throw;
-  } catch (...) {
-    set_fatal_error(std::current_exception(), "was interrupted, or its hook raised");
     throw;
   }
-  set_activity(activity == Activity::kForward || step_ ? activity : Activity::kOutside);
+  if (!step_ && held->progress().activity == Activity::kBackward) set_activity(Activity::kOutside);
 }
 
-void Reducer::set_fatal_error(const std::exception_ptr& cause, const std::string& how) {
-  if (fatal_error_) return;
-  fatal_error_ = fatal_error_from(cause, how);
-  if (step_) {
-    step_->abandon();
-  } else if (comm_) {
-    comm_->transport().abandon();
+int Reducer::share_state(bool is_candidate, bool is_constructing) {
+  const Lock lock(mutex_);
+  refresh();
+  Header header = header_for(OpKind::kShareState);
+  header.model = digest(context_.replica.manifest());  // with the buffers' names
+  const std::vector<const HeldTensor*> held = context_.replica.tensors(/*with_params=*/true);
+  for (const size_t part : parts_by_device(held)) header.model = mix(header.model, part);
+  if (is_candidate) header.flags |= Header::kCandidate;
+  if (is_constructing) header.flags |= Header::kConstructing;
+  int root = 0;
+  communicate([&] {
+    const Ranks candidates =
+        ranks_with(context_.agreement.meet(comm(), header), Header::kCandidate);
+    if (!candidates.empty()) root = static_cast<int>(candidates.back());
+    Tensors tensors;
+    for (const HeldTensor* one : held) add_values_of(*one, tensors);
+    context_.buffers.clear();
+    broadcast(comm(), tensors, root);
+  });
+  return root;
+}
+
+// torch broadcasts once after a step, at the next forward of any kind.
+void Reducer::broadcast_buffers(const Headers& headers) {
+  const auto is_due = [](const Header& header) {
+    return header.kind == OpKind::kBuffers && !header.has(Header::kEvaluated);
+  };
+  if (std::ranges::any_of(headers, is_due)) {
+    broadcast(comm(), buffers_of(context_.replica), leader_of(headers));
   }
-  forget_step();
-  if (comm_) comm_->watchdog().leave(how);
+  context_.buffers.clear();
+}
+
+void Reducer::share_buffers(bool has_evaluated) {
+  const Lock lock(mutex_);
+  if (step_ && task::id() != task::kNone) return;  // a checkpoint is running the forward again
+  refuse_if_unfinalized();
+  const Seconds start = now();
+  Header header = header_for(OpKind::kBuffers);
+  if (has_evaluated) header.flags |= Header::kEvaluated;
+  communicate([&] { broadcast_buffers(context_.agreement.meet(comm(), header)); });
+  context_.record.buffer_time += now() - start;
+  if (call_started_) *call_started_ += now() - start;
+  context_.order_guard.begin_call();  // the module's own part of the call starts here
+}
+
+void Reducer::take_pending_buffers() {
+  const Lock lock(mutex_);
+  context_.buffers.apply(context_.replica);
+}
+
+Headers Reducer::exchange(OpKind kind, uint64_t detail, const Body& body) {
+  const Lock lock(mutex_);
+  refuse_if_unfinalized();
+  if (task::id() == task::kNone) refresh();
+  Header header = header_for(kind);
+  header.detail = detail;
+  Headers headers;
+  communicate([&] {
+    headers = context_.agreement.meet(comm(), header);
+    if (body) body(context_, headers);
+  });
+  context_.order_guard.begin_call();  // no collective that came before is the module's own
+  return headers;
+}
+
+Headers Reducer::shadow(double weight, uint16_t flags, bool expects_finalize) {
+  const Lock lock(mutex_);
+  if (step_) log_.raise("argument", "a rank cannot skip or join in the middle of a backward.");
+  refresh();
+  calls_.rule_out_doubt();
+  Header header = header_for(OpKind::kShadow);
+  header.weight = weight;
+  header.flags = flags;
+  Headers headers;
+  communicate([&] {
+    headers = context_.agreement.meet(comm(), header);
+    const Header& leader = headers[leader_of(headers)];
+    if (leader.kind == OpKind::kBuffers) broadcast_buffers(headers);
+    if (leader.kind != OpKind::kBegin && leader.kind != OpKind::kShadow) return;
+    weight_.reset();
+    context_.order_guard.begin_step();
+    for (const auto& observer : context_.observers) observer->on_shadow(context_.replica, leader);
+    step_.emplace(context_, header, headers).open();
+    step_->launch();
+    finish_step();
+    if (context_.options.finalizes_manually && expects_finalize) deferral_ = Deferral::kNothing;
+  });
+  return headers;
 }
 
 }  // namespace instep

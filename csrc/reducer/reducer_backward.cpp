@@ -4,10 +4,11 @@
 
 #include "autograd/backward_call.h"
 #include "reducer/reducer.h"
-#include "reductions/second_order.h"
 
 namespace instep {
 namespace {
+
+using Backward = GradientStore::Backward;
 
 // Autograd may keep `incoming` itself as the gradient. If that is a view of a tensor that is still
 // on its way to other nodes, or that a hook has kept, averaging in place would change it for them.
@@ -30,23 +31,23 @@ NodeRange Reducer::begin_call(bool syncs) {
     on_backward_failure(/*at_once=*/false);
   }
   if (syncs) refuse_if_unfinalized();
-  if (syncs) refuse_if_broken();
+  if (syncs) comm().refuse_if_broken();
   if (!step_) {
     refresh();
-    drift_.sample(replica_, stats_.steps);
+    for (const auto& observer : context_.observers) observer->on_call(context_);
     const Seconds time = now();
-    if (record_.start == 0) record_.start = time;
+    if (context_.record.start == 0) context_.record.start = time;
     call_started_ = time;
-    order_guard_.begin_call();
+    context_.order_guard.begin_call();
     set_activity(Activity::kForward);
-    if (comm_) comm_->watchdog().progress().thread = pthread_self();
+    if (comm().is_connected()) comm().progress().thread = pthread_self();
   }
   return NodeRange::starting_now();
 }
 
 void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs, bool is_forward) {
   const Lock lock(mutex_);
-  synced_context_ = syncs ? DistContext::of_thread() : std::nullopt;
+  store_->end_call(syncs);
   if (syncs) {
     calls_.add(started.ending_now());
     calls_.mark(outputs, weak_from_this());
@@ -55,15 +56,15 @@ void Reducer::end_call(NodeRange started, const Tensors& outputs, bool syncs, bo
     calls_.note_local_call();
   }
   if (step_) return;
-  order_guard_.end_call();
-  if (call_started_) record_.compute += now() - *std::exchange(call_started_, std::nullopt);
+  context_.order_guard.end_call();
+  if (call_started_) context_.record.compute += now() - *std::exchange(call_started_, std::nullopt);
   set_activity(Activity::kOutside);
 }
 
-void Reducer::expect_backward(const Tensors& outputs) {
+void Reducer::expect_backward(const Tensors& outputs, bool arms) {
   const Lock lock(mutex_);
   refresh();
-  calls_.arm();
+  if (arms) calls_.arm();
   calls_.mark(outputs, weak_from_this());
 }
 
@@ -76,9 +77,9 @@ void Reducer::on_output() {
   const Lock lock(mutex_);
   calls_.reached_output();
   if (task::accumulates_everywhere()) {
-    if (!step_ && graph_syncs()) begin_step(std::nullopt, /*is_tentative=*/false);
+    if (!step_ && graph_syncs()) begin_step(/*is_tentative=*/false);
   } else if (task::is_distributed()) {
-    if (!step_ && synced_context_) begin_step(synced_context_, /*is_tentative=*/false);
+    if (!step_ && store_->syncs_from_output()) begin_step(/*is_tentative=*/false);
   } else if (at::GradMode::is_enabled()) {
     // autograd.grad(create_graph=True) extends this call's graph, as in a gradient penalty. Node
     // numbers tell that only if one thread runs the whole task, so the results are marked too.
@@ -94,25 +95,21 @@ void Reducer::on_output() {
 
 void Reducer::before_gradient(size_t param, const at::Tensor& incoming) {
   const Lock lock(mutex_);
-  const std::optional<DistContext> context = DistContext::of_gradient();
-  if (context && !incoming.defined()) return;
+  const Backward backward = store_->classify();
+  if (backward != Backward::kPlain && !incoming.defined()) return;
   try {
     refuse_if_unfinalized();
   } catch (...) {
     throw_through_engine(std::current_exception());
   }
   if (!step_) {
-    const bool is_certain = graph_syncs() || (context && context == synced_context_);
-    if (is_certain || (calls_.is_armed() && !context)) {
-      begin_step(context, !is_certain && calls_.is_armed_in_doubt());
+    const bool is_certain = graph_syncs() || backward == Backward::kStoredSynced;
+    if (is_certain || (calls_.is_armed() && backward == Backward::kPlain)) {
+      begin_step(!is_certain && calls_.is_armed_in_doubt());
     }
   }
-  if (step_ && context != (dist_scope_ ? std::optional(dist_scope_->context()) : std::nullopt)) {
-    log_.raise("context",
-               "backwards of two distributed autograd contexts overlap in one wrapper. Finish each "
-               "context's forward and backward before starting the next.");
-  }
   if (!step_) return;
+  store_->require_same_backward();
   look_for_hooks();
   if (incoming.defined()) step_->before_gradient(param);
 }
@@ -126,9 +123,10 @@ void Reducer::look_for_hooks() {
   const auto has_hooks = [](const Param& param) {
     return param.grad_hook && param.grad_hook->has_python_hooks();
   };
-  if (found.hooks || (is_first && found.functions &&
-                      (python_code_.hooks || std::ranges::any_of(replica_.params(), has_hooks)))) {
-    step_->use_snapshots();
+  if (found.hooks ||
+      (is_first && found.functions &&
+       (python_code_.hooks || std::ranges::any_of(context_.replica.params(), has_hooks)))) {
+    step_->set_watched();
   }
   if (is_first) python_code_ = {};
   python_code_.hooks |= found.hooks;
@@ -138,17 +136,9 @@ void Reducer::look_for_hooks() {
 
 void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shared_by_wrappers) {
   const Lock lock(mutex_);
-  Param& owner = replica_.params()[param];
-  if (const std::optional<DistContext> context = DistContext::of_gradient()) {
-    if (!incoming.defined()) return;
-    context->update(owner.tensor(), [&](at::Tensor& gradient) {
-      unshare(gradient, incoming);
-      if (owner.dist_grad) owner.grad() = gradient;
-    });
-    if (!owner.dist_grad) return;
-  } else {
-    unshare(owner.grad(), incoming);
-  }
+  Param& owner = context_.replica.params()[param];
+  if (!incoming.defined() && store_->classify() != Backward::kPlain) return;
+  if (!store_->update(owner, [&](at::Tensor& gradient) { unshare(gradient, incoming); })) return;
   if (!incoming.defined() && !owner.grad().defined()) return;
   owner.is_dirty = has_local_gradients_ = true;
   if (!step_) return;
@@ -168,76 +158,81 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shar
     step_->after_gradient(param, /*may_leave=*/!shared_by_wrappers);
   } catch (const Error&) {
     const std::exception_ptr error = std::current_exception();
-    set_fatal_error(error, "met an error");
+    comm().fail(error);
+    forget_step();
     throw_through_engine(error);
   }
 }
 
-void Reducer::begin_step(const std::optional<DistContext>& context, bool is_tentative) {
+void Reducer::begin_step(bool is_tentative) {
   if (task::id() == finalized_task_) return;
   try {
-    if (replica_.may_thaw()) refresh();
+    if (context_.replica.may_thaw()) refresh();
     const auto may_train = [](const Param& param) {
       return param.tensor().requires_grad() || param.is_trainable_somewhere;
     };
-    if (std::ranges::none_of(replica_.params(), may_train)) return;
-    refuse_if_broken();
-    if (step_callbacks_) wrapper_->before_step();
-    if (context) dist_scope_.emplace(replica_, *context, gradients_as_views_);
+    if (std::ranges::none_of(context_.replica.params(), may_train)) return;
+    comm().refuse_if_broken();
+    if (context_.options.has_step_callbacks) wrapper_->before_step();
+    open_step(is_tentative);
   } catch (...) {
+    for (const auto& observer : context_.observers) observer->on_end();
     throw_through_engine(std::current_exception());
   }
-  open_step(at::GradMode::is_enabled(), is_tentative);
-  if (is_manual_) step_->use_snapshots();
+  if (step_ && context_.options.finalizes_manually) step_->set_watched();
   call_at_end(shared_from_this());
 }
 
-void Reducer::open_step(bool creates_graph, bool is_tentative) {
-  creates_graph_ = creates_graph;
-  // A second-order backward has an exchange of its own to make first.
-  const bool holds = creates_graph_ || second_order_token_.use_count() > 1;
-
-  Header begin_header = header_for(OpKind::kBegin);
-  begin_header.hold = order_guard_.begin_step();
-  if (reduction_->takes_whole_buckets() && task::may_reenter()) {
-    begin_header.hold = std::max(begin_header.hold, Hold::kReentrant);
-  }
+void Reducer::open_step(bool is_tentative) {
+  Header begin = header_for(OpKind::kBegin);
+  begin.hold = context_.order_guard.begin_step();
   if (is_tentative) {
-    begin_header.hold = Hold::kTentative;
-    begin_header.flags |= Header::kTentative;
+    begin.hold = Hold::kTentative;
+    begin.flags |= Header::kTentative;
   }
-  if (holds) begin_header.hold = Hold::kSecondOrder;
-  if (creates_graph_) begin_header.flags |= Header::kWhole;
-  if (dist_scope_) begin_header.flags |= Header::kWhole | Header::kInContext;
+  for (const auto& observer : context_.observers) observer->on_begin(context_.replica, begin);
   if (const auto weight = std::exchange(weight_, std::nullopt)) {
-    begin_header.weight = *weight;
-    begin_header.flags |= Header::kWeighted;
+    begin.weight = *weight;
+    begin.flags |= Header::kWeighted;
   }
   calls_.disarm();
   searched_tasks_.clear();
   deferral_ = Deferral::kNone;
   set_activity(Activity::kBackward);
-  if (comm_) comm_->use_devices(replica_.devices());
-  step_.emplace(step_context(), begin_header, holds || is_tentative ? nullptr : comm_.get());
+  comm().use_devices(context_.replica.devices());
+  step_.emplace(context_, begin);
+}
+
+void Reducer::reduce_now() {
+  const Lock lock(mutex_);
+  if (step_) log_.raise("argument", "reduce() cannot be called in the middle of a backward.");
+  refresh();
+  comm().refuse_if_broken();
+  if (context_.options.has_step_callbacks) wrapper_->before_step();
+  const at::NoGradGuard no_grad;  // as in a backward without create_graph
+  open_step(/*is_tentative=*/false);
+  end_step();
 }
 
 void Reducer::on_backward_end() {
   const Lock lock(mutex_);
   if (!step_) return;
-  if (!is_manual_ || creates_graph_ || dist_scope_ || step_->is_tentative()) {
+  const bool is_manual = context_.options.finalizes_manually;
+  const Header& begin = step_->begin_header();
+  if (!is_manual || begin.has(Header::kWhole) || begin.has(Header::kTentative)) {
     const uint64_t steps = stats_.steps;
     end_step();
-    if (is_manual_ && stats_.steps != steps) deferral_ = Deferral::kNothing;
+    if (is_manual && stats_.steps != steps) deferral_ = Deferral::kNothing;
     return;
   }
   step_->end_backward();
   // On a shared backend, issue all buckets now, before the user can issue another collective.
   const bool launches = count_collectives().has_value();
   if (launches) {
-    communicate([&](Communicator& comm) {
-      step_->open(comm);
+    communicate([&] {
+      step_->open();
       step_->launch();
-      comm.transport().read_all(comm.watchdog());
+      comm().transports().read_all(comm().watchdog());
     });
   }
   deferral_ = launches ? Deferral::kFinish : Deferral::kAll;
@@ -246,7 +241,7 @@ void Reducer::on_backward_end() {
 
 void Reducer::finalize() {
   const Lock lock(mutex_);
-  if (!is_manual_) {
+  if (!context_.options.finalizes_manually) {
     log_.raise("argument",
                "finalize_backward() needs require_manual_backward_finalization = True.");
   }
@@ -270,69 +265,51 @@ void Reducer::finalize() {
 }
 
 void Reducer::end_step() {
-  if (dist_scope_) dist_scope_->load_gradients();
-  const Tensors own = creates_graph_ ? detach_gradients(replica_) : Tensors();
+  for (const auto& observer : context_.observers) observer->on_backward_end(context_.replica);
   bool is_withdrawn = false;
-  communicate([&](Communicator& comm) {
+  communicate([&] {
     if (deferral_ != Deferral::kFinish) {
-      is_withdrawn = !step_->open(comm);
+      is_withdrawn = !step_->open();
       if (is_withdrawn) return forget_step();
       step_->launch();
     }
-    step_->finish();
-    calls_.disarm();  // a checkpoint may have run the forward again
-    if (creates_graph_) {
-      const auto average = [weak = weak_from_this(), token = second_order_token_,
-                            step = stats_.steps](const std::vector<size_t>& params,
-                                                 Tensors& derivatives) {
-        const auto self = weak.lock();
-        if (!self) throw Error("the wrapper that averaged these gradients no longer exists.");
-        self->average_derivatives(params, derivatives, step);
-      };
-      calls_.mark(
-          attach_gradients(replica_, step_->states(), own, step_->share() * comm.size(), average),
-          weak_from_this());
-    }
     finish_step();
   });
-  if (step_callbacks_ && !is_withdrawn) wrapper_->after_step();
+  if (context_.options.has_step_callbacks && !is_withdrawn) wrapper_->after_step();
 }
 
 void Reducer::finish_step() {
-  step_.reset();
-  deferral_ = Deferral::kNone;
+  step_->finish();
+  StepRecord record = std::move(context_.record);
+  forget_step();
   has_local_gradients_ = false;
-  if (has_lazy_buckets_) reduction_->release_buffers();
-  if (dist_scope_) dist_scope_->store_gradients();
-  dist_scope_.reset();
-  if (planner_.rebuild_if_due(*comm_, replica_, reduction_->takes_whole_buckets())) {
-    reduction_->replan(planner_.plan());
+  if (context_.planner.learn_if_due(comm(), context_.replica, context_.options.rebuilds_once) &&
+      context_.planner.replan(context_.replica, context_.options.bucket_limits)) {
+    context_.reduction->replan(context_.planner.plan());
   }
-  StepRecord record = std::exchange(record_, {});
   record.end = now();
   if (record.start == 0) record.start = record.backward_start;
   record.compute += record.backward_end - record.backward_start - record.communication;
   record.communication += record.end - record.backward_end - record.waiting + record.buffer_time;
   stats_.add(record);
-  comm_->watchdog().progress().steps = stats_.steps;
+  comm().progress().steps = stats_.steps;
   if (log_.wants_steps()) log_.record(describe_step(stats_.steps, record));
-  report_hold(record.hold);
-}
-
-void Reducer::report_hold(Hold hold) {
-  if (!reported_holds_.insert(hold).second) return;
-  const auto& devices = replica_.devices();
+  if (!reported_holds_.insert(record.hold).second) return;
+  const auto& devices = context_.replica.devices();
   const auto device = std::ranges::find_if_not(devices, &c10::Device::is_cpu);
   log_.record(describe_hold(
-      hold, device == devices.end() ? "" : comm_->users_group().backend_name(*device)));
+      record.hold, device == devices.end() ? "" : comm().users_group().backend_name(*device)));
 }
 
 void Reducer::forget_step() {
-  if (step_) calls_.disarm();
+  if (step_) {
+    if (comm().is_broken()) step_->abandon();
+    calls_.disarm();  // a checkpoint may have run the forward again
+  }
   step_.reset();
   deferral_ = Deferral::kNone;
-  dist_scope_.reset();
-  record_ = {};
+  for (const auto& observer : context_.observers) observer->on_end();
+  context_.record = {};
 }
 
 void Reducer::on_backward_failure(bool at_once) noexcept {
@@ -340,40 +317,18 @@ void Reducer::on_backward_failure(bool at_once) noexcept {
   if (!step_ || deferral_ != Deferral::kNone) return;
   try {
     if (at_once) throw Error("a backward was interrupted.");
-    communicate([&](Communicator& comm) {
-      comm.watchdog().set_fail_fast(true);
-      step_->fail(comm);
-      comm.watchdog().set_fail_fast(false);
+    communicate([&] {
+      comm().watchdog().set_fail_fast(true);
+      step_->fail();
     });
-  } catch (const MismatchError&) {
-    comm_->watchdog().set_fail_fast(false);
+  } catch (const MismatchError&) {  // NOLINT(bugprone-empty-catch): the next step raises it again
   } catch (...) {
     // The user is about to get backward's own exception, so keep this error for the next step.
-    set_fatal_error(std::current_exception(), "was interrupted");
+    comm().fail(std::current_exception(), "was interrupted");
   }
+  if (comm().is_connected()) comm().watchdog().set_fail_fast(false);
   forget_step();
-}
-
-void Reducer::average_derivatives(const std::vector<size_t>& params, Tensors& derivatives,
-                                  uint64_t step) {
-  const Lock lock(mutex_);
-  const at::NoGradGuard no_grad;
-  try {
-    communicate([&](Communicator& comm) {
-      Header header = header_for(OpKind::kSecondOrder);
-      header.detail = step;
-      agreement_.meet(comm, header);
-      GradientAverager averager(comm, Weights::normalized(std::vector<double>(comm.size(), 1)), {},
-                                {});
-      for (size_t i = 0; i < params.size(); ++i) {
-        averager.add(derivatives[i], replica_.params().at(params[i]), params[i]);
-      }
-      averager.start();
-      averager.finish();
-    });
-  } catch (...) {
-    throw_through_engine(std::current_exception());
-  }
+  set_activity(Activity::kOutside);
 }
 
 }  // namespace instep

@@ -5,136 +5,102 @@
 #include <ATen/record_function.h>
 
 namespace instep {
-namespace {
 
-// Marks a wait in mid-backward. The PeerMonitor then leaves a diagnosis for that wait to raise, and
-// does not log it as well.
-class InExchange {
- public:
-  explicit InExchange(LiveProgress& progress)
-      : progress_(progress), before_(progress.activity.exchange(Activity::kExchange)) {}
-  InExchange(const InExchange&) = delete;
-  InExchange& operator=(const InExchange&) = delete;
-  ~InExchange() { progress_.activity = before_; }
-
- private:
-  LiveProgress& progress_;
-  const Activity before_;
-};
-
-}  // namespace
-
-Step::Step(StepContext step_context, Header begin_header, Communicator* comm)
-    : context_(step_context), begin_header_(begin_header), comm_(comm), hold_(begin_header.hold) {
+Step::Step(StepContext& step_context, Header begin_header, Headers begin_headers)
+    : context_(step_context),
+      begin_header_(begin_header),
+      begin_headers_(std::move(begin_headers)) {
   context_.planner.arrivals().begin_step(plan());
-  context_.backpressure.begin_step();
-  context_.reduction.open(context_.replica);
   context_.record.backward_start = now();
-  if (comm_ == nullptr) return;
-  comm_->post_header(begin_header_);
-  phase_ = Phase::kPosted;
-}
-
-Step::Step(StepContext step_context, Communicator& comm, Headers begin_headers)
-    : Step(step_context, begin_headers[comm.rank()], nullptr) {
-  comm_ = &comm;
-  begin_headers_ = std::move(begin_headers);
-  run();
+  hold_ = begin_header_.hold = std::max(begin_header.hold, context_.reduction->begin(*this));
+  if (!begin_headers_.empty()) {
+    run();
+  } else if (comm().is_connected() && hold_ < Hold::kTentative) {
+    post_begin();
+  }
 }
 
 Step::~Step() {
-  for (const Param& param : context_.replica.params()) param.snapshot.reset();
-  context_.reduction.close(context_.replica, states_);
+  for (const Param& param : params()) param.snapshot.reset();
+  context_.reduction->end(*this);
 }
 
 bool Step::has_all_gradients() const {
-  return std::ranges::all_of(context_.replica.params(), [](const Param& param) {
+  return std::ranges::all_of(params(), [](const Param& param) {
     return param.is_dirty || !param.tensor().requires_grad();
   });
 }
 
-void Step::take_snapshot(const Param& param) const {
-  if (begin_header_.weight == 0) return;
-  if (!param.snapshot.defined()) param.snapshot = param.new_gradient(param.grad_dtype());
-  param.snapshot.copy_(param.grad());
+bool Step::wants_snapshots() const {
+  return is_watched_ && begin_header_.weight != 0 && !begin_header_.has(Header::kWhole);
 }
 
 void Step::before_gradient(size_t param) {
   // Until a bucket has started, `param` may be an index from before the last set_params.
   if (started_ > 0 && plan().bucket_of[param] < started_ && !late_grads_.contains(param)) {
-    late_grads_[param] = std::exchange(context_.replica.params()[param].grad(), {});
+    late_grads_[param] = std::exchange(params()[param].grad(), {});
   }
 }
 
 void Step::after_gradient(size_t param, bool may_leave) {
   const size_t bucket = plan().bucket_of[param];
   if (bucket == Plan::kNoBucket) return;
-  const Param& owner = context_.replica.params()[param];
-  const at::Tensor& gradient = owner.grad();
+  const at::Tensor& gradient = params()[param].grad();
   if (!gradient.defined() || gradient.layout() != at::kStrided) return;
   if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
-  if (bucket >= started_ && !gradient.requires_grad()) {
-    context_.reduction.receive(context_.replica, plan(), param);
-    if (uses_snapshots_ && !begin_header_.has(Header::kWhole)) take_snapshot(owner);
+  may_leave = may_leave && !params()[param].is_delayed;
+  if (may_leave) context_.planner.arrivals().arrived(plan(), param);
+  if (bucket >= started_ && !gradient.requires_grad()) context_.reduction->receive(*this, param);
+  if (may_leave) pump();
+}
+
+void Step::post_begin() {
+  comm().post_header(begin_header_);
+  phase_ = Phase::kPosted;
+}
+
+void Step::collect_begin(Waiter& waiter) {
+  const InExchange activity(comm().progress());
+  begin_headers_ = comm().collect_headers(waiter);
+  if (!has_withdrawals(begin_headers_)) {
+    phase_ = Phase::kMismatched;
+    if (context_.agreement.holds(begin_headers_)) run();
+  } else if (begin_header_.has(Header::kTentative)) {
+    phase_ = Phase::kWithdrawn;
+  } else {
+    post_begin();
   }
-  if (context_.reduction.frees_gradients()) context_.backpressure.add(gradient.nbytes());
-  if (!may_leave || owner.is_delayed) return;
-  context_.planner.arrivals().arrived(plan(), param);
-  pump();
 }
 
 void Step::run() {
-  const uint64_t step = comm_->watchdog().progress().steps;
-  averager_.emplace(*comm_, weights_of(begin_headers_), context_.wire_dtype,
-                    context_.non_finite_limit.is_open(step) ? std::optional(step) : std::nullopt);
-  if (context_.reduction.frees_gradients() && ranks_with(begin_headers_, Header::kWhole).empty()) {
-    averager_->use_reduce_scatter();
+  averager_.emplace(comm(), weights_of(begin_headers_), context_.options.wire_dtype);
+  Hold hold = std::ranges::max(begin_headers_, {}, &Header::hold).hold;
+  if (!all_equal(begin_headers_, &Header::collectives)) hold = std::max(hold, Hold::kUnequal);
+  if (hold < Hold::kTentative && !context_.reduction->shared_kinds(comm().shared_kinds()).any()) {
+    hold = Hold::kNone;
   }
-  context_.record.hold = hold_ = agreed_hold();
+  context_.record.hold = hold_ = context_.reduction->agree(*this, hold);
+  for (const auto& observer : context_.observers) observer->on_agreed(*this);
   phase_ = Phase::kRunning;
 }
 
-Hold Step::agreed_hold() const {
-  Hold hold = std::ranges::max(begin_headers_, {}, &Header::hold).hold;
-  if (hold >= Hold::kTentative) return hold;
-  const bool is_hooked = context_.reduction.takes_whole_buckets();
-  if (!is_hooked && !comm_->shared_kinds().any()) return Hold::kNone;
-  if (!all_equal(begin_headers_, &Header::collectives)) hold = std::max(hold, Hold::kUnequal);
-  const auto may_block = [this](c10::Device device) {
-    return !device.is_cpu() && !comm_->users_group().is_stream_ordered(device);
-  };
-  return !is_hooked && std::ranges::any_of(context_.replica.devices(), may_block) ? Hold::kBackend
-                                                                                  : hold;
+c10::Device Step::device_of(size_t bucket) const {
+  return params()[plan().buckets[bucket].members.front()].tensor().device();
 }
 
 bool Step::is_shared(size_t bucket) const {
-  const size_t first = plan().buckets[bucket].members.front();
-  return context_.reduction.takes_whole_buckets() ||
-         !comm_->transport().is_private(context_.replica.params()[first].tensor().device());
+  const DeviceKinds kinds = context_.reduction->shared_kinds(comm().shared_kinds());
+  return device_of(bucket).is_cpu() ? kinds.cpu : kinds.accelerator;
 }
 
-bool Step::is_on_accelerator(size_t bucket) const {
-  return !context_.replica.params()[plan().buckets[bucket].members.front()].tensor().is_cpu();
-}
-
-bool Step::next_is_full() {
-  return started_ < plan().buckets.size() && context_.planner.arrivals().is_full(started_);
-}
-
-bool Step::next_may_start() {
+bool Step::next_may_start() const {
   // A rank that does not count must not make a parameter look used.
-  if (begin_header_.weight == 0 || !next_is_full()) return false;
-  if (hold_ != Hold::kNone && is_shared(started_)) return false;
-  return started_ < plan().early_buckets || context_.reduction.takes_whole_buckets() ||
-         !(context_.reduction.frees_gradients() || is_shared(started_));
-}
-
-void Step::collect_begin_headers(Waiter& waiter) {
-  const InExchange activity(comm_->watchdog().progress());
-  begin_headers_ = comm_->collect_headers(waiter);
-  if (has_withdrawals(begin_headers_)) return comm_->post_header(begin_header_);
-  phase_ = Phase::kMismatched;
-  if (context_.agreement.holds(begin_headers_)) run();
+  if ((phase_ != Phase::kPosted && phase_ != Phase::kRunning) || begin_header_.weight == 0 ||
+      started_ == plan().buckets.size() || !context_.planner.arrivals().is_full(started_)) {
+    return false;
+  }
+  return (hold_ == Hold::kNone || !is_shared(started_)) &&
+         started_ < context_.reduction->launch_limit(*this);
 }
 
 void Step::wait_for_producers() const {
@@ -149,48 +115,41 @@ void Step::drain(Waiter& waiter) {
   for (const c10::Device device : context_.replica.devices()) {
     if (!device.is_cpu()) producers_.add(current_stream(device));
   }
-  const InExchange activity(comm_->watchdog().progress());
-  averager_->drain(waiter);
+  const InExchange activity(comm().progress());
+  averager().finish(waiter, /*on_host=*/true);
 }
 
-void Step::make_room() {
-  const Seconds start = now();
+void Step::catch_up(Waiter& waiter) {
+  if (phase_ == Phase::kPosted) return collect_begin(waiter);
   const at::NoGradGuard no_grad;
-  // A shared CPU backend gets its batches as buffers come free, so its wait must not time out.
-  const bool may_time_out = !is_shared(started_) || is_on_accelerator(started_);
-  context_.backpressure.drain(comm_->watchdog(), may_time_out, [this](Waiter& waiter) {
-    if (phase_ == Phase::kPosted) return collect_begin_headers(waiter);
-    context_.order_guard.issue([&] {
-      drain(waiter);
-      return 0;
-    });
+  context_.order_guard.issue([&] {
+    drain(waiter);
+    return 0;
   });
-  context_.record.communication += now() - start;
 }
 
 void Step::pump() {
-  const bool has_headers = phase_ == Phase::kPosted || phase_ == Phase::kRunning;
-  if (has_headers && context_.backpressure.is_worth_a_wait() && next_may_start()) make_room();
-  while (phase_ == Phase::kPosted && next_may_start() && (is_shared(started_) || comm_->poll())) {
-    collect_begin_headers(comm_->watchdog());
+  while (phase_ == Phase::kPosted && next_may_start() && (is_shared(started_) || comm().poll())) {
+    collect_begin(comm().watchdog());
   }
-  if (phase_ != Phase::kRunning || (!next_may_start() && comm_->transport().has_read_all())) return;
+  if (phase_ != Phase::kRunning) return;
+  const bool starts = next_may_start();
+  if (!starts && comm().transports().has_read_all()) return;
   const Seconds start = now();
   const at::NoGradGuard no_grad;
-  const auto start_what_may = [this] {
-    wait_for_producers();
-    size_t shared = 0;
-    while (next_may_start()) {
-      shared += is_shared(started_) ? 1 : 0;
-      start_bucket(plan().buckets[started_].members);
-    }
-    comm_->transport().poll();
-    return shared;
-  };
-  if (next_may_start()) {
-    context_.order_guard.issue(start_what_may);
+  if (starts) {
+    context_.order_guard.issue([this] {
+      wait_for_producers();
+      size_t shared = 0;
+      for (; next_may_start(); started_full_ = started_) {
+        shared += is_shared(started_) ? 1 : 0;
+        start_next_bucket();
+      }
+      averager().poll();
+      return shared;
+    });
   } else {
-    comm_->transport().poll();
+    averager().poll();
   }
   context_.record.communication += now() - start;
 }
@@ -199,7 +158,7 @@ void Step::start_bucket(std::span<const size_t> members) {
   if (!members.empty()) {
     RECORD_USER_SCOPE("instep::bucket");
     context_.record.bucket_starts.push_back(now());
-    context_.reduction.start(context_.replica, plan(), started_, members, *averager_);
+    context_.reduction->launch(*this, members);
   }
   ++started_;
 }

@@ -1,4 +1,4 @@
-// One synchronising backward, from its first gradient to the averaged result. It has three rounds:
+// One synchronising backward, from its first gradient to the averaged result. It has two rounds:
 //
 //   Begin      Posted when backward starts, and polled. Once all ranks' headers agree, full
 //              buckets start in the plan's order. Nothing waits for a peer, unless the order is at
@@ -6,150 +6,176 @@
 //   End        Posted when the outermost backward ends. It says how many buckets this rank
 //              started, and sums up the state of its gradients. All ranks catch up with the
 //              furthest, then average whatever else is dirty on any of them.
-//   NonFinite  Says whose gradients were not finite, unless End could.
 //
-// A rank must never wait for End while a peer may be waiting for one of its buckets. Under
-// reduce-scatter a peer waits so that it can free gradients (see Backpressure). On a shared backend
-// it may wait at any time: a kernel's first launch is enough to make a host wait for its whole
-// device. In both cases only the plan's early buckets start during backward, and every rank sends
-// all of them, used or not, before it waits for End.
+// A rank must never wait for End while a peer may be waiting for one of its buckets. The
+// BucketReduction knows which buckets those are, and so runs that round.
 #pragma once
 
 #include <map>
 
-#include "checks/health.h"
 #include "reducer/agreement.h"
+#include "reducer/gradient_averager.h"
+#include "reducer/interfaces.h"
 #include "reducer/order_guard.h"
 #include "reducer/pending_buffers.h"
-#include "reducer/planner.h"
 #include "reducer/stats.h"
-#include "reductions/backpressure.h"
-#include "reductions/bucket_reduction.h"
-#include "transport/device/streams.h"
 
 namespace instep {
 
-// What a step works with. All of it outlives the step.
-struct StepContext {
-  Replica& replica;
-  Planner& planner;
-  Agreement& agreement;
-  BucketReduction& reduction;
-  DriftCheck& drift;
-  RateLimit& non_finite_limit;
-  CollectiveOrderGuard& order_guard;
-  Backpressure& backpressure;
-  PendingBuffers& buffers;
-  StepRecord& record;
+struct ReducerOptions {
+  std::vector<size_t> bucket_limits;  // see assign_by_size
+  bool rebuilds_once = false;         // the plan, after the first step
   std::optional<at::ScalarType> wire_dtype;
+  bool has_lazy_buckets = false;    // flat buckets are freed after each step
+  bool finalizes_manually = false;  // a step waits for Reducer::finalize after its backward
+  bool has_step_callbacks = false;  // see Wrapper
+  // For the observers. They must be the same on all ranks.
+  bool checks_drift = true;
+  bool checks_finite = true;
 };
 
-// Another rank's backward raised. The step was closed in good order, so the next one can run.
-struct FailedStepError : DesyncError {
-  using DesyncError::DesyncError;
+// What lasts from one step to the next.
+struct StepContext {
+  StepContext(const Log& log, std::function<void()> replan,
+              std::function<std::optional<CollectiveCounts>()> count)
+      : planner(shared, log),
+        agreement(replica, shared, planner, std::move(replan)),
+        order_guard(shared.hold, std::move(count)) {}
+
+  ReducerOptions options;
+  std::shared_ptr<Communicator> comm;
+  Replica replica;
+  SharedState shared;
+  Planner planner;
+  Agreement agreement;
+  CollectiveOrderGuard order_guard;
+  PendingBuffers buffers;
+  std::unique_ptr<BucketReduction> reduction;
+  std::vector<std::shared_ptr<StepObserver>> observers;
+  StepRecord record;  // of the step to come, or in progress
+};
+
+// What is true of one parameter's gradient at the end of backward. Ranks combine theirs with "or".
+enum GradientState : uint8_t {
+  kDirty = 1,     // it holds local contributions that have not been averaged
+  kDense = 2,     // a rank that counts has a dense one
+  kSparse = 4,    // a rank that counts has a sparse one
+  kLateGrad = 8,  // more arrived after its bucket had left
 };
 
 // Not thread safe.
 class Step {
  public:
-  // `begin_header` is this rank's, of kind kBegin or kShadow. With no `comm`, nothing is posted or
-  // started before `open`.
-  Step(StepContext step_context, Header begin_header, Communicator* comm);
-  // For a shadowing rank, which already has all ranks' Begin headers.
-  Step(StepContext step_context, Communicator& comm, Headers begin_headers);
+  // `begin_header` is this rank's. A shadowing rank already has all ranks' `begin_headers`.
+  Step(StepContext& step_context, Header begin_header, Headers begin_headers = {});
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
   ~Step();
 
-  // The user's code may read or edit `.grad` before the step ends. From now on a copy of each
-  // gradient is averaged, and replaces it only then.
-  void use_snapshots() { uses_snapshots_ = context_.reduction.sends_snapshots(); }
-  bool has_all_gradients() const;
-  bool is_tentative() const { return begin_header_.has(Header::kTentative); }
+  // For the Reducer.
 
+  // The user's code may read or edit `.grad` before the step ends.
+  void set_watched() { is_watched_ = true; }
+  bool has_all_gradients() const;
   void before_gradient(size_t param);
   // `may_leave` says that the gradient may be exchanged before backward ends.
   void after_gradient(size_t param, bool may_leave);
+  // The part of `open` that does not wait. It may be called on its own first.
+  void end_backward();
 
-  // These three end a step, in this order. After MismatchError or FailedStepError from `open` or
-  // `launch`, the communicator is still usable. After any other exception, call `abandon`.
+  // These three end a step, in this order, inside Communicator::run.
   //
   // Waits for all ranks to have begun. Returns false if this rank's tentative step is withdrawn.
-  bool open(Communicator& comm);
+  bool open();
   // Waits for all ranks' backwards to have ended, and starts all that is left to send.
   void launch();
   // Leaves the averaged gradients in place.
   void finish();
-  // The part of `open` that does not wait. It may be called on its own first.
-  void end_backward();
-  // Backward raised here. Completes the buckets that any rank has started, so that the ranks'
-  // gradients still add up to what they did.
-  void fail(Communicator& comm);
-  // Makes sure that no gradient is written again, without the other ranks' help.
+  // In their place, if backward raised here. Completes the buckets that any rank has started, so
+  // that the ranks' gradients still add up to what they did.
+  void fail();
+  // After a fatal error: makes sure that no gradient is written again.
   void abandon();
 
-  // After `finish`.
-  const States& states() const { return states_; }
-  double share() const { return averager_->weights().of(comm_->rank()); }
+  // For reductions and observers.
+
+  StepContext& context() const { return context_; }
+  Communicator& comm() const { return *context_.comm; }
+  std::vector<Param>& params() const { return context_.replica.params(); }
+  const Plan& plan() const { return context_.planner.plan(); }
+  const Header& begin_header() const { return begin_header_; }
+  c10::Device device_of(size_t bucket) const;
+  // Whether the bucket's collectives could pair with the user's.
+  bool is_shared(size_t bucket) const;
+  // Whether a copy of each gradient should be averaged, and replace it only at the end.
+  bool wants_snapshots() const;
+  size_t started() const { return started_; }  // buckets
+  // Whether the next bucket is full, and waits at most for the peers' headers.
+  bool next_may_start() const;
+  // Before the next bucket starts in mid-backward: waits for those headers, or for earlier buckets.
+  void catch_up(Waiter& waiter);
+
+  // Once all ranks have begun.
+  const Headers& begin_headers() const { return begin_headers_; }
+  Hold hold() const { return hold_; }
+  GradientAverager& averager() { return *averager_; }  // NOLINT(*-optional-access)
+  double share() { return averager().weights().of(comm().rank()); }
+  void start_next_bucket() { start_bucket(plan().buckets[started_].members); }
+  // The host waits for all that the averager has started.
+  void drain(Waiter& waiter);
+
+  // The End round. This rank will have started at least `owed` buckets before it collects.
+  void post_end(size_t owed, bool failed);
+  void collect_end();
+  // After it, throws DesyncError if a bucket may have paired with one of the user's collectives.
+  void check_order();
+  const Headers& end_headers() const { return end_headers_; }
+  // GradientStates by parameter: this rank's after `post_end`, and all ranks' after `collect_end`.
+  std::vector<uint8_t>& states() { return states_; }
+  bool has_state(size_t param, uint8_t all_of) const { return (states_[param] & all_of) == all_of; }
+  bool has_gradient(size_t param) const;
 
  private:
   enum class Phase : uint8_t {
     kHeld,        // Begin has not been posted
     kPosted,      // Begin has been posted
+    kWithdrawn,   // see has_withdrawals
     kMismatched,  // the headers differ, and Agreement has yet to settle it
     kRunning,     // agreed; buckets may start
   };
 
-  const Plan& plan() const { return context_.planner.plan(); }
-  bool is_shared(size_t bucket) const;
-  bool is_on_accelerator(size_t bucket) const;
-  Hold agreed_hold() const;
-  bool next_is_full();
-  bool next_may_start();
-  void collect_begin_headers(Waiter& waiter);
-  void wait_for_producers() const;
-  void drain(Waiter& waiter);
-  void make_room();
-  void pump();
-  void check_order(const Headers& end_headers);
+  void post_begin();
+  void collect_begin(Waiter& waiter);
   void run();
+  void wait_for_producers() const;
+  void pump();
   void start_bucket(std::span<const size_t> members);
   void take_back_gradients();
-  void take_snapshot(const Param& param) const;
-  void put_back_snapshots();
-  void drop_own_contribution();
   void note_states();
-  Headers close(bool failed);
-  size_t buckets_owed() const;
-  void send_owed_buckets(size_t end, bool failed);
-  void run_remaining_hooks();
-  void restore_unused();
+  void close(bool failed);
   void start_the_rest();
-  void check_values(Headers end_headers, bool has_started_more);
   void complete();
   void send_buffers();
 
-  const StepContext context_;
-  const Header begin_header_;
+  StepContext& context_;
+  Header begin_header_;
 
   Phase phase_ = Phase::kHeld;
-  Communicator* comm_ = nullptr;
   Headers begin_headers_;
   Headers end_headers_;
-  Hold hold_;            // this rank's, and from kRunning on the one that all agreed
-  StreamSet producers_;  // of gradients
+  Hold hold_ = Hold::kNone;                   // this rank's, and from kRunning on the agreed one
+  StreamSet producers_;                       // of gradients
   std::optional<GradientAverager> averager_;  // from kRunning on
-  size_t started_ = 0;                        // buckets
+  size_t started_ = 0;
+  size_t started_full_ = 0;  // the first buckets, which started because they were full
   // A gradient that arrives after its bucket has left must not be added to memory in flight. During
   // backward this holds the gradients in flight, so that autograd starts afresh; after it, the late
   // parts, which are averaged on their own.
   std::map<size_t, at::Tensor> late_grads_;
-  // What `.grad` was, for the parameters that were sent in case another rank had used them.
-  std::map<size_t, at::Tensor> maybe_unused_;
-  bool uses_snapshots_ = false;
+  bool is_watched_ = false;
   bool has_taken_back_ = false;
   bool is_interleaved_ = false;
-  States states_;
+  std::vector<uint8_t> states_;
 };
 
 }  // namespace instep

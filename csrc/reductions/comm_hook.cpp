@@ -1,8 +1,8 @@
 #include <ATen/record_function.h>
 
 #include "comm/sparse.h"
-#include "reductions/bucket_reduction.h"
 #include "reductions/flat_buckets.h"
+#include "reductions/reductions.h"
 
 namespace instep {
 namespace {
@@ -12,58 +12,82 @@ class HookReduction final : public BucketReduction {
   HookReduction(std::shared_ptr<CommHook> hook, bool as_views)
       : hook_(std::move(hook)), flat_(as_views) {}
 
-  bool takes_whole_buckets() const override { return true; }
-  // As in torch, a hook works on `.grad` itself if that is a view of its bucket.
-  bool sends_snapshots() const override { return !flat_.are_gradients(); }
-  void release_buffers() override { flat_.release(); }
   void replan(const Plan& plan) override { flat_.replan(plan); }
+  // A hook may use any group.
+  DeviceKinds shared_kinds(DeviceKinds) const override { return {true, true}; }
+  Hold begin(Step&) override { return task::may_reenter() ? Hold::kReentrant : Hold::kNone; }
 
-  void receive(Replica& replica, const Plan& plan, size_t param) override {
-    if (flat_.are_gradients() && !replica.params()[param].expects_sparse) {
-      flat_.load(replica, plan, param);
+  // As in torch, a hook works on `.grad` itself if that is a view of its bucket.
+  void receive(Step& step, size_t param) override {
+    if (!flat_.are_gradients()) {
+      if (step.wants_snapshots()) step.params()[param].take_snapshot();
+    } else if (!step.params()[param].expects_sparse) {
+      flat_.load(step, param);
     }
   }
 
-  void start(Replica& replica, const Plan& plan, size_t bucket, std::span<const size_t> members,
-             GradientAverager& averager) override {
-    HookBucket given{bucket, plan.buckets.size(), {}, {}};
-    for (const size_t index : members) given.params.push_back(replica.params()[index].tensor());
-    if (const Param& first = replica.params()[members.front()]; first.expects_sparse) {
+  size_t launch_limit(const Step& step) const override { return step.plan().buckets.size(); }
+
+  void launch(Step& step, std::span<const size_t> members) override {
+    HookBucket given{step.started(), step.plan().buckets.size(), {}, {}};
+    for (const size_t index : members) given.params.push_back(step.params()[index].tensor());
+    if (const Param& first = step.params()[members.front()]; first.expects_sparse) {
       given.buffer = as_sparse_rows(first).clone();
     } else {
-      for (const size_t index : members) flat_.load(replica, plan, index);
-      given.buffer = flat_.buffer(bucket);
+      for (const size_t index : members) flat_.load(step, index);
+      given.buffer = flat_.buffer(given.index);
     }
     // Hooks divide by the number of ranks, so this makes their mean the weighted one.
-    const Communicator& comm = averager.comm();
-    const double scale =
-        averager.weights().factors[comm.rank()] * comm.size() / averager.weights().divisor;
+    const Weights& weights = step.averager().weights();
+    const double scale = weights.factors[step.comm().rank()] * step.comm().size() / weights.divisor;
     if (scale == 0) {
       given.buffer.zero_();
     } else if (scale != 1) {
       given.buffer.mul_(scale);
     }
-    averager.comm().set_hook_in_flight(!given.buffer.is_cpu());
+    step.comm().set_hook_in_flight(!given.buffer.is_cpu());
     hook_->start(given);
     ++started_;
   }
 
-  void finish(Replica& replica, const Plan& plan, const States& states, Waiter& waiter) override {
+  void add(Step& step, at::Tensor& gradient, size_t param) override {
+    step.averager().add(gradient, step.params()[param], param);
+  }
+
+  // All hooks run before the round, because another rank's may be blocked until ours has run. But a
+  // hook may step an optimizer, so after a failure on the CPU it runs only if another rank's has.
+  // The order of collectives goes unchecked, since a hook's callbacks may issue them at any time.
+  void close(Step& step, bool failed) override {
+    if (!step.averager().weights().nobody_counts() &&
+        (!failed || step.comm().shared_kinds().accelerator)) {
+      while (step.started() < step.plan().buckets.size()) step.start_next_bucket();
+    }
+    step.post_end(0, failed);
+    step.collect_end();
+  }
+
+  void finish(Step& step) override {
     const size_t started = std::exchange(started_, 0);
     for (size_t bucket = 0; bucket < started; ++bucket) {
-      const at::Tensor result = take(waiter);
-      const std::vector<size_t>& members = plan.buckets[bucket].members;
-      if (const Param& first = replica.params()[members.front()]; first.expects_sparse) {
-        const uint8_t state = states[members.front()];
-        if (has_any(state)) first.outgoing() = (state & kDense) != 0 ? result.to_dense() : result;
+      const at::Tensor result = take(step.comm().watchdog());
+      const std::vector<size_t>& members = step.plan().buckets[bucket].members;
+      if (const size_t first = members.front(); step.params()[first].expects_sparse) {
+        if (!step.has_gradient(first)) continue;
+        step.params()[first].outgoing() =
+            step.has_state(first, kDense) ? result.to_dense() : result;
         continue;
       }
       copy_result(result, flat_.buffer(bucket), bucket);
       for (const size_t index : members) {
-        if (has_any(states[index])) flat_.store(replica, index);
+        if (step.has_gradient(index)) flat_.store(step, index);
       }
     }
+    step.comm().set_hook_in_flight(false);
+    for (const Param& param : step.params()) param.put_back_snapshot();
   }
+
+  bool has_stray_writes() const override { return true; }
+  void end(Step& step) override { flat_.end(step); }
 
  private:
   at::Tensor take(Waiter& waiter) {

@@ -2,10 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include <algorithm>
-
-#include "reductions/gradient_averager.h"
-
 namespace instep {
 
 void FlatBuckets::replan(const Plan& plan) {
@@ -15,20 +11,24 @@ void FlatBuckets::replan(const Plan& plan) {
   offsets_.resize(views_.size());
 }
 
+void FlatBuckets::end(const Step& step) {
+  if (step.context().options.has_lazy_buckets) release();
+}
+
 void FlatBuckets::release() {
   for (at::Tensor& buffer : buffers_)
     record_stream("instep::free_bucket", std::exchange(buffer, {}));
   std::ranges::fill(views_, at::Tensor());
 }
 
-void FlatBuckets::allocate(const Replica& replica, const Plan& plan, size_t bucket) {
-  const std::vector<size_t>& members = plan.buckets[bucket].members;
+void FlatBuckets::allocate(const Step& step, size_t bucket) {
+  const std::vector<size_t>& members = step.plan().buckets[bucket].members;
   int64_t length = 0;
   for (const size_t index : members) {
     offsets_[index] = length;
-    length += replica.params()[index].tensor().numel();
+    length += step.params()[index].tensor().numel();
   }
-  const Param& first = replica.params()[members.front()];
+  const Param& first = step.params()[members.front()];
   buffers_[bucket] =
       at::empty({length}, at::TensorOptions(first.tensor().device()).dtype(first.grad_dtype()));
 }
@@ -42,23 +42,23 @@ at::Tensor FlatBuckets::make_view(const at::Tensor& param, size_t bucket, int64_
   return view.variable_data();
 }
 
-void FlatBuckets::load(Replica& replica, const Plan& plan, size_t param) {
-  const size_t bucket = plan.bucket_of[param];
-  if (!buffers_[bucket].defined()) allocate(replica, plan, bucket);
+void FlatBuckets::load(const Step& step, size_t param) {
+  const size_t bucket = step.plan().bucket_of[param];
+  if (!buffers_[bucket].defined()) allocate(step, bucket);
   // `grad.data = ...`, which Module.to() does too, makes a view point outside the bucket.
   if (!views_[param].defined() || !views_[param].has_storage() ||
       !views_[param].is_alias_of(buffers_[bucket])) {
-    views_[param] = make_view(replica.params()[param].tensor(), bucket, offsets_[param]);
+    views_[param] = make_view(step.params()[param].tensor(), bucket, offsets_[param]);
   }
-  at::Tensor& gradient = replica.params()[param].outgoing();
+  at::Tensor& gradient = step.params()[param].outgoing();
   if (gradient.is_same(views_[param])) return;
   fill_from(views_[param], gradient);
   if (!as_gradients_ || !gradient.defined()) return;
   record_stream("instep::free_copied", std::exchange(gradient, views_[param]));
 }
 
-void FlatBuckets::store(Replica& replica, size_t param) const {
-  const Param& owner = replica.params()[param];
+void FlatBuckets::store(const Step& step, size_t param) const {
+  const Param& owner = step.params()[param];
   at::Tensor& gradient = owner.outgoing();
   if (as_gradients_) {
     gradient = views_[param];

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "model/replica.h"
-#include "plan/plan.h"
+#include "reducer/step.h"
 
 namespace instep {
 
@@ -13,18 +12,20 @@ class FlatBuckets {
   explicit FlatBuckets(bool as_gradients) : as_gradients_(as_gradients) {}
 
   void replan(const Plan& plan);
-  void release();
+  // Frees the buffers, if the options ask for that.
+  void end(const Step& step);
 
   bool are_gradients() const { return as_gradients_; }
   const at::Tensor& buffer(size_t bucket) const { return buffers_[bucket]; }
 
   // Brings the parameter's gradient (zeros, if it has none), or its snapshot, into its view.
-  void load(Replica& replica, const Plan& plan, size_t param);
+  void load(const Step& step, size_t param);
   // Makes the view's values the parameter's gradient.
-  void store(Replica& replica, size_t param) const;
+  void store(const Step& step, size_t param) const;
 
  private:
-  void allocate(const Replica& replica, const Plan& plan, size_t bucket);
+  void release();
+  void allocate(const Step& step, size_t bucket);
   at::Tensor make_view(const at::Tensor& param, size_t bucket, int64_t offset) const;
 
   const bool as_gradients_;

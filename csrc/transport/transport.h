@@ -11,57 +11,82 @@
 
 namespace instep {
 
-inline constexpr int kEverybody = -1;
-
 // A tensor whose elements fill one block of memory, in the same order on every rank.
 struct TensorRef {
   at::Tensor tensor;
   int64_t tag = -1;  // names it if it turns out not to be finite; if negative, nobody looks
-  // In a mean, the only rank that wants the result. The others' copies are left in any state.
-  int owner = kEverybody;
 };
+using TensorRefs = std::vector<TensorRef>;
+using Shards = std::vector<TensorRefs>;  // by the rank that owns them
 
-// Moves tensors between ranks, in place. All ranks start the same exchanges in the same order; each
-// exchange's tensors are on one device. From `start_*` until `finish` or `abandon` returns, the
-// tensors are the transport's. Not thread safe.
+// Collectives in place. All ranks start the same ones in the same order, and they complete in that
+// order. A collective's tensors are on one device, and are the transport's until it is done or
+// `abandon` returns. Not thread safe.
 class Transport {
  public:
+  // One collective. It must not outlive its transport.
+  class Handle {
+   public:
+    Handle(Transport& transport, uint64_t number) : transport_(&transport), number_(number) {}
+
+    // On an accelerator, true only once it has been waited for.
+    bool is_done() const { return transport_->completed() >= number_; }
+    // On an accelerator, this orders the current stream after it, and the host does not wait.
+    void wait(Waiter& waiter) const { transport_->complete(number_, waiter, /*on_host=*/false); }
+    // The host waits in the current stream's place. For a collective that another rank may yet fail
+    // to start, which would block that stream for good.
+    void synchronize(Waiter& waiter) const { transport_->complete(number_, waiter, true); }
+
+   private:
+    Transport* transport_;
+    uint64_t number_;
+  };
+
   virtual ~Transport() = default;
 
-  // Whether nothing but instep uses the underlying channel. If not, an exchange started during
-  // backward could pair with one of the user's collectives.
-  virtual bool is_private(c10::Device device) const = 0;
+  // The weighted mean. The tensors share a floating or complex dtype, and some rank's weight is not
+  // 0. They travel as `wire`, which on the CPU is their own dtype.
+  virtual Handle all_reduce(TensorRefs refs, const Weights& weights, at::ScalarType wire) = 0;
+  // The same, but only its owner gets each shard's mean. Other copies are left in any state.
+  virtual Handle reduce_scatter(Shards shards, const Weights& weights, at::ScalarType wire) = 0;
+  // Gives every rank the owner's bytes of each shard.
+  virtual Handle all_gather(Shards shards) = 0;
+  virtual Handle broadcast(TensorRefs refs, int root) = 0;
 
-  // The tensors share a floating or complex dtype, and some rank's weight is not 0. They travel as
-  // `wire`, which on the CPU is their own dtype. Either none has an owner (an all-reduce), or they
-  // are sorted by owner (a reduce-scatter).
-  virtual void start_mean(std::vector<TensorRef> refs, const Weights& weights,
-                          at::ScalarType wire) = 0;
-  virtual void start_broadcast(std::vector<TensorRef> refs, int root) = 0;
-
-  // Does what can be done without waiting for a peer. A failure shows in `finish`.
+  // Whether nothing but instep uses the underlying channel. If not, a collective started during
+  // backward could pair with one of the user's.
+  virtual bool is_private() const = 0;
+  // Does what can be done without waiting for a peer. A failure shows in the next wait.
   virtual void poll() = 0;
-  // Whether every started mean has read this rank's values, so that `take_non_finite` is final.
+  // Whether every collective has read this rank's values, so that `take_non_finite` is final.
   virtual bool has_read_all() const = 0;
   virtual void read_all(Waiter& waiter) = 0;
-  // Completes every exchange. On an accelerator that means ordering the current stream after it.
-  virtual void finish(Waiter& waiter) = 0;
-  // The same, but the host waits in the current stream's place. For exchanges that another rank may
-  // yet fail to start, which would block that stream for good.
-  virtual void drain(Waiter& waiter) { finish(waiter); }
+  // The tag of the first tensor that this rank contributed with a NaN or infinity in it since the
+  // last call. From an accelerator it may come some steps late.
+  virtual std::optional<int64_t> take_non_finite() = 0;
   // Whether all that it has queued on accelerators ends within `limit`.
   virtual bool becomes_idle(Seconds /*limit*/) const { return true; }
   // Gives up for good. Returns whether the tensors are certain not to be written again.
   virtual bool abandon() = 0;
 
-  // The tag of the first tensor that this rank contributed with a NaN or infinity in it since the
-  // last call. From an accelerator it may come some steps late.
-  virtual std::optional<int64_t> take_non_finite() = 0;
+ protected:
+  // The highest number of a Handle that is done.
+  virtual uint64_t completed() const = 0;
+  virtual void complete(uint64_t number, Waiter& waiter, bool on_host) = 0;
 };
 
-// Sends CPU tensors through `cpu` and all others through `accelerator`.
-std::unique_ptr<Transport> route_by_device(std::unique_ptr<Transport> cpu,
-                                           std::unique_ptr<Transport> accelerator);
+// One transport for each kind of device. Its methods call both.
+struct Transports {
+  std::unique_ptr<Transport> cpu;
+  std::unique_ptr<Transport> accelerator;
+
+  Transport& of(c10::Device device) const { return device.is_cpu() ? *cpu : *accelerator; }
+  void poll() const;
+  bool has_read_all() const { return accelerator->has_read_all() && cpu->has_read_all(); }
+  void read_all(Waiter& waiter) const;
+  std::optional<int64_t> take_non_finite() const;
+  bool abandon() const;
+};
 
 // The numbers that make up a tensor of this dtype; a complex one counts as two.
 std::optional<Number> number_of(at::ScalarType dtype);

@@ -122,6 +122,16 @@ def list_names(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
 
 
+def by_global_rank(values: Sequence[str], ranks: Sequence[int]) -> list[str]:
+    """For the core's tables, which leave out the ranks whose value is empty."""
+    by_rank = dict(zip(ranks, values, strict=True))
+    return [by_rank.get(rank, "") for rank in range(max(ranks) + 1)]
+
+
+def format_by_rank(values: Sequence[str], ranks: Sequence[int]) -> str:
+    return _C.format_by_rank(by_global_rank(values, ranks), "  ").rstrip("\n")
+
+
 def adapt_logger(logger: object) -> Logger:
     """Turn the ``logger=`` argument (ours, torch's, Python's or None) into one of ours."""
     if isinstance(logger, Logger):

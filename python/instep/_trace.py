@@ -17,12 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
-from instep._logger import (
-    Event,
-    Logger,
-    record,
-)
+from instep._logger import Event, Logger, record
 
 VERSION = 1
 MOST_BYTES = 8 << 20
@@ -36,16 +33,18 @@ _PHASES = (
 _TOTALS = ("step", "compute_seconds", "communication_seconds", "waiting_seconds", "bytes", "unused")
 
 
-def follow(log: Logger, folder: str, group: dist.ProcessGroup, wrapper: int) -> None:
+def follow(
+    log: Logger, folder: str, group: dist.ProcessGroup, wrapper: int
+) -> RemovableHandle | None:
     """Trace the events of ``log`` from now on. A trace that cannot be written is only a warning."""
     try:
         file = _file_for(Path(folder).expanduser().absolute(), os.getpid())
     except OSError as error:
         message = f"INSTEP_TRACE is {folder!r}, where no trace can be written: {error}"
         record(log, "warning", message, {"cause": "trace"})
-        return
+        return None
     track = file.add_track(f"wrapper {wrapper + 1} of group {group.group_name}")
-    log.add_callback(functools.partial(file.record, track))
+    return log.add_callback(functools.partial(file.record, track))
 
 
 @functools.cache

@@ -22,3 +22,16 @@ instep_add_plain_library(instep_tsan -fsanitize=thread -g1)
 instep_add_test(thread_sanitizer_test instep_tsan ${concurrent})
 instep_add_plain_library(instep_asan -fsanitize=address,undefined -fno-sanitize-recover=all -g1)
 instep_add_test(address_sanitizer_test instep_asan ${concurrent} kernels_test.cpp segment_test.cpp)
+
+# The reducer under each sanitizer. torch's headers take most of the time, so its sources are one
+# unoptimised file, and those that need c10d's or RPC's headers are left out.
+get_target_property(reducer_sources instep_core SOURCES)
+list(FILTER reducer_sources EXCLUDE REGEX "backend/|c10d_group|gloo_peer_channel|dist_autograd")
+list(TRANSFORM reducer_sources PREPEND "${PROJECT_SOURCE_DIR}/")
+foreach(sanitizer IN ITEMS tsan asan)
+  set(name reducer_${sanitizer}_test)
+  instep_add_test(${name} instep_${sanitizer} ${reducer_sources} reducer_test.cpp)
+  target_link_libraries(${name} PRIVATE instep_device torch::core ${CMAKE_DL_LIBS})
+  target_compile_options(${name} PRIVATE -O0 $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endforeach()

@@ -96,6 +96,11 @@ class Trial {
   Floats target_;
 };
 
+std::optional<int64_t> finish(Executor& executor, Waiter& waiter) {
+  executor.wait(executor.started(), waiter);
+  return executor.take_non_finite();
+}
+
 class OnHosts : public testing::TestWithParam<HostOf> {
  protected:
   static int size() { return static_cast<int>(GetParam().size()); }
@@ -137,9 +142,29 @@ TEST_P(OnHosts, RandomCollectivesLeaveWhatTheirDescriptionsSay) {
         if (mine() % 2 == 0) executor.poll();
         if (mine() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(mine() % 3000));
       }
-      EXPECT_EQ(executor.finish(waiter), std::nullopt);
+      EXPECT_EQ(finish(executor, waiter), std::nullopt);
       for (const Trial& trial : trials) trial.check();
     }
+  });
+}
+
+TEST_P(OnHosts, ACollectiveCompletesThoughNoPeerHasStartedTheNext) {
+  std::latch first_is_done(size());
+  run(kTiny, [&](int rank, Executor& executor, Waiter& waiter) {
+    Floats first(300, 1);
+    Floats second(300, 2);
+    const uint64_t number = executor.start(mean_of(iovec_of(first), equal_weights()));
+    if (rank == 0) executor.start(mean_of(iovec_of(second), equal_weights()));
+    executor.poll();
+    executor.wait(number, waiter);
+    EXPECT_EQ(first, Floats(300, 1));
+    if (size() > 1) {
+      EXPECT_EQ(executor.completed(), number);
+    }
+    first_is_done.arrive_and_wait();
+    if (rank != 0) executor.start(mean_of(iovec_of(second), equal_weights()));
+    finish(executor, waiter);
+    EXPECT_EQ(second, Floats(300, 2));
   });
 }
 
@@ -150,7 +175,7 @@ TEST_P(OnHosts, AllGetTheSameBitsAndEachHostSendsTheDataOnce) {
     for (float& value : data[rank]) value = std::uniform_real_distribution<float>(4, 6)(random);
     executor.start(mean_of(iovec_of(data[rank]), equal_weights()));
     executor.poll();
-    executor.finish(waiter);
+    finish(executor, waiter);
   });
   for (const Floats& theirs : data) EXPECT_TRUE(theirs == data[0]);
   EXPECT_NEAR(data[0].back(), 5, 1);
@@ -167,7 +192,7 @@ TEST_P(OnHosts, OnlyTheRankThatBroughtANanReportsIt) {
       if (is_guilty) spoilt[place] = NAN;
       executor.start(mean_of(iovec_of(clean, 4), equal_weights()));
       executor.start(mean_of(iovec_of(spoilt, 5), equal_weights()));
-      EXPECT_EQ(executor.finish(waiter), is_guilty ? std::optional<int64_t>(5) : std::nullopt);
+      EXPECT_EQ(finish(executor, waiter), is_guilty ? std::optional<int64_t>(5) : std::nullopt);
       EXPECT_TRUE(std::isnan(spoilt[place]));
     }
   });
@@ -179,7 +204,7 @@ TEST_P(OnHosts, ARankWithNoWeightSpreadsNothing) {
     std::vector<double> weights(size(), 0);
     weights[0] = 1;
     executor.start(mean_of(iovec_of(values), weights));
-    EXPECT_EQ(executor.finish(waiter), std::nullopt);
+    EXPECT_EQ(finish(executor, waiter), std::nullopt);
     EXPECT_EQ(values, Floats(300, 3));
   });
 }
@@ -200,7 +225,7 @@ TEST(Algorithm, AWaitSleepsAndEndsAtItsDeadline) {
   executor.poll();
   Deadline deadline(0.5);
   const std::clock_t before = std::clock();
-  EXPECT_THROW(executor.finish(deadline), PeerLostError);
+  EXPECT_THROW(finish(executor, deadline), PeerLostError);
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 4);
 }
 
@@ -215,7 +240,7 @@ TEST(Algorithm, AbandonedMemoryIsNotTouchedWhenThePeerComesAfterAll) {
   Executor second = one_of_two(memory, 1);
   second.start(mean_of(iovec_of(late), {1, 1}));
   Deadline deadline(0.1);
-  EXPECT_THROW(second.finish(deadline), PeerLostError);
+  EXPECT_THROW(finish(second, deadline), PeerLostError);
   EXPECT_EQ(early, Floats(1000, 0));
 }
 
@@ -229,7 +254,7 @@ struct ThrowingNetwork final : Network {
   std::latch was_called{1};
 };
 
-TEST(Executor, AnExceptionOnItsWorkerIsThrownByFinish) {
+TEST(Executor, AnExceptionOnItsWorkerIsThrownByWait) {
   const Hosts hosts(0, {0, 1});
   auto network = std::make_unique<ThrowingNetwork>();
   const std::latch& was_called = network->was_called;
@@ -242,7 +267,7 @@ TEST(Executor, AnExceptionOnItsWorkerIsThrownByFinish) {
   executor.poll();
   was_called.wait();
   Deadline deadline;
-  EXPECT_THROW(executor.finish(deadline), Error);
+  EXPECT_THROW(finish(executor, deadline), Error);
 }
 
 TEST(Weights, EqualWeightsCannotOverflowAndAnyScaleWorks) {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "ranks.h"
-#include "transport/c10d/factories.h"
+#include "transport/c10d/batch_transport.h"
 #include "transport/device/packing.h"
 
 namespace instep {
@@ -55,7 +55,7 @@ class C10dTransport : public testing::Test {
   std::vector<TensorRef> start(int count, int64_t length) {
     std::vector<TensorRef> refs(count);
     for (int i = 0; i < count; ++i) refs[i] = {at::full({length}, 2.0 * i, at::kFloat), i};
-    transport->start_mean(refs, Weights::normalized({1, 1}), at::kFloat);
+    handles.push_back(transport->all_reduce(refs, Weights::normalized({1, 1}), at::kFloat));
     transport->poll();
     return refs;
   }
@@ -63,14 +63,15 @@ class C10dTransport : public testing::Test {
   const std::shared_ptr<LateGroup> group = std::make_shared<LateGroup>();
   const std::unique_ptr<Transport> transport =
       make_c10d_transport(group, {.in_place_bytes = 64, .buffer_bytes = 128}, 2);
+  std::vector<Transport::Handle> handles;
   Deadline deadline;
 };
 
 TEST_F(C10dTransport, SmallTensorsShareABoundedPool) {
   const auto refs = start(40, 8);
   EXPECT_FALSE(transport->has_read_all());
-  transport->finish(deadline);
-  for (const auto& [tensor, tag, owner] : refs) {
+  handles.back().wait(deadline);
+  for (const auto& [tensor, tag] : refs) {
     EXPECT_TRUE(tensor.equal(at::full({8}, tag + 1, at::kFloat)));
   }
   std::set<const void*> buffers;
@@ -83,13 +84,23 @@ TEST_F(C10dTransport, SmallTensorsShareABoundedPool) {
 TEST_F(C10dTransport, LargeTensorsTravelWhereTheyLie) {
   const auto refs = start(3, 16);
   ASSERT_EQ(group->issued.size(), 3);
-  for (const auto& [tensor, tag, owner] : refs) EXPECT_TRUE(tensor.is_alias_of(group->issued[tag]));
+  for (const auto& [tensor, tag] : refs) EXPECT_TRUE(tensor.is_alias_of(group->issued[tag]));
+}
+
+TEST_F(C10dTransport, AHandleWaitsForItsOwnCollectiveAlone) {
+  const auto first = start(6, 8);
+  const auto second = start(6, 8);
+  handles[0].wait(deadline);
+  EXPECT_TRUE(handles[0].is_done());
+  EXPECT_FALSE(handles[1].is_done());
+  EXPECT_EQ(first.back().tensor[0].item<float>(), 6);
+  EXPECT_EQ(second.back().tensor[0].item<float>(), 10);
 }
 
 TEST_F(C10dTransport, AFailureReachesTheWaiterAndLeavesTheTensorsUnsettled) {
   start(1, 16);
   group->is_broken = true;
-  EXPECT_THROW(transport->finish(deadline), PeerLostError);
+  EXPECT_THROW(handles.back().wait(deadline), PeerLostError);
   EXPECT_FALSE(transport->abandon());
 }
 

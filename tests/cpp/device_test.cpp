@@ -6,10 +6,10 @@
 
 #include <deque>
 
-#include "checks/device_checksum.h"
 #include "kernels/device.h"
+#include "observers/device_checksum.h"
 #include "ranks.h"
-#include "transport/c10d/factories.h"
+#include "transport/c10d/batch_transport.h"
 #include "transport/device/packing.h"
 
 namespace instep {
@@ -132,13 +132,13 @@ class DeviceTransport : public testing::Test {
 
   std::vector<TensorRef> start_mean(const std::vector<int64_t>& lengths, at::ScalarType wire) {
     std::vector<TensorRef> refs = gradients(lengths);
-    transport->start_mean(refs, Weights::normalized({1, 1}), wire);
+    handles.push_back(transport->all_reduce(refs, Weights::normalized({1, 1}), wire));
     transport->poll();
     return refs;
   }
 
   void expect_after_finishing(const std::vector<TensorRef>& refs, double value) {
-    transport->finish(deadline);
+    handles.back().wait(deadline);
     EXPECT_EQ(gpu.main.done() + gpu.side.done() + gpu.nccl.done(), 0) << "the host waited";
     gpu.main.synchronize();
     for (const TensorRef& ref : refs) EXPECT_TRUE(ref.tensor.eq(value).all().item<bool>());
@@ -148,6 +148,7 @@ class DeviceTransport : public testing::Test {
   const std::shared_ptr<PretendedNccl> group = std::make_shared<PretendedNccl>(gpu);
   const std::unique_ptr<Transport> transport =
       make_device_transport(group, std::make_unique<PretendedAccelerator>(gpu), {64, 128});
+  std::vector<Transport::Handle> handles;
   Deadline deadline;
 };
 
@@ -169,20 +170,18 @@ TEST_F(DeviceTransport, ACastNeedsNoMoreThanOneBuffer) {
 }
 
 TEST_F(DeviceTransport, EachOwnersPiecesAreSummedAtThatOwnerAlone) {
-  std::vector<TensorRef> refs = gradients({3, 100, 5, 4, 6});
-  for (size_t i = 0; i < refs.size(); ++i) refs[i].owner = i < 3 ? 0 : 1;
-  transport->start_mean(refs, Weights::normalized({1, 1}), at::kFloat);
-  expect_after_finishing({refs.begin(), refs.begin() + 3}, 5);
+  const Shards shards{gradients({3, 100, 5}), gradients({4, 6})};
+  handles.push_back(transport->reduce_scatter(shards, Weights::normalized({1, 1}), at::kFloat));
+  expect_after_finishing(shards[0], 5);
   EXPECT_EQ(group->roots, (std::vector{0, 0, 1}));
-  EXPECT_TRUE(refs.back().tensor.eq(8).all().item<bool>()) << "nothing was unpacked";
+  EXPECT_TRUE(shards[1].back().tensor.eq(8).all().item<bool>()) << "nothing was unpacked";
 }
 
-TEST_F(DeviceTransport, ABroadcastMixesDtypesAndLeavesTheRootAlone) {
+TEST_F(DeviceTransport, AnAllGatherMixesDtypesAndLeavesTheOwnersShardAlone) {
   std::vector<TensorRef> sent = gradients({3, 40}, at::kComplexFloat);
   sent.push_back(gradients({5}, at::kLong)[0]);
-  transport->start_broadcast(sent, 0);
   const std::vector<TensorRef> received = gradients({3, 70, 2}, at::kByte);
-  transport->start_broadcast(received, 1);
+  handles.push_back(transport->all_gather({sent, received}));
   expect_after_finishing(sent, 8);
   for (const TensorRef& ref : received) EXPECT_TRUE(ref.tensor.eq(1).all().item<bool>());
 }

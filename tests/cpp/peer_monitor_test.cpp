@@ -1,9 +1,8 @@
 #include <gmock/gmock.h>
 
-#include <condition_variable>
-#include <deque>
 #include <latch>
 
+#include "local_monitor.h"
 #include "monitor/watchdog.h"
 #include "ranks.h"
 
@@ -13,54 +12,6 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-struct Queues {
-  explicit Queues(int size) : boxes(size), closed(size) {}
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::vector<std::deque<std::string>> boxes;
-  std::vector<bool> closed;
-};
-
-class LocalChannel final : public PeerChannel {
- public:
-  LocalChannel(std::shared_ptr<Queues> post, int rank) : post_(std::move(post)), rank_(rank) {}
-
-  bool send(int rank, const std::string& message) override {
-    const std::scoped_lock lock(post_->mutex);
-    post_->boxes[rank].push_back(message);
-    post_->changed.notify_all();
-    return !post_->closed[rank];
-  }
-  std::optional<std::string> receive() override {
-    std::unique_lock lock(post_->mutex);
-    auto& box = post_->boxes[rank_];
-    post_->changed.wait(lock, [&] { return post_->closed[rank_] || !box.empty(); });
-    if (post_->closed[rank_]) return std::nullopt;
-    std::string message = std::move(box.front());
-    box.pop_front();
-    return message;
-  }
-  bool has_delivered(int rank) {
-    const std::scoped_lock lock(post_->mutex);
-    return post_->boxes[rank].empty();
-  }
-  void close() override {
-    const std::scoped_lock lock(post_->mutex);
-    post_->closed[rank_] = true;
-    post_->changed.notify_all();
-  }
-
- private:
-  const std::shared_ptr<Queues> post_;
-  const int rank_;
-};
-
-struct Saving final : Interpreter {
-  StackInfo sample_stack(uint64_t) override { return {.stack = "in save_checkpoint"}; }
-  void check_interrupt(bool) override {}
-};
-
 // All ranks but the last wait for a round that the last never posts.
 void wait_for_last_rank(Deadlines deadlines, const std::function<void(Watchdog&)>& last,
                         const testing::Matcher<std::function<void()>>& outcome) {
@@ -68,10 +19,7 @@ void wait_for_last_rank(Deadlines deadlines, const std::function<void(Watchdog&)
   const auto post = std::make_shared<Queues>(kSize);
   std::latch done(kSize);
   on_ranks(kSize, [&](int rank) {
-    Watchdog watchdog(std::make_shared<PeerMonitor>(
-                          rank, std::vector<ProcessInfo>(kSize, {"node", 1}),
-                          std::make_unique<LocalChannel>(post, rank), std::make_shared<Saving>()),
-                      deadlines, Log());
+    Watchdog watchdog(local_monitor(post, rank), deadlines, Log());
     const std::function<void()> wait = [&] {
       watchdog.progress().activity = Activity::kExchange;
       watchdog.progress().rounds = 1;
@@ -88,16 +36,10 @@ void wait_for_last_rank(Deadlines deadlines, const std::function<void(Watchdog&)
   });
 }
 
-std::unique_ptr<PeerMonitor> one_of_two(const std::shared_ptr<Queues>& queues, int rank) {
-  return std::make_unique<PeerMonitor>(rank, std::vector<ProcessInfo>(2, {"node", 1}),
-                                       std::make_unique<LocalChannel>(queues, rank),
-                                       std::make_shared<Saving>());
-}
-
 TEST(PeerMonitor, ADiagnosisThatNamesThousandsOfRanksArrives) {
   const auto queues = std::make_shared<Queues>(2);
-  const auto sender = one_of_two(queues, 0);
-  const auto receiver = one_of_two(queues, 1);
+  const auto sender = local_monitor(queues, 0);
+  const auto receiver = local_monitor(queues, 1);
   sender->announce(0, {.message = "many were lost", .ranks = Ranks(5000, 1)});
   for (const Seconds since = now(); !receiver->diagnosis(0) && now() - since < 30;) {
     std::this_thread::yield();
@@ -109,7 +51,7 @@ TEST(PeerMonitor, AMessageThatIsCutShortDoesNotEndTheProcess) {
   const auto queues = std::make_shared<Queues>(2);
   LocalChannel sender(queues, 0);
   sender.send(1, "x");
-  auto receiver = one_of_two(queues, 1);
+  auto receiver = local_monitor(queues, 1);
   for (const Seconds since = now(); !sender.has_delivered(1) && now() - since < 30;) {
     std::this_thread::yield();
   }

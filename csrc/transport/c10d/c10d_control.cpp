@@ -1,6 +1,6 @@
 #include <ATen/ops/empty.h>
 
-#include "transport/c10d/factories.h"
+#include "transport/c10d/group.h"
 
 namespace instep {
 namespace {

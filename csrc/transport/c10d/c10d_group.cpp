@@ -3,8 +3,8 @@
 #include <ATen/record_function.h>
 
 #include <atomic>
+#include <future>
 
-#include "transport/c10d/future_wait.h"
 #include "transport/device/packing.h"
 #include "transport/shm/collective_op.h"
 
@@ -13,6 +13,19 @@ namespace {
 
 using Backend = c10::intrusive_ptr<c10d::Backend>;
 using NativeWork = c10::intrusive_ptr<c10d::Work>;
+
+// Returns once `future` has completed, with a value or an error.
+void await(c10::ivalue::Future& future, Waiter& waiter) {
+  if (future.completed()) return;
+  // torch's futures have no timed wait, so a standard one relays the news.
+  auto relay = std::make_shared<std::promise<void>>();
+  const std::future<void> done = relay->get_future();
+  future.addCallback([relay](c10::ivalue::Future&) { relay->set_value(); });
+  const Seconds since = now();
+  while (done.wait_for(std::chrono::duration<double>(kTick)) != std::future_status::ready) {
+    waiter.still_waiting(since);
+  }
+}
 
 class C10dWork final : public Work {
  public:

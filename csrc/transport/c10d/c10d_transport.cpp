@@ -1,9 +1,8 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <deque>
 
-#include "transport/c10d/factories.h"
+#include "transport/c10d/batch_transport.h"
 #include "transport/device/packing.h"
 
 namespace instep {
@@ -15,21 +14,10 @@ struct Issued : Batch {
   std::unique_ptr<Work> work;
 };
 
-class C10dTransport final : public Transport {
+class C10dTransport final : public BatchTransport {
  public:
   C10dTransport(std::shared_ptr<Group> group, BatchShape shape, size_t buffers)
-      : group_(std::move(group)), shape_(shape), free_(buffers) {}
-
-  bool is_private(c10::Device) const override { return group_->is_private(); }
-
-  void start_mean(std::vector<TensorRef> refs, const Weights& weights,
-                  at::ScalarType wire) override {
-    enqueue(batches_of_mean(std::move(refs), weights.of(group_->rank()), wire, shape_));
-  }
-
-  void start_broadcast(std::vector<TensorRef> refs, int root) override {
-    enqueue(batches_of_broadcast(std::move(refs), root, shape_));
-  }
+      : BatchTransport(std::move(group), shape), free_(buffers) {}
 
   void poll() override {
     // On a shared group, the moment when a batch is issued must not depend on when a buffer comes
@@ -41,21 +29,8 @@ class C10dTransport final : public Transport {
     issue();
   }
 
-  bool has_read_all() const override { return queued_.empty(); }
-
   void read_all(Waiter& waiter) override {
-    for (issue(); !queued_.empty(); issue()) {
-      issued_.front().work->wait(waiter);
-      retire();
-    }
-  }
-
-  void finish(Waiter& waiter) override {
-    read_all(waiter);
-    while (!issued_.empty()) {
-      issued_.front().work->wait(waiter);
-      retire();
-    }
+    for (issue(); !queued_.empty();) complete(completed_ + 1, waiter, true);
   }
 
   bool abandon() override {
@@ -70,11 +45,16 @@ class C10dTransport final : public Transport {
     return std::exchange(non_finite_, std::nullopt);
   }
 
- private:
-  void enqueue(std::vector<Batch> batches) {
-    std::ranges::move(batches, std::back_inserter(queued_));
+ protected:
+  void complete(uint64_t number, Waiter& waiter, bool /*on_host*/) override {
+    if (completed_ >= number) return;
+    for (issue(); completed_ < number; issue()) {
+      issued_.front().work->wait(waiter);
+      retire();
+    }
   }
 
+ private:
   void issue() {
     for (; !queued_.empty() && (queued_.front().is_in_place() || !free_.empty());
          queued_.pop_front()) {
@@ -106,13 +86,10 @@ class C10dTransport final : public Transport {
       free_.push_back(std::move(batch.buffer));
     }
     issued_.pop_front();
+    ++completed_;
   }
 
-  const std::shared_ptr<Group> group_;
-  const BatchShape shape_;
-
   std::vector<at::Tensor> free_;  // undefined until first used
-  std::deque<Batch> queued_;
   std::deque<Issued> issued_;
   std::optional<int64_t> non_finite_;
 };

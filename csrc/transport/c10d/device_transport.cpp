@@ -18,10 +18,9 @@
 // complex.
 #include <ATen/ops/empty.h>
 
-#include <deque>
 #include <mutex>
 
-#include "transport/c10d/factories.h"
+#include "transport/c10d/batch_transport.h"
 #include "transport/device/packing.h"
 
 namespace instep {
@@ -43,24 +42,12 @@ at::Tensor buffer_for(const Batch& batch) {
   return batch.has_padding && batch.scale ? flat.zero_() : flat;
 }
 
-class DeviceTransport final : public Transport {
+class DeviceTransport final : public BatchTransport {
  public:
   DeviceTransport(std::shared_ptr<Group> group, std::unique_ptr<DeviceOps> device_ops,
                   BatchShape shape)
-      : group_(std::move(group)), device_ops_(std::move(device_ops)), shape_(shape) {
-    shape_.pads = true;
-  }
-
-  bool is_private(c10::Device) const override { return false; }
-
-  void start_mean(std::vector<TensorRef> refs, const Weights& weights,
-                  at::ScalarType wire) override {
-    enqueue(batches_of_mean(std::move(refs), weights.of(group_->rank()), wire, shape_));
-  }
-
-  void start_broadcast(std::vector<TensorRef> refs, int root) override {
-    enqueue(batches_of_broadcast(std::move(refs), root, shape_));
-  }
+      : BatchTransport(std::move(group), {shape.in_place_bytes, shape.buffer_bytes, true}),
+        device_ops_(std::move(device_ops)) {}
 
   // A backend that makes the host wait, as Gloo does, gets its batches only when waiting is
   // allowed.
@@ -70,23 +57,8 @@ class DeviceTransport final : public Transport {
     }
   }
 
-  bool has_read_all() const override { return queued_.empty(); }
-
   void read_all(Waiter& waiter) override {
-    if (failure_) waiter.failed(*failure_);
-    while (!queued_.empty()) issue([&](Work& work) { work.wait(waiter); });
-  }
-
-  void finish(Waiter& waiter) override {
-    read_all(waiter);
-    device_ops_->wait_comm_stream();
-    issued_.clear();
-  }
-
-  void drain(Waiter& waiter) override {
-    read_all(waiter);
-    device_ops_->drain(waiter);
-    finish(waiter);
+    issue_through(completed_ + issued_.size() + queued_.size(), waiter);
   }
 
   bool becomes_idle(Seconds limit) const override { return device_ops_->becomes_idle(limit); }
@@ -102,9 +74,20 @@ class DeviceTransport final : public Transport {
 
   std::optional<int64_t> take_non_finite() override { return device_ops_->take_non_finite(); }
 
+ protected:
+  // It waits for the communication stream, and so for any later batches that are on it already.
+  void complete(uint64_t number, Waiter& waiter, bool on_host) override {
+    if (completed_ >= number) return;
+    issue_through(number, waiter);
+    if (on_host) device_ops_->drain(waiter);
+    device_ops_->wait_comm_stream();
+    completed_ += std::exchange(issued_, {}).size();
+  }
+
  private:
-  void enqueue(std::vector<Batch> batches) {
-    std::ranges::move(batches, std::back_inserter(queued_));
+  void issue_through(uint64_t number, Waiter& waiter) {
+    if (failure_) waiter.failed(*failure_);
+    while (completed_ + issued_.size() < number) issue([&](Work& work) { work.wait(waiter); });
   }
 
   void issue(const std::function<void(Work&)>& wait) {
@@ -121,11 +104,7 @@ class DeviceTransport final : public Transport {
     });
   }
 
-  const std::shared_ptr<Group> group_;
   const std::unique_ptr<DeviceOps> device_ops_;
-  BatchShape shape_;
-
-  std::deque<Batch> queued_;
   std::vector<Batch> issued_;
   std::optional<std::string> failure_;
 };

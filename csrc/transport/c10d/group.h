@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "kernels/kernels.h"
+#include "transport/control_channel.h"
 #include "transport/work.h"
 
 namespace instep {
@@ -54,5 +55,8 @@ class Group {
   // Row r of `all` becomes rank r's `mine`.
   virtual std::unique_ptr<Work> gather(const at::Tensor& all, const at::Tensor& mine) = 0;
 };
+
+// Its messages travel in tensors on `device`.
+std::unique_ptr<ControlChannel> make_c10d_control(std::shared_ptr<Group> group, c10::Device device);
 
 }  // namespace instep

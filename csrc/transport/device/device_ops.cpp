@@ -89,7 +89,7 @@ class TorchDeviceOps final : public DeviceOps {
     const size_t width = c10::elementSize(own);
     std::vector<Extent> extents;
     std::vector<int64_t> tags;
-    for (const auto& [tensor, tag, owner] : refs) {
+    for (const auto& [tensor, tag] : refs) {
       auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
       const size_t count = tensor.nbytes() / width;
       for (size_t done = 0; done < count; done += kLongestExtent) {

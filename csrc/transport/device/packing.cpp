@@ -35,7 +35,7 @@ std::optional<int64_t> pack_on_host(std::span<const TensorRef> refs, std::option
                                     const at::Tensor& flat) {
   std::optional<int64_t> non_finite;
   std::byte* to = bytes_of(flat);
-  for (const auto& [tensor, tag, owner] : refs) {
+  for (const auto& [tensor, tag] : refs) {
     const std::byte* from = bytes_of(tensor);
     if (!scale) {
       if (to != from) std::memcpy(to, from, tensor.nbytes());
@@ -53,7 +53,7 @@ std::optional<int64_t> pack_on_host(std::span<const TensorRef> refs, std::option
 
 void unpack_on_host(const at::Tensor& flat, std::span<const TensorRef> refs) {
   const std::byte* from = bytes_of(flat);
-  for (const auto& [tensor, tag, owner] : refs) {
+  for (const auto& [tensor, tag] : refs) {
     if (bytes_of(tensor) != from) std::memcpy(bytes_of(tensor), from, tensor.nbytes());
     from += tensor.nbytes();
   }

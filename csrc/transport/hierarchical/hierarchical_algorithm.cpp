@@ -37,17 +37,19 @@ HierarchicalAlgorithm::HierarchicalAlgorithm(const std::shared_ptr<std::byte>& m
 void HierarchicalAlgorithm::push(CollectiveOp collective) {
   if (collective.reduction) {
     cut(collective, 0, collective.source.bytes(), within_host(*collective.reduction), std::nullopt);
-    return;
   }
-  // Each rank's part is a broadcast, and a reduction of one rank's bytes is a copy of them.
+  // Otherwise each rank's part is a broadcast, and a reduction of one rank's bytes is a copy of
+  // them.
   size_t start = 0;
   for (int owner = 0; owner < hosts_.size(); start += collective.rank_bytes[owner++]) {
-    if (collective.rank_bytes[owner] == 0) continue;
+    if (collective.reduction || collective.rank_bytes[owner] == 0) continue;
     ReduceSpec copy{Number::kUInt8, Op::kOr};
     for (const int rank : hosts_.neighbours())
       copy.weights.factors.push_back(rank == owner ? 1 : 0);
     cut(collective, start, collective.rank_bytes[owner], copy, hosts_.host_of(owner));
   }
+  blocks_.back().is_last = true;
+  ++pending_;
 }
 
 ReduceSpec HierarchicalAlgorithm::within_host(const ReduceSpec& reduction) const {
@@ -152,6 +154,7 @@ void HierarchicalAlgorithm::start_all_gather(Block& block) {
 
 void HierarchicalAlgorithm::retire() {
   if (blocks_.front().buffer) spare_.push_back(std::move(blocks_.front().buffer));
+  if (blocks_.front().is_last) --pending_;
   blocks_.pop_front();
   --began_reduce_scatter_;
   --began_network_;
@@ -162,7 +165,7 @@ void HierarchicalAlgorithm::forget() {
   reduce_scatter_.forget();
   all_gather_.forget();
   blocks_.clear();
-  began_reduce_scatter_ = began_network_ = began_all_gather_ = 0;
+  began_reduce_scatter_ = began_network_ = began_all_gather_ = pending_ = 0;
 }
 
 }  // namespace instep

@@ -51,7 +51,7 @@ class HierarchicalAlgorithm final : public Algorithm {
   void push(CollectiveOp collective) override;
   bool advance() override;
   bool can_advance() const override;
-  bool is_idle() const override { return blocks_.empty(); }
+  size_t pending() const override { return pending_; }
   void forget() override;
   std::optional<std::string> failure() const override { return failure_; }
   FutexEvent& event() const override { return *event_; }
@@ -69,7 +69,8 @@ class HierarchicalAlgorithm final : public Algorithm {
 
     Network::Buffer buffer;
     std::unique_ptr<Work> work;
-    uint64_t mark = 0;  // in the ShmAlgorithm that it was last pushed to
+    uint64_t mark = 0;     // in the ShmAlgorithm that it was last pushed to
+    bool is_last = false;  // of its collective
   };
 
   void cut(const CollectiveOp& collective, size_t start, size_t bytes, const ReduceSpec& reduction,
@@ -96,6 +97,7 @@ class HierarchicalAlgorithm final : public Algorithm {
   ShmAlgorithm reduce_scatter_;
   ShmAlgorithm all_gather_;
   std::deque<Block> blocks_;
+  size_t pending_ = 0;
   // How many blocks, from the front, have begun each phase.
   size_t began_reduce_scatter_ = 0;
   size_t began_network_ = 0;

@@ -56,12 +56,13 @@ class Algorithm {
  public:
   virtual ~Algorithm() = default;
 
-  // Queues a collective. Its memory is the algorithm's until `is_idle` or `forget`.
+  // Queues a collective that is not empty. Its memory is the algorithm's while it is pending.
   virtual void push(CollectiveOp collective) = 0;
   // Makes one move if any is possible now.
   virtual bool advance() = 0;
   virtual bool can_advance() const = 0;
-  virtual bool is_idle() const = 0;
+  // How many have yet to complete. They do so in order.
+  virtual size_t pending() const = 0;
   // Lets go of all queued memory. The algorithm is then out of step with its peers for good.
   virtual void forget() = 0;
   // What the network said, once it has failed.

@@ -1,5 +1,7 @@
 #include "transport/shm/executor.h"
 
+#include <utility>
+
 namespace instep {
 namespace {
 
@@ -8,11 +10,6 @@ struct NoDeadline final : Waiter {
   void still_waiting(Seconds) override {}
   void failed(const std::string&) override {}
 };
-
-void push_all(Algorithm& algorithm, std::vector<CollectiveOp>& collectives) {
-  for (CollectiveOp& collective : collectives) algorithm.push(std::move(collective));
-  collectives.clear();
-}
 
 }  // namespace
 
@@ -32,72 +29,98 @@ Executor::~Executor() {
   worker_.join();
 }
 
+uint64_t Executor::start(CollectiveOp collective) {
+  if (collective.source.bytes() == 0) return started_;
+  unsent_.push_back(std::move(collective));
+  return ++started_;
+}
+
 void Executor::poll() {
   if (!worker_.joinable()) {
-    push_all(*algorithm_, started_);
-    while (algorithm_->advance()) {
+    push_all(unsent_);
+    while (advance()) {
     }
-  } else if (!started_.empty()) {
-    {
-      const std::scoped_lock lock(mutex_);
-      std::ranges::move(started_, std::back_inserter(inbox_));
-      lent_ = !error_;
-    }
-    started_.clear();
-    changed_.notify_all();
+  } else if (completed() < started_) {
+    std::unique_lock lock(mutex_);
+    if (lent_ && unsent_.empty()) return;
+    std::ranges::move(std::exchange(unsent_, {}), std::back_inserter(inbox_));
+    has_inbox_ = true;
+    const bool was_lent = std::exchange(lent_, !error_);
+    lock.unlock();
+    was_lent ? algorithm_->event().notify() : changed_.notify_all();
   }
 }
 
-std::optional<int64_t> Executor::finish(Waiter& waiter) {
+void Executor::wait(uint64_t number, Waiter& waiter) {
+  if (completed() >= number) return;
   take_algorithm_back();
   if (error_) std::rethrow_exception(error_);  // the worker is idle, so this needs no lock
-  push_all(*algorithm_, started_);
-  while (!algorithm_->is_idle()) {
-    if (algorithm_->advance()) continue;
+  push_all(unsent_);
+  while (completed() < number) {
+    if (advance()) continue;
     if (const auto failure = algorithm_->failure()) waiter.failed(*failure);
     algorithm_->event().wait([this] { return algorithm_->can_advance(); }, waiter,
                              algorithm_->yield_time());
   }
+}
+
+std::optional<int64_t> Executor::take_non_finite() {
+  take_algorithm_back();
   return algorithm_->take_non_finite();
 }
 
 void Executor::abandon() {
   take_algorithm_back();
-  started_.clear();
+  unsent_.clear();
   algorithm_->forget();
 }
 
 void Executor::take_algorithm_back() {
   if (!worker_.joinable()) return;
-  recalled_.store(true);
-  algorithm_->event().notify();
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return !lent_; });  // at most one move away
-  recalled_.store(false);
-  push_all(*algorithm_, inbox_);
+  if (lent_) {
+    recalled_ = true;
+    algorithm_->event().notify();
+    changed_.wait(lock, [this] { return !lent_; });  // at most one move away
+    recalled_ = false;
+  }
+  push_all(inbox_);
+}
+
+void Executor::push_all(std::vector<CollectiveOp>& collectives) {
+  for (CollectiveOp& collective : collectives) algorithm_->push(std::move(collective));
+  pushed_ += collectives.size();
+  collectives.clear();
+}
+
+bool Executor::advance() {
+  if (!algorithm_->advance()) return false;
+  completed_.store(pushed_ - algorithm_->pending());  // releases the results
+  return true;
 }
 
 void Executor::work() {
   NoDeadline waiter;
-  const auto can_go_on = [this] { return recalled_.load() || algorithm_->can_advance(); };
+  const auto is_wanted = [this] { return recalled_ || has_inbox_; };
+  const auto can_go_on = [&] { return is_wanted() || algorithm_->can_advance(); };
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return lent_ || quit_; });
     if (quit_) return;
-    push_all(*algorithm_, inbox_);
+    push_all(inbox_);
+    has_inbox_ = false;
     lock.unlock();
     std::exception_ptr error;
     try {
-      while (!algorithm_->is_idle() && !recalled_.load()) {
-        if (algorithm_->advance()) continue;
-        algorithm_->event().wait(can_go_on, waiter, algorithm_->yield_time());
+      while (algorithm_->pending() > 0 && !is_wanted()) {
+        if (!advance()) algorithm_->event().wait(can_go_on, waiter, algorithm_->yield_time());
       }
     } catch (...) {
       error = std::current_exception();
     }
     lock.lock();
     if (error) error_ = error;
-    if (inbox_.empty() || recalled_.load() || error_) {
+    if (!has_inbox_ || recalled_ || error_) {
       lent_ = false;
       changed_.notify_all();
     }

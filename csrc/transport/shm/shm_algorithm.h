@@ -45,7 +45,7 @@ class ShmAlgorithm final : public Algorithm {
   void push(CollectiveOp collective) override;
   bool advance() override;
   bool can_advance() const override { return can_collect() || can_reduce() || can_stage(); }
-  bool is_idle() const override { return queue_.empty(); }
+  size_t pending() const override { return queue_.size(); }
   void forget() override;
   std::optional<std::string> failure() const override { return std::nullopt; }
   FutexEvent& event() const override { return *event_; }

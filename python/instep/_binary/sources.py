@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import os
 from pathlib import Path
 
 from instep._binary import BuildError
 
+PACKAGE = Path(__file__).resolve().parents[1]
 CARRIED = "_sources"  # their folder in an installed package
 _PROJECT = "CMakeLists.txt"
 _FOLDERS = ("cmake", "csrc")
@@ -32,15 +35,29 @@ class Sources:
         raise BuildError(f"its sources are missing from {package / CARRIED}.\nInstall it again.")
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for name, content in sorted(self._files.items()):
-            digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
-        return digest.hexdigest()
+        return _digest(self._files)
 
     def write_to(self, root: Path) -> None:
         for name, content in self._files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(content)
+
+
+@functools.cache
+def package_digest() -> str:
+    """Of all the code, Python's too, since two commits can have one version number."""
+    paths = (path for path in PACKAGE.rglob("*.py") if not _is_an_editors(path.name))
+    files = {str(path.relative_to(PACKAGE)): path.read_bytes() for path in paths}
+    with contextlib.suppress(BuildError):  # an image may have dropped them after building
+        files[CARRIED] = Sources.of(PACKAGE).digest().encode()
+    return _digest(files)
+
+
+def _digest(files: dict[str, bytes]) -> str:
+    digest = hashlib.sha256()
+    for name, content in sorted(files.items()):
+        digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
+    return digest.hexdigest()
 
 
 def _is_an_editors(name: str) -> bool:

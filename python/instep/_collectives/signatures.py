@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from instep import _C
-from instep._comm.rank_tables import format_by_rank
+from instep._logger import format_by_rank
 
 OPS = {
     "SUM": ReduceOp.SUM,

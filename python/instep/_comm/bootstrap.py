@@ -1,4 +1,4 @@
-"""Connects a wrapper, or a backend, to its peers on the other ranks."""
+"""Connects a communicator to its peers on the other ranks."""
 
 from __future__ import annotations
 
@@ -25,35 +25,33 @@ _unconnected: weakref.WeakSet[Bootstrap] = weakref.WeakSet()
 
 
 class Bootstrap:
-    """Connects one wrapper, at the moment when it first has to communicate."""
+    """Connects one communicator, at the moment when it first has to communicate."""
 
-    def __init__(self, log: Logger) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, log: Logger) -> None:
+        self.group = group  # None for the default, which may not exist yet
         self.settings = Settings.from_environment()
         self.transport: str | None = None
-        self.wrapper = 0
         self._log = log
         self._serial = next(_serials)
         _unconnected.add(self)
 
-    def connect(self, group: dist.ProcessGroup) -> tuple[_C.Topology, _C.Watchdog]:
+    def connect(self) -> tuple[_C.Topology, _C.Watchdog, dist.ProcessGroup]:
         """Collective."""
+        group = groups.resolve(self.group, self._log)
         monitor = monitor_for(group, self.settings.host, self._log)
         timeout = groups.timeout_of(group)
         patience = self.settings.patience_within(timeout)
         watchdog = _C.Watchdog(monitor.peer_monitor, patience, timeout, handle_of(self._log))
-        self.wrapper = watchdog.wrapper()
-        rendezvous = StoreRendezvous(
-            group, c10d.PrefixStore(str(self.wrapper), monitor.store), watchdog
-        )
+        store = c10d.PrefixStore(str(watchdog.wrapper()), monitor.store)
         try:
-            topology = self._open(rendezvous, monitor.gloo)
+            topology = self._open(StoreRendezvous(group, store, watchdog), monitor.gloo)
         except BaseException:
             watchdog.leave("failed to set up the wrapper")
             raise
         _unconnected.discard(self)
         message = f"CPU tensors travel over {self.transport}"
         record(self._log, "transport", message, {"transport": self.transport})
-        return topology, watchdog
+        return topology, watchdog, group
 
     def _open(self, rendezvous: StoreRendezvous, gloo: GlooFactory) -> _C.Topology:
         offers = rendezvous.gather(
@@ -91,9 +89,9 @@ class Bootstrap:
 def refuse_on_all_ranks(error: Exception, group: dist.ProcessGroup | None, log: Logger) -> NoReturn:
     """Raise a constructor's error, after telling the ranks of ``group`` that wait for this one."""
     if group is not None:
-        bootstrap = Bootstrap(log)
+        bootstrap = Bootstrap(group, log)
         bootstrap.settings = dataclasses.replace(bootstrap.settings, problem=str(error))
         with contextlib.suppress(_C.Error):  # which logs it, and is what the other ranks raise
-            bootstrap.connect(group)
+            bootstrap.connect()
         raise error
     raise_logged(log, error)

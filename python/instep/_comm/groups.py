@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+import datetime
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,20 @@ def resolve(group: object, log: Logger) -> dist.ProcessGroup:
     raise_logged(
         log, TypeError(f"process_group must be a ProcessGroup, not {type(group).__name__}.")
     )
+
+
+def from_store(
+    store: c10d.Store, members: Sequence[int], me: int, timeout: datetime.timedelta
+) -> dist.ProcessGroup:
+    """A Gloo group that needs no other, in which each member's rank is its place in the list.
+
+    Collective among the members. ``store`` must hold nothing from an earlier group.
+    """
+    rank, size, kind = members.index(me), len(members), c10d.ProcessGroup.BackendType.GLOO
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(kind)
+    group._register_backend(_CPU, kind, dist.ProcessGroupGloo(store, rank, size, timeout))
+    return group
 
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:

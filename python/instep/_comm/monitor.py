@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from instep import _C
+from instep._binary.sources import package_digest
 from instep._comm import groups
 from instep._comm.addresses import Offer, make_offer
 from instep._comm.all_gather import all_gather
@@ -42,7 +43,7 @@ class GroupMonitor:
                 return all_gather(group, mine, check_in)
 
         mine: dict[str, Any] = {
-            "version": __version__,
+            "version": f"{__version__} (sources {package_digest()[:12]})",
             "host": host,
             "pid": os.getpid(),
             "started": _C.process_start(os.getpid()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 from typing import Any
@@ -32,7 +33,13 @@ class StoreRendezvous:
             while not self.store.check(keys):
                 time.sleep(min((time.monotonic() - since) / 4, _TICK_SECONDS))
                 self.watchdog.still_waiting(since)
-            return [json.loads(text) for text in self.store.multi_get(keys)]
+            texts = self.store.multi_get(keys)
         except dist.DistError as error:
             self.watchdog.failed(str(error))
             raise
+        # The last reader deletes the keys, unless the store cannot, or has ended with its rank.
+        with contextlib.suppress(RuntimeError):
+            if self.store.add(readers := f"{self._rounds}/readers", 1) == len(keys):
+                for key in (*keys, readers):
+                    self.store.delete_key(key)
+        return [json.loads(text) for text in texts]

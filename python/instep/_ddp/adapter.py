@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from instep import _C, _trace
 from instep._comm.bootstrap import Bootstrap
@@ -33,71 +34,79 @@ from instep._ddp.unaveraged import UnaveragedCheck
 from instep._logger import Logger, handle_of, raise_logged
 
 
-class Options(NamedTuple):
-    """What the wrapper keeps in private attributes."""
-
-    bucket_limits: list[int]  # in bytes; empty for the default
-    delayed_params: list[torch.Tensor]
-
-
 class ReducerAdapter:
     """Everything about a wrapper that is not copied or pickled with it.
 
     It refers to the wrapper weakly, so that dropping the wrapper tells the other ranks at once.
     """
 
-    reducer: _C.Reducer
-    has_trained: bool
-
-    def __init__(self, ddp: Wrapper, options: Options, log: Logger) -> None:
-        self.group: dist.ProcessGroup | None = None  # None for the default, which may not exist
+    def __init__(
+        self,
+        ddp: Wrapper,
+        group: dist.ProcessGroup | None,
+        bucket_limits: list[int],  # in bytes; empty for the default
+        delayed_params: list[torch.Tensor],
+        log: Logger,
+    ) -> None:
         self.log = log
-        self.bootstrap = Bootstrap(log)
-        # Hooks, whose results may depend on the buckets, get the ones that torch would give them.
-        self._hook_limits = options.bucket_limits or DEFAULT_LIMITS
-        is_on_cpu = ddp.device_type == "cpu" and not ddp.is_multi_device_module
-        limits = options.bucket_limits or (CPU_LIMITS if is_on_cpu else DEFAULT_LIMITS)
-        self.reducer = _C.Reducer(ddp.gradient_as_bucket_view, self, handle_of(log))
-        self.reducer.set_bucket_limits(limits)
-        self.tracker = ModuleTracker(self.reducer, ddp.parameters_to_ignore, options.delayed_params)
+        self.reducer: _C.Reducer = _C.Reducer(ddp.gradient_as_bucket_view, self, handle_of(log))
+        self.options = _C.ReducerOptions()
+        self.options.has_lazy_buckets = ddp.lazy_bucket_allocation
+        self.tracker = ModuleTracker(self.reducer, ddp.parameters_to_ignore, delayed_params)
         self.comm_hook_name: str | None = None
         self.buffer_hook: BufferHook | None = None
         self.notifier: JoinNotifier | None = None
         self.sharder: GradientSharder | None = None
         self.traced: PythonReducer | None = None
-        self.has_trained = False
+        self.has_trained: bool = False
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
-        self.finalizes_manually = False
         self.has_warned_of_attribute = False
         self._ddp = weakref.ref(ddp)
         self._comm_hook: tuple[object, Hook] | None = None
         self._hook_runner: HookRunner | None = None
-        self._wire_dtype: torch.dtype | None = None
+        self._bucket_limits = bucket_limits
+        self._wire_dtype = ddp.mixed_precision.reduce_dtype if ddp.mixed_precision else None
+        self._trace: RemovableHandle | None = None
         self._optimizers = InBackwardOptimizers()
         self._has_due_buffer_hook = False
         # What `before_call` leaves for `after_call`, by thread.
         self._started: dict[int, tuple[int, int]] = {}
         wrapped = functools.partial(_wrapped_params, self._ddp, weakref.ref(self))
         self._unaveraged = UnaveragedCheck(self.reducer, self.tracker, wrapped, log)
-        self.reducer.set_lazy_buckets(ddp.lazy_bucket_allocation)
-        if ddp.mixed_precision is not None:
-            self.set_wire_dtype(ddp.mixed_precision.reduce_dtype)
+        self.set_group(group)
 
-    def take_over(self, old: ReducerAdapter, group: dist.ProcessGroup) -> None:
-        """Keep all that was set up on the reducer of an earlier process group."""
-        self.tracker.take_over(old.tracker)
-        old.tracker.release()
-        self.set_wire_dtype(old._wire_dtype)
-        self.set_manual_finalization(old.finalizes_manually)
-        self.traced = old.traced
-        if old._comm_hook is not None:
-            self.set_comm_hook(*old._comm_hook)
-        self.comm_hook_name = old.comm_hook_name
-        if old.buffer_hook is not None:
-            self.set_buffer_hook(old.buffer_hook)
-        if old.sharder is not None:
-            self.sharder = old.sharder.on_group(group)
+    def set_group(self, group: dist.ProcessGroup | None) -> None:
+        """Give the reducer a new communicator, which connects when it is first needed."""
+        self.bootstrap = Bootstrap(group, self.log)
+        self.reducer.set_communicator(_C.Communicator(_C.Holder.WRAPPER, self, handle_of(self.log)))
+        self.notifier = None
+        self._choose_reduction()
+        if self.sharder is not None and group is not None:
+            self.sharder = self.sharder.on_group(group)
+
+    def _choose_reduction(self) -> None:
+        ddp, options = self.wrapper(), self.options
+        options.wire_dtype, options.checks_drift, runner = self._wire_dtype, True, None
+        if self._comm_hook is not None and self.traced is None:
+            state, hook = self._comm_hook
+            if dtype := compression_of(hook, state, ddp.process_group):
+                options.wire_dtype = dtype
+            else:
+                options.checks_drift, runner = keeps_replicas_equal(hook), HookRunner(state, hook)
+        # Hooks, whose results may depend on the buckets, get the ones that torch would give them.
+        is_plain_cpu = not runner and ddp.device_type == "cpu" and not ddp.is_multi_device_module
+        default = CPU_LIMITS if is_plain_cpu else DEFAULT_LIMITS
+        options.bucket_limits = self._bucket_limits or default
+        options.rebuilds_once = runner is not None
+        self.reducer.use_all_reduce(ddp.gradient_as_bucket_view, runner)
+        self._hook_runner = runner  # which the reducer holds weakly
+        self.reducer.set_setting("communication hook", "registered" if runner else "")
+        self.reducer.set_options(options)
+
+    def _want_step_callbacks(self) -> None:
+        self.options.has_step_callbacks = True
+        self.reducer.set_options(self.options)
 
     def wrapper(self) -> Wrapper:
         ddp = self._ddp()
@@ -115,16 +124,12 @@ class ReducerAdapter:
             self.tracker.params
         )
         if has_optimizers or self.tracker.is_unsettled:
-            self.reducer.set_step_callbacks(True)
+            self._want_step_callbacks()
         if self.sharder is not None:
             self.sharder.update(self.reducer, self.tracker, changed)
 
     def share_state(
-        self,
-        ddp: Wrapper,
-        is_candidate: bool,
-        buffers: bool,
-        is_first: bool = False,
+        self, ddp: Wrapper, is_candidate: bool, buffers: bool, is_first: bool = False
     ) -> int:
         self.tracker.update(ddp.module, buffers)
         self.tracker.resend()
@@ -208,15 +213,17 @@ class ReducerAdapter:
         self.after_step()
 
     def claim_comm_hook(self, name: str) -> None:
-        if self.comm_hook_name is not None:
-            raise_logged(
-                self.log,
-                _C.Error(
-                    "register_comm_hook can only be called once, and "
-                    f"{self.comm_hook_name} is already registered."
-                ),
+        if (known := self.comm_hook_name) is not None:
+            message = (
+                f"register_comm_hook can only be called once, and {known} is already registered."
             )
+            raise_logged(self.log, _C.Error(message))
+        self._refuse_in_step("a communication hook cannot be registered during backward.")
         self.comm_hook_name = name
+
+    def _refuse_in_step(self, message: str) -> None:
+        if self.reducer.is_stepping():
+            raise_logged(self.log, _C.Error(message))
 
     def set_comm_hook(self, state: object, hook: Hook) -> None:
         check_hook(hook, self.log)
@@ -224,28 +231,22 @@ class ReducerAdapter:
         self._comm_hook = state, hook
         if self.traced is not None:
             self.traced.comm_hook = state, hook
-            return
-        ddp = self._ddp()
-        if ddp is not None and (dtype := compression_of(hook, state, ddp.process_group)):
-            self.reducer.set_wire_dtype(dtype)  # for this group only
-            return
-        self._hook_runner = HookRunner(state, hook)
-        self.reducer.set_comm_hook(self._hook_runner)
-        self.reducer.set_bucket_limits(self._hook_limits)
-        self.reducer.set_setting("communication hook", "registered")
-        self.reducer.set_drift_check(keeps_replicas_equal(hook))
+        self._choose_reduction()
 
-    def set_wire_dtype(self, dtype: torch.dtype | None) -> None:
-        self._wire_dtype = dtype
-        if dtype is not None:
-            self.reducer.set_wire_dtype(dtype)
+    def set_wire_dtype(self, dtype: torch.dtype) -> None:
+        self.options.wire_dtype = self._wire_dtype = dtype
+        self.reducer.set_options(self.options)
 
     def set_manual_finalization(self, required: bool) -> None:
         if required and self.traced is not None:
             message = 'manual finalization cannot be used with optimize_ddp="python_reducer".'
             raise_logged(self.log, _C.Error(message))
-        self.reducer.set_manual_finalization(required)
-        self.finalizes_manually = required
+        self._refuse_in_step(
+            "require_manual_backward_finalization can be set only before a forward, or after "
+            "finalize_backward()."
+        )
+        self.options.finalizes_manually = required
+        self.reducer.set_options(self.options)
 
     def retire_replaced_params(self) -> None:
         """After each step, also on a rank that only follows."""
@@ -254,12 +255,12 @@ class ReducerAdapter:
 
     def set_buffer_hook(self, hook: BufferHook) -> None:
         self.buffer_hook = hook
-        self.reducer.set_step_callbacks(True)
+        self._want_step_callbacks()
 
     def start_announcing(self) -> JoinNotifier:
         if self.notifier is None:
             self.notifier = JoinNotifier(self.reducer)
-            self.reducer.set_step_callbacks(True)
+            self._want_step_callbacks()
         return self.notifier
 
     def stats(self) -> dict[str, Any]:
@@ -269,12 +270,13 @@ class ReducerAdapter:
 
     # What the reducer calls.
 
-    def connect(self) -> _C.Communicator:
-        ddp = self.wrapper()
-        topology, watchdog = self.bootstrap.connect(ddp.process_group)
+    def connect(self) -> tuple[_C.Topology, _C.Watchdog, dist.ProcessGroup]:
+        topology, watchdog, group = self.bootstrap.connect()
+        if self._trace is not None:
+            self._trace.remove()
         if folder := self.bootstrap.settings.trace:
-            _trace.follow(self.log, folder, ddp.process_group, self.bootstrap.wrapper)
-        return _C.Communicator(topology, watchdog, ddp.process_group)
+            self._trace = _trace.follow(self.log, folder, group, watchdog.wrapper())
+        return topology, watchdog, group
 
     def on_accelerator(self) -> None:
         engine.watch_backward_calls()
@@ -302,5 +304,5 @@ def _wrapped_params(wrapper: weakref.ref[Wrapper], owner: weakref.ref[ReducerAda
     ddp, adapter = wrapper(), owner()
     if ddp is None or adapter is None:
         return []
-    group = adapter.group or dist.group.WORLD
+    group = adapter.bootstrap.group or dist.group.WORLD
     return [] if group is None or group.size() == 1 else adapter.tracker.wrapped(ddp.module)

@@ -14,12 +14,7 @@ from instep._comm import groups
 from instep._comm.all_gather import all_gather
 from instep._comm.check_in import StoreCheckIn
 from instep._ddp.tracker import Named, synced_buffers, synced_params
-from instep._logger import (
-    Logger,
-    adapt_logger,
-    handle_of,
-    raise_logged,
-)
+from instep._logger import Logger, adapt_logger, handle_of, raise_logged
 
 _AnyLogger = Logger | c10d.Logger | logging.Logger | None
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch.distributed.algorithms.join import Joinable
 
 from instep import _C
 from instep._comm import groups
@@ -21,13 +22,13 @@ from instep._logger import last_error_of, raise_logged
 class ReducerFacade:
     """``ddp.reducer``, for Lightning, accelerate, mmcv and torch's pipelining."""
 
-    def __init__(self, ddp: Wrapper, adapter: Callable[[], ReducerAdapter]) -> None:
+    def __init__(self, ddp: Wrapper, adapter: ReducerAdapter) -> None:
         self._ddp = ddp
-        self._adapter = adapter  # a change of process group replaces it
+        self._adapter = adapter
 
     def prepare_for_backward(self, outputs: Sequence[torch.Tensor]) -> None:
-        self._adapter().update(self._ddp)
-        self._adapter().reducer.expect_backward(outputs)
+        self._adapter.update(self._ddp)
+        self._adapter.reducer.expect_backward(outputs)
 
     def prepare_for_forward(self) -> None:
         """The reducer needs no notice."""
@@ -52,7 +53,7 @@ class TorchPrivate(Wrapper):
 
     @property
     def reducer(self) -> ReducerFacade:
-        return ReducerFacade(self, lambda: self._adapter)
+        return ReducerFacade(self, self._adapter)
 
     @property
     def _use_python_reducer(self) -> bool:
@@ -189,9 +190,8 @@ class TorchPrivate(Wrapper):
         """For elastic training. Hooks and sharding carry over, and the statistics start afresh."""
         if new_process_group != dist.GroupMember.NON_GROUP_MEMBER:
             self._group = groups.resolve(new_process_group, self.logger)
-            old = self._adapter
-            self._start()
-            self._adapter.take_over(old, self._group)
+            Joinable.__init__(self)
+            self._adapter.set_group(self._group)
 
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
         """Every step is measured, so there is no rate to set."""

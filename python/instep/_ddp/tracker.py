@@ -14,11 +14,7 @@ import torch
 from torch import nn
 
 from instep import _C
-from instep._logger import (
-    Logger,
-    list_names,
-    record,
-)
+from instep._logger import Logger, list_names, record
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -85,11 +81,6 @@ class ModuleTracker:
         self._params_print: int | None = None
         self._buffers_print: int | None = None
         self._shares_buffers = False
-
-    def take_over(self, other: ModuleTracker) -> None:
-        """Follow what the tracker of an earlier reducer did."""
-        self._followed, self._names_at_steps = other._followed, other._names_at_steps
-        self._listed, self._listed_buffers = other._listed, other._listed_buffers
 
     def names(self) -> dict[int, str]:
         """By the ``id`` of each followed parameter."""

@@ -18,11 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from instep import _C
 from instep._ddp.tracker import ModuleTracker, Named
-from instep._logger import (
-    Logger,
-    list_names,
-    record,
-)
+from instep._logger import Logger, list_names, record
 
 _SWITCH = "INSTEP_WARN_UNAVERAGED"
 _CAUSES = {

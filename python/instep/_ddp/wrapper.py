@@ -22,7 +22,7 @@ from instep._comm import groups
 from instep._comm.bootstrap import refuse_on_all_ranks
 from instep._compat.dynamo import not_compiled, only_callees_compiled
 from instep._ddp import arguments, python_reducer, registry, storage
-from instep._ddp.adapter import Options, ReducerAdapter
+from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.comm_hooks import Hook
 from instep._ddp.interfaces import TorchDDP
 from instep._ddp.join import DDPJoin, DDPJoinHook
@@ -133,11 +133,11 @@ class DistributedDataParallel(TorchPrivate):
         self.device_ids, self.output_device = arguments.devices(device_ids, output_device, used)
 
     def _start(self) -> None:
-        """Give the wrapper a new reducer, which communicates nothing until it has to."""
+        """Give the wrapper its reducer, which communicates nothing until it has to."""
         Joinable.__init__(self)
-        options = Options(self._bucket_limits, self._delay_all_reduce_params)
-        self._adapter = ReducerAdapter(self, options, self.logger)
-        self._adapter.group = self._group
+        self._adapter = ReducerAdapter(
+            self, self._group, self._bucket_limits, self._delay_all_reduce_params, self.logger
+        )
         registry.add_wrapper(self, self._adapter)
 
     @property
@@ -309,7 +309,7 @@ class DistributedDataParallel(TorchPrivate):
     @property
     def require_manual_backward_finalization(self) -> bool:
         """Whether backward returns without waiting, leaving the rest to ``finalize_backward``."""
-        return self._adapter.finalizes_manually
+        return self._adapter.options.finalizes_manually
 
     @require_manual_backward_finalization.setter
     def require_manual_backward_finalization(self, required: bool) -> None:
@@ -319,7 +319,7 @@ class DistributedDataParallel(TorchPrivate):
     def should_finalize_after_backward(self) -> bool:
         """False if a hook that runs after the last gradient may call ``finalize_backward`` too."""
         adapter = self._adapter
-        if not adapter.finalizes_manually:
+        if not adapter.options.finalizes_manually:
             return False
         is_regular = adapter.reducer.has_rebuilt_plan() and not adapter.stats()["unused_parameters"]
         return self.mixed_precision is not None or not is_regular
@@ -405,7 +405,7 @@ class DistributedDataParallel(TorchPrivate):
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
         duplicate = memo[id(self)] = object.__new__(type(self))
         duplicate.__setstate__(copy.deepcopy(self._packed(), memo))
-        duplicate._group = duplicate._adapter.group = self._group
+        duplicate._group = duplicate._adapter.bootstrap.group = self._group
         return duplicate
 
 

@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 
 from instep import _C
-from instep._comm import rank_tables
 from instep._comm.all_gather import all_gather
 from instep._comm.check_in import StoreCheckIn
-from instep._logger import Logger, raise_logged
+from instep._logger import Logger, by_global_rank, format_by_rank, raise_logged
 
 _PIECE = 1 << 22  # elements, so that the copies stay small
 
@@ -21,14 +20,12 @@ def require_same(tensor: torch.Tensor, group: dist.ProcessGroup, log: Logger) ->
     with StoreCheckIn(group, "the validation of a ReplicatedTensor", log) as check_in:
         summaries = all_gather(group, _summary(tensor), check_in)
     ranks = dist.get_process_group_ranks(group)
-    by_value = rank_tables.group_ranks(summaries, ranks)
-    if len(by_value) > 1:
-        most = max(by_value.values(), key=len)
-        odd = sorted(set(ranks) - set(most))
+    if odd := _C.minority_ranks(by_global_rank(summaries, ranks)):
+        most = [rank for rank in sorted(ranks) if rank not in odd]
         error = ValueError(
             f"the replicated tensors have different values: {_C.name_ranks(odd)} "
             f"differ{'s' * (len(odd) == 1)} from {_C.name_ranks(most)}.\n"
-            f"{rank_tables.format_by_rank(summaries, ranks)}\n"
+            f"{format_by_rank(summaries, ranks)}\n"
             "Look for a seed that differs, or a change in place that not every rank made."
         )
         raise_logged(log, error, "mismatch", ranks=odd)

@@ -11,8 +11,8 @@ from torch.distributed.algorithms.join import JoinHook
 
 from instep._ddp import registry
 from instep._sharded import saving, update
-from instep._sharded.communicator import OptimizerCall
 from instep._sharded.join import JoinSync
+from instep._sharded.protocol import OptimizerCall
 from instep._sharded.sharded_grad import ShardedGrad
 from instep._sharded.sharded_param import ShardedParam
 from instep._sharded.shards import Shards

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from instep._sharded.optimizer_traits import settings_of
 from instep._sharded.sharded_grad import ShardedGrad
@@ -20,7 +20,24 @@ from instep._sharded.shards import Shards
 
 
 def _as_numbers(values: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t.item() if t.numel() == 1 else t.cpu(), values)
+    """With Python's numbers and lists in the place of torch's and numpy's."""
+    return tree_map(lambda v: v.squeeze().tolist() if hasattr(v, "squeeze") else v, values)
+
+
+def _json_settings(group: dict[str, Any]) -> dict[str, Any]:
+    """A joined rank keeps its own of any other setting, such as a function."""
+    return {
+        key: value
+        for key, value in _as_numbers(settings_of(group)).items()
+        if all(isinstance(leaf, int | float | str | None) for leaf in tree_leaves(value))
+    }
+
+
+def _like(own: Any, theirs: Any) -> Any:
+    """JSON has made lists of tuples and tensors."""
+    if isinstance(theirs, list) and isinstance(own, torch.Tensor):
+        return own.new_tensor(theirs).view_as(own)
+    return tuple(theirs) if isinstance(theirs, list) and isinstance(own, tuple) else theirs
 
 
 def _whole_of(sharded: ShardedParam) -> torch.Tensor | None:
@@ -50,12 +67,12 @@ class JoinSync:
     def _sync(self, active: list[int], with_wholes: bool) -> dict[ShardedParam, Any]:
         leader = active[0]
         mine = self._leader_state(with_wholes) if self._shards.rank == leader else None
-        settings, edits, are_sharded, wholes = self._shards.comm.gather_objects(mine)[leader]
+        settings, edits, are_sharded, wholes = self._shards.comm.gather(mine)[leader]
         has_joined = self._shards.rank not in active
         replaced = {}
         if has_joined:
             for group, theirs in zip(self._shards.outer.param_groups, settings, strict=True):
-                group.update(theirs)
+                group.update({key: _like(group.get(key), value) for key, value in theirs.items()})
             # This rank made the first few itself, before it left the loop.
             for index, name, args, kwargs in edits[len(self._edits) :]:
                 if (placeholder := self._shards.params[index].placeholder) is not None:
@@ -74,21 +91,28 @@ class JoinSync:
         def form_of(whole: torch.Tensor | None) -> Any:
             if whole is None or not with_wholes:
                 return None
-            return whole.dtype if whole.layout == torch.strided else whole.detach().cpu()
+            return str(whole.dtype).removeprefix("torch."), whole.is_sparse
 
         return (
-            _as_numbers([settings_of(group) for group in self._shards.outer.param_groups]),
+            [_json_settings(group) for group in self._shards.outer.param_groups],
             self._edits,
             [isinstance(sharded.param.grad, ShardedGrad) for sharded in self._shards.params],
             [form_of(_whole_of(sharded)) for sharded in self._shards.params],
         )
 
     def _broadcast_gradient(self, leader: int, sharded: ShardedParam, form: Any) -> Any:
-        """``form`` is a dense gradient's dtype, a sparse gradient itself, or None."""
-        if not isinstance(form, torch.dtype):
-            return None if form is None else form.to(sharded.param.device)
-        whole = sharded.new_whole(form, sharded.param.device)
+        """``form`` is None, or the leader's gradient's dtype and whether it is sparse."""
+        if form is None:
+            return None
+        dtype, param = getattr(torch, form[0]), sharded.param
+        if form[1]:
+            whole = torch.zeros(
+                param.shape, dtype=dtype, layout=torch.sparse_coo, device=param.device
+            )
+        else:
+            whole = sharded.new_whole(dtype, param.device)
         if self._shards.rank == leader and (source := _whole_of(sharded)) is not None:
             whole.copy_(source.detach())
-        self._shards.comm.broadcast([[]] * leader + [[whole]])
+        ranks = range(self._shards.world_size)
+        self._shards.comm.all_gather([[whole] * (rank == leader) for rank in ranks])
         return whole

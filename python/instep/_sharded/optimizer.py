@@ -16,8 +16,8 @@ from instep._comm import groups
 from instep._compat.checkpoint_caller import checkpoint_caller
 from instep._logger import Logger
 from instep._sharded import loading, optimizer_traits, saving, update
-from instep._sharded.communicator import CHECKPOINT_ADVICE
 from instep._sharded.coordinator import Coordinator, OSSJoinHook
+from instep._sharded.protocol import CHECKPOINT_ADVICE
 from instep._sharded.sharded_grad import ShardedGrad
 from instep._sharded.shards import Shards
 

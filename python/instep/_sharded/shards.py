@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from instep._logger import Logger
-from instep._sharded.communicator import OptimizerCommunicator
 from instep._sharded.optimizer_traits import Factory, is_elementwise, settings_of
 from instep._sharded.partition import Partitioner, ShardRange, Size
+from instep._sharded.protocol import OptimizerProtocol
 from instep._sharded.sharded_param import ShardedParam, memory_order
 
 
@@ -42,7 +42,7 @@ class Shards:
         self.rank, self.world_size = group.rank(), group.size()
         self.broadcasts_fp16 = broadcasts_fp16
         self.log = log
-        self.comm = OptimizerCommunicator(group, log)
+        self.comm = OptimizerProtocol(group, log)
         self.params: list[ShardedParam] = []
         self.has_warned = False
         # Frozen parameters have no state, so they are balanced apart, in case they are unfrozen.

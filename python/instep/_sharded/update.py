@@ -161,7 +161,7 @@ def all_gather_shards(
     for sharded, tensors in tensors_by_param:
         for one, tensor in zip(sharded.ranges, tensors, strict=True):
             by_owner[one.owner].append(tensor)
-    shards.comm.broadcast(by_owner)
+    shards.comm.all_gather(by_owner)
 
 
 def _batches(params: list[ShardedParam]) -> Iterator[list[ShardedParam]]:

@@ -124,7 +124,7 @@ class Sharder:
         self.params = set(shardings)
         if self.optimizers:
             by_param = [shardings.get(param) for param in tracker.params]
-            reducer.set_shardings(by_param, self._backpressure)
+            reducer.use_reduce_scatter(by_param, self._backpressure)
         reducer.set_setting("sharded_optimizer", f"partitions {', '.join(digests) or 'none'}")
         self._seen = reducer.model_digest(), digests
 

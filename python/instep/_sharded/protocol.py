@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from instep import _C
 from instep._comm.bootstrap import Bootstrap
-from instep._logger import Logger, raise_logged
+from instep._logger import Logger, handle_of, raise_logged
 from instep._sharded.sharded_param import ShardedParam
 
 _MOST_NAMES = 6
@@ -29,14 +29,15 @@ class OptimizerCall(NamedTuple):
     own: Any = None  # which they need not
 
 
-class OptimizerCommunicator:
-    """It connects when it is first used. Its methods are collective."""
+class OptimizerProtocol:
+    """What the optimizer says over its communicator. Its methods are collective."""
 
     def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
         self._group = group
         self._log = log
-        self._bootstrap = Bootstrap(log)
-        self._native: _C.OptimizerCommunicator | None = None
+        self._bootstrap = Bootstrap(group, log)
+        self._comm = _C.Communicator(_C.Holder.OPTIMIZER, self._bootstrap, handle_of(log))
+        self._call = ""
         self._layout: list[tuple[str, str]] = []
         self._devices: list[torch.device] = []
         self.digest = ""
@@ -58,13 +59,7 @@ class OptimizerCommunicator:
 
     def begin(self, call: OptimizerCall | None) -> list[OptimizerCall | None]:
         """Every rank's call, which is None on a rank that has joined."""
-        if self._native is None and self._group.size() > 1:
-            topology, watchdog = self._bootstrap.connect(self._group)
-            self._native = _C.OptimizerCommunicator(
-                _C.Communicator(topology, watchdog, self._group)
-            )
-        if self._native is not None:
-            self._native.begin(f"OSS.{call.name}" if call else "OSS, in join()", self._devices)
+        self._call = f"OSS.{call.name}" if call else "OSS, in join()"
         digests, received = zip(*self.gather((self.digest, call)), strict=True)
         calls = [c and OptimizerCall(c[0], tuple(c[1]), c[2]) for c in received]
         if len(set(digests)) > 1:
@@ -75,24 +70,27 @@ class OptimizerCommunicator:
         return calls
 
     def end(self) -> None:
-        if self._native is not None:
-            self._native.end()
+        if self._group.size() > 1:
+            self._comm.count_call()
 
     def gather(self, mine: Any) -> list[Any]:
         """Every rank's JSON value. Unless all are equal, tuples arrive as lists."""
         return self._gather(mine, json.dumps(mine, default=repr).encode(), json.loads)
 
     def gather_objects(self, mine: Any) -> list[Any]:
-        """For checkpoints and joined ranks. It unpickles, as ``all_gather_object`` does."""
+        """For checkpoints, and never for a step. It unpickles, as ``all_gather_object`` does."""
         return self._gather(mine, pickle.dumps(mine), pickle.loads)
 
     def _gather(self, mine: Any, encoded: bytes, decode: Callable[[bytes], Any]) -> list[Any]:
-        differing = self._native.compare(encoded) if self._native is not None else []
+        if self._group.size() == 1:
+            return [mine]
+        differing = self._comm.agree(self._call, self._devices, encoded)
         return list(map(decode, differing)) or [mine] * self._group.size()
 
-    def broadcast(self, by_owner: Sequence[Sequence[torch.Tensor]]) -> None:
-        if self._native is not None:
-            self._native.broadcast(by_owner)
+    def all_gather(self, by_owner: Sequence[Sequence[torch.Tensor]]) -> None:
+        """Overwrites each rank's list of tensors with that rank's values."""
+        if self._group.size() > 1:
+            self._comm.all_gather(by_owner)
 
     def _report_layouts(self) -> None:
         layouts = self.gather(self._layout)

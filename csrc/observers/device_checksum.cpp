@@ -1,4 +1,4 @@
-#include "checks/device_checksum.h"
+#include "observers/device_checksum.h"
 
 #include <ATen/ops/cat.h>
 

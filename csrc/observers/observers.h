@@ -1,0 +1,22 @@
+// The features that act around a Reducer's steps.
+#pragma once
+
+#include "reducer/reducer.h"
+
+namespace instep {
+
+// These two warn of the numbers themselves. Every rank draws the warning from the same headers.
+std::shared_ptr<StepObserver> make_drift_check();
+std::shared_ptr<StepObserver> make_non_finite_check();
+// Keeps averaged gradients differentiable under create_graph=True.
+std::shared_ptr<StepObserver> make_second_order(std::weak_ptr<Reducer> reducer);
+
+// torch.distributed.autograd keeps gradients in a context, and not in `.grad`.
+struct DistAutograd : GradientStore, StepObserver {};
+// With `copies`, neither the results nor `.grad` are left as views of a bucket.
+std::shared_ptr<DistAutograd> make_dist_autograd(bool copies, Log log);
+
+// Collective. Throws MismatchError unless all ranks' parameters hold the same bits.
+void verify_values(Reducer& reducer, bool with_frozen);
+
+}  // namespace instep

@@ -1,0 +1,127 @@
+#include "comm/sparse.h"
+#include "reductions/flat_buckets.h"
+#include "reductions/reductions.h"
+
+namespace instep {
+namespace {
+
+class AllReduceInViews final : public AllReduce {
+ public:
+  void replan(const Plan& plan) override { flat_.replan(plan); }
+
+  // Copies at once, so that autograd's own tensor is freed before the next is made.
+  void receive(Step& step, size_t param) override {
+    flat_.load(step, param);
+    AllReduce::receive(step, param);
+  }
+
+  void launch(Step& step, std::span<const size_t> members) override {
+    for (const size_t index : members) {
+      if (step.params()[index].snapshot.defined()) continue;
+      flat_.load(step, index);
+      flat_.store(step, index);
+    }
+    AllReduce::launch(step, members);
+  }
+
+  void end(Step& step) override {
+    AllReduce::end(step);
+    flat_.end(step);
+  }
+
+ private:
+  FlatBuckets flat_{/*as_gradients=*/true};
+};
+
+}  // namespace
+
+Hold AllReduce::agree(Step& step, Hold hold) {
+  const auto may_block = [&](c10::Device device) {
+    return !device.is_cpu() && !step.comm().users_group().is_stream_ordered(device);
+  };
+  const bool blocks = std::ranges::any_of(step.context().replica.devices(), may_block);
+  return blocks && hold < Hold::kTentative ? Hold::kBackend : hold;
+}
+
+void AllReduce::receive(Step& step, size_t param) {
+  if (step.wants_snapshots()) step.params()[param].take_snapshot();
+}
+
+size_t AllReduce::launch_limit(const Step& step) const {
+  return step.is_shared(step.started()) ? step.plan().early_buckets : step.plan().buckets.size();
+}
+
+void AllReduce::launch(Step& step, std::span<const size_t> members) {
+  for (const size_t index : members) add(step, step.params()[index].outgoing(), index);
+  step.averager().start();
+}
+
+void AllReduce::add(Step& step, at::Tensor& gradient, size_t param) {
+  step.averager().add(gradient, step.params()[param], param);
+}
+
+size_t AllReduce::buckets_owed(Step& step) const {
+  const bool overlaps_on_shared = step.hold() == Hold::kNone && step.comm().shared_kinds().any();
+  return overlaps_on_shared ? step.plan().early_buckets : 0;
+}
+
+void AllReduce::close(Step& step, bool failed) {
+  const size_t owed = step.averager().weights().nobody_counts() ? 0 : buckets_owed(step);
+  step.post_end(owed, failed);
+  // No peer waits for held buckets, so send those only after the order has been checked.
+  const bool is_held = owed > 0 && step.hold() != Hold::kNone && step.is_shared(0);
+  if (owed > 0 && !is_held) send_owed_buckets(step, owed, failed);
+  step.collect_end();
+  step.check_order();
+  if (is_held) send_owed_buckets(step, owed, failed);
+}
+
+void AllReduce::prepare_owed(Step& step, bool /*has_gaps*/, bool failed) {
+  for (const size_t index : step.plan().buckets[step.started()].members) {
+    if (failed || step.has_state(index, kDirty | kDense)) continue;
+    const at::Tensor& gradient = step.params()[index].grad();
+    maybe_unused_[index] = gradient.defined() ? gradient.clone() : gradient;
+  }
+}
+
+void AllReduce::send_owed_buckets(Step& step, size_t owed, bool failed) {
+  while (step.started() < owed) {
+    std::vector<size_t> missing = step.plan().buckets[step.started()].members;
+    std::erase_if(missing, [&](size_t index) { return step.params()[index].outgoing().defined(); });
+    prepare_owed(step, !missing.empty(), failed);
+    step.start_next_bucket();
+    step.comm().transports().poll();
+    if (!failed || missing.empty()) continue;
+    // Backward may have run out of memory, so its zeros go as soon as they have been sent.
+    step.drain(step.comm().watchdog());
+    for (const size_t index : missing) step.params()[index].grad().reset();
+  }
+  flush(step);
+}
+
+void AllReduce::finish(Step& step) {
+  std::vector<Param>& params = step.params();
+  for (const Param& param : params) param.put_back_snapshot();
+  // A parameter that no rank used keeps the gradient that it had, as if its bucket had not gone.
+  for (const auto& [index, before] : maybe_unused_) {
+    if (step.has_state(index, kDirty | kDense)) continue;
+    if (before.defined() && before.layout() == at::kStrided) {
+      params[index].grad().copy_(before);
+    } else {
+      params[index].grad() = before;
+    }
+  }
+  if (!ranks_with(step.end_headers(), Header::kFailed).empty()) return;
+  for (size_t i = 0; i < params.size(); ++i) {
+    if (step.has_state(i, kDirty | kSparse) && !step.has_state(i, kDense)) {
+      params[i].grad() = mean_of_sparse(step.comm(), params[i], step.averager().weights());
+    }
+  }
+}
+
+std::unique_ptr<BucketReduction> make_all_reduce(bool as_views) {
+  if (as_views) return std::make_unique<AllReduceInViews>();
+  return std::make_unique<AllReduce>();
+}
+
+}  // namespace instep
