@@ -42,7 +42,6 @@ add_library(instep_core STATIC
   csrc/transport/c10d/device_transport.cpp
   csrc/transport/c10d/gloo_peer_channel.cpp
   csrc/transport/device/device_ops.cpp
-  csrc/transport/device/finite_check.cpp
   csrc/transport/device/packing.cpp
   csrc/transport/device/streams.cpp
   csrc/transport/shm/host_transport.cpp
@@ -51,7 +50,6 @@ add_library(instep_core STATIC
   csrc/autograd/synced_calls.cpp
   csrc/model/grad_shard.cpp
   csrc/model/replica.cpp
-  csrc/model/verify.cpp
   csrc/comm/broadcast.cpp
   csrc/comm/collective_counts.cpp
   csrc/comm/communicator.cpp

@@ -41,9 +41,10 @@ def separately(entry):
     if pathlib.Path(joined).parent.name != "Unity":
         return [entry]
     names = re.findall(
-        r'#include ".*?(csrc/[^"]+|tests/(?:simulator|cpp)/[^/"]+)"', pathlib.Path(joined).read_text()
+        r'#include ".*?(csrc/[^"]+|tests/(?:simulator|cpp)/[^/"]+)"',
+        pathlib.Path(joined).read_text(),
     )
-    command = entry["command"].replace("-Wno-subobject-linkage", "")
+    command = entry["command"].replace("-Wno-subobject-linkage", "").replace("-Wno-tsan", "")
     return [
         entry | {"file": f"{ROOT}/{name}", "command": command.replace(joined, f"{ROOT}/{name}")}
         for name in names

@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 #include "bindings/python.h"
-#include "comm/broadcast.h"
+#include "comm/collectives.h"
 #include "comm/topology.h"
 #include "monitor/process.h"
 #include "plan/tensors.h"
@@ -87,8 +87,8 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 void verify_over(const ProcessGroup& group, c10::Device device, const NamedTensors& params,
                  const NamedTensors& buffers, py::handle waiter, const LoggerHandle& logger) {
   Manifest manifest;
-  for (const auto& [name, tensor] : params) manifest.params.push_back(describe({name, tensor}));
-  for (const auto& [name, tensor] : buffers) manifest.buffers.push_back(describe({name, tensor}));
+  for (const auto& [name, tensor] : params) manifest.params.push_back(describe(name, tensor));
+  for (const auto& [name, tensor] : buffers) manifest.buffers.push_back(describe(name, tensor));
   PythonWaiter adapted(waiter);
   verify(*make_c10d_control(borrow_group(group), device), manifest, adapted, Log(logger));
 }

@@ -1,9 +1,7 @@
-#include "comm/broadcast.h"
+#include "comm/collectives.h"
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
-
-#include "comm/sparse.h"
 
 namespace instep {
 namespace {

@@ -1,4 +1,4 @@
-#include "comm/sparse.h"
+#include "comm/collectives.h"
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>

@@ -249,4 +249,20 @@ Comparison compare(const std::vector<Manifest>& manifests) {
                           "They are paired by position. Check that this is what you mean.");
 }
 
+bool require_same(const std::vector<Manifest>& manifests, bool warns, const Log& log) {
+  const auto [error, warning, names, ranks] = compare(manifests);
+  const Fields fields{{"names", names}, {"ranks", ranks}};
+  if (!error.empty()) log.raise<MismatchError>("mismatch", error, fields);
+  if (!warns || warning.empty()) return false;
+  log.warn("names", warning, fields);
+  return true;
+}
+
+void verify(ControlChannel& control, const Manifest& mine, Waiter& waiter, const Log& log) {
+  control.post(encode(digest(mine)));
+  const auto digests = records_in<uint64_t>(control.collect(waiter));
+  if (std::ranges::count(digests, digests.front()) == std::ssize(digests)) return;
+  require_same(gather(control, mine, waiter), /*warns=*/true, log);
+}
+
 }  // namespace instep

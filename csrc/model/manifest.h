@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "base/logger.h"
 #include "base/text.h"
+#include "transport/control_channel.h"
 
 namespace instep {
 
@@ -57,5 +59,10 @@ struct Comparison {
 
 // A pure function of all ranks' manifests, in rank order, so that every rank says the same.
 Comparison compare(const std::vector<Manifest>& manifests);
+// Throws its error as a MismatchError, and logs its warning if that is wanted. Returns whether it
+// did.
+bool require_same(const std::vector<Manifest>& manifests, bool warns, const Log& log);
+// The same for ranks that have no communicator, in one 8-byte round when all agree.
+void verify(ControlChannel& control, const Manifest& mine, Waiter& waiter, const Log& log);
 
 }  // namespace instep

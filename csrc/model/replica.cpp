@@ -39,15 +39,26 @@ uint64_t form_of(const Param& param) {
 }
 
 TensorEntry describe(const HeldTensor& held) {
-  TensorEntry entry = describe(NamedTensor{held.name, held.tensor()});
+  TensorEntry entry = instep::describe(held.name, held.tensor());
   for (const at::Tensor& inner : held.inner) {
-    const TensorEntry part = describe(NamedTensor{"", inner});
+    const TensorEntry part = instep::describe("", inner);
     entry.layout += cat(", holding ", part.dtype, " ", list_of(part.sizes));
   }
   return entry;
 }
 
 }  // namespace
+
+TensorEntry describe(const std::string& name, const at::Tensor& tensor) {
+  const bool is_strided = tensor.layout() == at::kStrided;
+  return {.name = name,
+          .sizes = tensor.sizes().vec(),
+          .strides = is_strided ? tensor.strides().vec() : std::vector<int64_t>{},
+          .dtype = std::string(c10::getDtypeNames(tensor.scalar_type()).first),
+          .device_type = c10::DeviceTypeName(tensor.device().type(), /*lower_case=*/true),
+          .layout = is_strided ? "Strided" : cat(tensor.layout()),
+          .requires_grad = tensor.requires_grad()};
+}
 
 void add_values_of(const HeldTensor& held, Tensors& tensors) {
   if (held.inner.empty()) return tensors.push_back(held.tensor());

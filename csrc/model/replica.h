@@ -2,7 +2,7 @@
 
 #include "autograd/engine.h"
 #include "model/grad_shard.h"
-#include "model/verify.h"
+#include "model/manifest.h"
 #include "plan/assign.h"
 
 namespace instep {
@@ -17,6 +17,8 @@ struct HeldTensor {
   // Of a tensor subclass: the plain tensors that hold its values.
   Tensors inner;
 };
+
+TensorEntry describe(const std::string& name, const at::Tensor& tensor);
 
 // Appends the plain tensors that hold its values.
 void add_values_of(const HeldTensor& held, Tensors& tensors);

@@ -1,6 +1,7 @@
 #include "monitor/watchdog.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "monitor/diagnose.h"

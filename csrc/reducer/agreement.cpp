@@ -72,12 +72,9 @@ void Agreement::settle(Communicator& comm, const Headers& headers) {
       for (TensorEntry& entry : manifest.params) entry.requires_grad = true;
     }
   }
-  const Comparison comparison = require_same(manifests, comm.log());
+  has_warned_ |= require_same(manifests, has_one_kind && !has_warned_, comm.log());
   if (!has_one_kind) {
     comm.log().raise<DesyncError>("purpose", describe_kinds(headers, comm.progress().steps));
-  }
-  if (!comparison.warning.empty() && !std::exchange(has_warned_, true)) {
-    warn_of_names(comparison, comm.log());
   }
   if (copies_buffers) require_same_split(comm, copies_params);
   if (copies_params) return;

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "comm/broadcast.h"
+#include "comm/collectives.h"
 #include "transport/device/packing.h"
 
 namespace instep {

@@ -1,7 +1,7 @@
 // The Reducer's settings, and the exchanges that the wrapper asks of it outside a backward.
 #include "reducer/reducer.h"
 
-#include "comm/broadcast.h"
+#include "comm/collectives.h"
 
 namespace instep {
 namespace {

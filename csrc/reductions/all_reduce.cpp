@@ -1,4 +1,4 @@
-#include "comm/sparse.h"
+#include "comm/collectives.h"
 #include "reductions/flat_buckets.h"
 #include "reductions/reductions.h"
 

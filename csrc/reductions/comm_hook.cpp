@@ -1,6 +1,6 @@
 #include <ATen/record_function.h>
 
-#include "comm/sparse.h"
+#include "comm/collectives.h"
 #include "reductions/flat_buckets.h"
 #include "reductions/reductions.h"
 

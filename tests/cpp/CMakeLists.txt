@@ -32,6 +32,8 @@ foreach(sanitizer IN ITEMS tsan asan)
   set(name reducer_${sanitizer}_test)
   instep_add_test(${name} instep_${sanitizer} ${reducer_sources} reducer_test.cpp)
   target_link_libraries(${name} PRIVATE instep_device torch::core ${CMAKE_DL_LIBS})
-  target_compile_options(${name} PRIVATE -O0 $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  # ThreadSanitizer ignores a fence in torch's reference counts, and GCC says so.
+  target_compile_options(${name} PRIVATE -O0
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage;-Wno-tsan>")
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endforeach()

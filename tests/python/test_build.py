@@ -90,7 +90,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setenv("INSTEP_CACHE", str(site.cache))
     monkeypatch.delenv("MAX_JOBS", raising=False)
     monkeypatch.setattr(tempfile, "tempdir", str(site.temporary))
-    monkeypatch.setattr(load, "_PACKAGE", site.package)
+    monkeypatch.setattr(load, "PACKAGE", site.package)
     yield site
     (site.root / "go").touch()
 

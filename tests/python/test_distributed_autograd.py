@@ -2,6 +2,7 @@
 
 import copy
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -246,6 +247,26 @@ def an_error_on_the_server_reaches_every_trainer(rank, group):
     compare(ddp.module, ddp, lambda m, r, s: m(lambda ls: ls[1](batch(r, s))).sum(), rank)
 
 
+def a_backward_from_outside_the_context_cannot_enter_its_step(rank, group):
+    ddp = wrap(Layers(3), process_group=group)
+    stray = ddp.module.layers[2](batch(rank)).sum()
+
+    def intrude(_):
+        with ThreadPoolExecutor() as pool:
+            errors.append(pool.submit(stray.backward).exception())
+
+    def forward(layers):
+        hidden = layers[0](batch(rank))
+        hidden.register_hook(intrude)
+        return layers[1](hidden)
+
+    errors = []
+    with autograd.context() as context:
+        autograd.backward(context, [ddp(forward).sum()])
+    assert "contexts overlap in one wrapper" in str(errors[0])
+    compare(ddp.module, ddp, lambda m, r, s: m(lambda ls: ls[1](batch(r, s))).sum(), rank)
+
+
 def a_sharded_wrapper_gives_whole_gradients(rank, group):
     module = mlp()
     oss = instep.OSS(module.parameters(), group=group)
@@ -260,7 +281,10 @@ def a_sharded_wrapper_gives_whole_gradients(rank, group):
         [parameters_that_some_ranks_or_none_use, accumulation_weights_and_skipping],
         [local_and_distributed_backwards_take_turns, a_sharded_wrapper_gives_whole_gradients],
         [rrefs_futures_and_torchscript_in_the_forward, optimizers_and_uneven_inputs],
-        [an_error_on_the_server_reaches_every_trainer],
+        [
+            an_error_on_the_server_reaches_every_trainer,
+            a_backward_from_outside_the_context_cannot_enter_its_step,
+        ],
     ],
     ids=lambda cases: "+".join(case.__name__ for case in cases),
 )

@@ -24,6 +24,8 @@ from ranks import gathered, launch, on_every_device, on_ranks
 from scripts import output_of_example
 from sharded import Pair, plain
 
+pytestmark = pytest.mark.reuses_ranks
+
 SHM = {"transports": ["shm"]}
 
 
@@ -165,7 +167,7 @@ def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind
     def save(rank):
         pair = Pair(transposed(), kind)
         pair.train()
-        pytest.MonkeyPatch().setattr(pair.oss._shards.comm, "broadcast", None)
+        pytest.MonkeyPatch().setattr(pair.oss._shards.comm, "all_gather", None)
         state = by_name(pair) if style == "by name" else {"optim": pair.oss}
         if style == "async":
             dcp.async_save(state, checkpoint_id=tmp_path).result()

@@ -1,15 +1,19 @@
 """A rank that is out of data goes on updating the parameters that it owns."""
 
 import math
+import pickle
 
 import pytest
 import torch
 from torch import nn, optim
 from torch.distributed.algorithms.join import Join
 
+import instep
 from oracle import batch, ordinary
-from ranks import on_every_device
+from ranks import on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, torchs
+
+pytestmark = pytest.mark.reuses_ranks
 
 BATCHES = [1, 5, 0]
 
@@ -96,3 +100,44 @@ def test_with_no_wrapper_at_all(rank):
             pair.module[0].weight.grad = torch.ones_like(before)
             pair.oss.step()
     torch.testing.assert_close(pair.module[0].weight, before - 3)
+
+
+@pytest.mark.parametrize("wrap", [sharded, plain])
+@on_every_device(2)
+def test_settings_of_every_form_reach_a_joined_rank_and_nothing_is_unpickled(rank, wrap):
+    def set_for(step, optimizer):
+        optimizer.param_groups[0].update(
+            lr=torch.tensor(0.01 * (step + 1)), betas=(0.5, 0.9 - 0.1 * step), note=print
+        )
+
+    pair = Pair(optim=optim.Adam, wrap=wrap, foreach=False)
+    with pytest.MonkeyPatch.context() as patch, pair.model.join():
+        patch.setattr(pickle, "loads", lambda *_: pytest.fail("a peer's data was unpickled"))
+        for step in range(1 + 2 * rank):
+            set_for(step, pair.oss)
+            ordinary(pair.model, rank, step)
+            pair.oss.step()
+            pair.oss.zero_grad()
+    for step, active in enumerate([[0, 1], [1], [1]]):
+        set_for(step, pair.plain)
+        pair.steps = step
+        pair.twin_backward(ordinary, active, len(active) / 2)
+        pair.plain.step()
+        pair.plain.zero_grad()
+    pair.compare()
+    assert pair.oss.param_groups[0]["betas"] == pair.plain.param_groups[0]["betas"]
+
+
+@on_ranks(2)
+def test_a_sparse_gradient_reaches_the_joined_rank_that_owns_it(rank):
+    table = nn.Embedding(4, 3, sparse=True)
+    oss = instep.OSS(table.parameters(), optim.SGD, lr=1.0)
+    expected = table.weight.detach().clone()
+    for late in range(2):
+        expected[late] -= 3
+        with Join([oss]):
+            for _ in range(3 if rank == late else 0):
+                oss.zero_grad()
+                table(torch.tensor([late])).sum().backward()
+                oss.step()
+        torch.testing.assert_close(table.weight.detach(), expected)

@@ -8,7 +8,7 @@
 namespace instep {
 namespace {
 
-struct Issued : Batch {
+struct IssuedBatch : Batch {
   at::Tensor buffer;  // from the pool, if packed
   at::Tensor flat;
   std::unique_ptr<Work> work;
@@ -34,8 +34,8 @@ class C10dTransport final : public BatchTransport {
   }
 
   bool abandon() override {
-    const bool settled =
-        std::ranges::all_of(issued_, [](const Issued& batch) { return batch.work->is_done(); });
+    const bool settled = std::ranges::all_of(
+        issued_, [](const IssuedBatch& batch) { return batch.work->is_done(); });
     queued_.clear();
     issued_.clear();
     return settled;
@@ -58,7 +58,7 @@ class C10dTransport final : public BatchTransport {
   void issue() {
     for (; !queued_.empty() && (queued_.front().is_in_place() || !free_.empty());
          queued_.pop_front()) {
-      Issued batch{std::move(queued_.front())};
+      IssuedBatch batch{std::move(queued_.front())};
       if (!batch.is_in_place()) batch.buffer = take_buffer(static_cast<int64_t>(batch.bytes));
       batch.flat = flat_view(
           batch.is_in_place() ? batch.refs.front().tensor : batch.buffer.narrow(0, 0, batch.bytes),
@@ -80,7 +80,7 @@ class C10dTransport final : public BatchTransport {
   }
 
   void retire() {
-    Issued& batch = issued_.front();
+    IssuedBatch& batch = issued_.front();
     if (batch.buffer.defined()) {
       if (batch.is_written_by(group_->rank())) kHostPacker.unpack(batch.flat, batch.refs);
       free_.push_back(std::move(batch.buffer));
@@ -90,7 +90,7 @@ class C10dTransport final : public BatchTransport {
   }
 
   std::vector<at::Tensor> free_;  // undefined until first used
-  std::deque<Issued> issued_;
+  std::deque<IssuedBatch> issued_;
   std::optional<int64_t> non_finite_;
 };
 

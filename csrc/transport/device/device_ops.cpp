@@ -1,17 +1,84 @@
 #include "transport/device/device_ops.h"
 
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "kernels/device.h"
-#include "transport/device/finite_check.h"
 #include "transport/device/packing.h"
+#include "transport/device/streams.h"
 
 namespace instep {
 namespace {
+
+// Copies flags for non-finite values from the devices to the host, which never waits for them.
+class FiniteCheck {
+ public:
+  // `flags` has one element for each tag, which the current stream makes nonzero if that tensor is
+  // not finite.
+  void add(const at::Tensor& flags, std::vector<int64_t> tags) {
+    unsent_.emplace_back(flags, std::move(tags));
+  }
+
+  // The same, with flags that ATen's operations compute from the tensors.
+  void inspect(std::span<const TensorRef> refs) {
+    std::vector<at::Tensor> views;
+    std::vector<int64_t> tags;
+    for (const TensorRef& ref : refs) {
+      views.push_back(flat_view(ref.tensor, c10::toRealValueType(ref.tensor.scalar_type())));
+      tags.push_back(ref.tag);
+    }
+    // The largest magnitude cannot overflow, and times zero it is NaN unless it is finite.
+    const auto largest = at::_foreach_norm(views, std::numeric_limits<double>::infinity());
+    add(at::stack(largest).mul_(0).isnan(), std::move(tags));
+  }
+
+  // Copies that device's flags to the host. The stream that computed them must be current.
+  void send(c10::Device device) {
+    std::vector<at::Tensor> flags;
+    std::vector<int64_t> tags;
+    std::erase_if(unsent_, [&](const auto& entry) {
+      if (entry.flags.device() != device) return false;
+      flags.push_back(entry.flags);
+      tags.insert(tags.end(), entry.tags.begin(), entry.tags.end());
+      return true;
+    });
+    if (!flags.empty()) sent_.emplace_back(at::cat(flags), std::move(tags));
+  }
+
+  std::optional<int64_t> take_non_finite() {
+    std::optional<int64_t> non_finite;
+    if (sent_.empty() || is_capturing(sent_.front().flags.device())) return non_finite;
+    for (; !sent_.empty(); sent_.pop_front()) {
+      const at::Tensor arrived = sent_.front().flags.get();
+      if (!arrived.defined()) break;
+      const std::span<const bool> flags(arrived.const_data_ptr<bool>(), arrived.numel());
+      const auto first = std::ranges::find(flags, true);
+      if (!non_finite && first != flags.end())
+        non_finite = sent_.front().tags[first - flags.begin()];
+    }
+    return non_finite;
+  }
+
+ private:
+  template <typename Flags>
+  struct Tagged {
+    Tagged(const at::Tensor& on_device, std::vector<int64_t> in_order)
+        : flags(on_device), tags(std::move(in_order)) {}
+
+    Flags flags;
+    std::vector<int64_t> tags;
+  };
+
+  std::vector<Tagged<at::Tensor>> unsent_;
+  std::deque<Tagged<HostCopy>> sent_;
+};
 
 class TorchDeviceOps final : public DeviceOps {
  public:

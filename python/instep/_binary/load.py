@@ -14,10 +14,9 @@ from types import ModuleType
 from instep._binary import BuildError, describe_torch
 from instep._binary.build import MODULE, STAMP, supports
 from instep._binary.cache import Entry
-from instep._binary.sources import Sources
+from instep._binary.sources import PACKAGE, Sources
 
 _NAME = "instep._C"
-_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def load(again: bool = False) -> ModuleType:
@@ -29,11 +28,11 @@ def load(again: bool = False) -> ModuleType:
         raise BuildError(f"instep needs torch 2.11 or later, and this is {identity[0]}.")
     if not (reason := _objection(identity)):
         try:
-            return _open(_PACKAGE / MODULE)
+            return _open(PACKAGE / MODULE)
         except ImportError as error:
             reason = f"the installed module does not load on this system ({error})"
     try:
-        entry = Entry(Sources.of(_PACKAGE), identity)
+        entry = Entry(Sources.of(PACKAGE), identity)
         entry.require_trusted()
         if again or not entry.is_built():
             entry.fill(describe_torch.for_cmake(), reason, again)
@@ -50,14 +49,14 @@ def load(again: bool = False) -> ModuleType:
 
 
 def is_installed(module: ModuleType) -> bool:
-    return module.__file__ == str(_PACKAGE / MODULE)
+    return module.__file__ == str(PACKAGE / MODULE)
 
 
 def _objection(identity: list[str]) -> str:
     """Why the module that was installed does not suit this torch, if it does not."""
-    stamp = _PACKAGE / STAMP
+    stamp = PACKAGE / STAMP
     built_for = stamp.read_text().strip().splitlines() if stamp.is_file() else []
-    if not built_for or not (_PACKAGE / MODULE).is_file():
+    if not built_for or not (PACKAGE / MODULE).is_file():
         return f"there is no compiled module for torch {identity[0]} yet"
     if built_for[0] != identity[0]:
         return f"the installed module is for torch {built_for[0]}, and this is {identity[0]}"

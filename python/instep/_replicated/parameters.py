@@ -52,7 +52,7 @@ def groups_of(tensor: torch.Tensor) -> list[membership.Group]:
     if not _switch.is_on or not candidates:
         return []
     return [
-        membership.current(adapter.group)
+        membership.current(adapter.bootstrap.group)
         for ddp, reference in list(registry.wrappers.items())
         if (adapter := reference())
         and any(_holds(ddp, adapter, candidate) for candidate in candidates)

@@ -1,3 +1,4 @@
+// Collectives on tensors of any layout. They run to their end.
 #pragma once
 
 #include "comm/communicator.h"
@@ -10,6 +11,16 @@ namespace instep {
 void broadcast(Communicator& comm, const Tensors& tensors, int root);
 // The same, with each rank as the owner of one list.
 void all_gather(Communicator& comm, std::span<const Tensors> by_owner);
+
+// The weighted mean of all ranks' gradients of `param`, each sparse or undefined. Ranks that count
+// have at least one between them. The result has their layout.
+at::Tensor mean_of_sparse(Communicator& comm, const Param& param, const Weights& weights);
+
+// Overwrites `tensor`, which has a sparse layout, with the root's.
+void broadcast_sparse(Communicator& comm, const at::Tensor& tensor, int root);
+
+// The parameter's gradient, whatever it is, as the sparse rows that an embedding would produce.
+at::Tensor as_sparse_rows(const Param& param);
 
 Tensors buffers_of(const Replica& replica);
 
