@@ -13,17 +13,10 @@ import torch._dynamo  # noqa: E402  # or every rank's first optimizer would impo
 pytest.register_assert_rewrite("devices", "oracle", "ranks", "sharded")
 
 import devices  # noqa: E402
-import live_ranks  # noqa: E402
 from instep._binary.sources import package_digest  # noqa: E402
 
 
-def pytest_sessionfinish():
-    live_ranks.close()
-
-
-def pytest_collection_finish(session):
-    for item in session.items:
-        live_ranks.admit(item)
+def pytest_collection_finish():
     package_digest()  # or each rank would read the sources
     gc.freeze()  # or each collection in a rank would copy every shared page
 

@@ -56,12 +56,6 @@ def assert_no_findings():
         assert torch.sim.take_findings() == []
 
 
-def reset():
-    """Lets all queued work end, so that the process can run another test."""
-    for index in range(torch.sim.device_count() if _device.type == "sim" else 0):
-        torch.accelerator.synchronize(index)
-
-
 def delay_stream(seconds):
     """Keeps the current stream busy, so that the host runs ahead of it."""
     if _device.type == "sim":

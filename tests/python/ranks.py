@@ -21,29 +21,66 @@ import torch
 import torch.distributed as dist
 
 import devices
-import live_ranks
 
 # "hosts" deals the ranks out to two pretended hosts, which mixes the other two from 3 ranks up.
 TRANSPORTS = ("shm", "c10d")
 EVERY = object()  # for tests whose subject is how data moves: all transports that the size allows
-_IS_SWEEP = bool(os.environ.get("SWEEP_TRANSPORTS"))  # which also gives each test fresh ranks
-_DEFAULT = EVERY if _IS_SWEEP else ("shm",)
+_DEFAULT = EVERY if os.environ.get("SWEEP_TRANSPORTS") else ("shm",)
 ALL_SIZES = (1, 2, 3, 4, 7)
 _FORK = multiprocessing.get_context("fork")
 _GRACE_SECONDS = 3
-_DEADLINE_SECONDS = 120
 
 
-def launch(body, size=2, transport="auto", *, deadline=_DEADLINE_SECONDS, **options):
+def launch(
+    body,
+    size=2,
+    transport="auto",
+    *,
+    backend=None,
+    cpu_backend="gloo",
+    set_device=True,
+    timeout=60,
+    deadline=120,
+    dying=(),
+    before=None,
+    **env,
+):
     """Returns each rank's ``body(rank)``, and fails the test if any raises, dies or hangs.
 
-    ``_as_rank`` describes the options.
+    Ranks in ``dying`` may die, and then give None. ``before(rank)`` runs before the group is made,
+    and may return the store for it. ``timeout`` is the group's. An accelerator in the place of
+    ``transport`` becomes the ranks' device, on a group that is NCCL alone unless ``backend`` says
+    otherwise. A finding of the simulator fails the test.
     """
-    dying = options.get("dying", ())
+    is_on_accelerator = transport in devices.KINDS
     with tempfile.TemporaryDirectory() as folder:
+        marks = [pathlib.Path(folder, f"connected {rank}") for rank in range(size)]
 
         def run(rank):
-            outcome = _as_rank(body, rank, size, transport, folder, **options)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            os.environ.update(INSTEP_TRANSPORT=transport, **{k: str(v) for k, v in env.items()})
+            if transport == "hosts":
+                os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")
+            try:
+                name = backend or cpu_backend
+                if is_on_accelerator:
+                    os.environ.update(INSTEP_TRANSPORT="auto")
+                    name = devices.enter(
+                        transport, rank, size, backend or "nccl", set_device=set_device
+                    )
+                store = (before and before(rank)) or dist.FileStore(f"{folder}/store", -1)
+                limit = datetime.timedelta(seconds=timeout)
+                dist.init_process_group(
+                    name, rank=rank, world_size=size, store=store, timeout=limit
+                )
+                marks[rank].touch()
+                torch.manual_seed(0)
+                outcome = None, body(rank)
+                devices.assert_no_findings()
+                # Gloo fails on a rank that is still connecting when another leaves.
+                wait_until(lambda: all(m.exists() for r, m in enumerate(marks) if r not in dying))
+            except BaseException:
+                outcome = traceback.format_exc(), None
             with open(f"{folder}/{rank}", "wb") as file:
                 pickle.dump(outcome, file)
             sys.exit(outcome[0] is not None)
@@ -59,59 +96,9 @@ def launch(body, size=2, transport="auto", *, deadline=_DEADLINE_SECONDS, **opti
                 process.kill()
                 process.join()
         outcomes = [_outcome(f"{folder}/{r}", code, r in dying) for r, code in enumerate(codes)]
-    _report(problem for problem, _ in outcomes)
+    if problems := [f"rank {r}: {problem}" for r, (problem, _) in enumerate(outcomes) if problem]:
+        pytest.fail("\n".join(problems), pytrace=False)
     return [value for _, value in outcomes]
-
-
-def _as_rank(
-    body,
-    rank,
-    size,
-    transport,
-    folder,
-    *,
-    backend=None,
-    cpu_backend="gloo",
-    set_device=True,
-    timeout=60,
-    dying=(),
-    before=None,
-    **env,
-):
-    """Makes the default group, and returns the problem that ``body(rank)`` met, and its value.
-
-    Ranks in ``dying`` may die, and then give None. ``before(rank)`` runs before the group is made,
-    and may return the store for it. ``timeout`` is the group's. An accelerator in the place of
-    ``transport`` becomes the ranks' device, on a group that is NCCL alone unless ``backend`` says
-    otherwise. A finding of the simulator is a problem.
-    """
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ.update(INSTEP_TRANSPORT=transport, **{k: str(v) for k, v in env.items()})
-    if transport == "hosts":
-        os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")
-    marks = [pathlib.Path(folder, f"connected {other}") for other in range(size)]
-    try:
-        name = backend or cpu_backend
-        if transport in devices.KINDS:
-            os.environ.update(INSTEP_TRANSPORT="auto")
-            name = devices.enter(transport, rank, size, backend or "nccl", set_device=set_device)
-        store = (before and before(rank)) or dist.FileStore(f"{folder}/store", -1)
-        limit = datetime.timedelta(seconds=timeout)
-        dist.init_process_group(name, rank=rank, world_size=size, store=store, timeout=limit)
-        marks[rank].touch()
-        torch.manual_seed(0)
-        value = body(rank)
-        devices.assert_no_findings()
-        # Gloo fails on a rank that is still connecting when another leaves.
-        wait_until(lambda: all(mark.exists() for r, mark in enumerate(marks) if r not in dying))
-    except BaseException:
-        return traceback.format_exc(), None
-    return None, value
-
-
-def _report(problems):
-    if lines := [f"rank {rank}: {problem}" for rank, problem in enumerate(problems) if problem]:
-        pytest.fail("\n".join(lines), pytrace=False)
 
 
 def _await(processes, dying, deadline):
@@ -152,40 +139,24 @@ def on_ranks(*sizes, transports=_DEFAULT, accelerators=(), backends=None, **opti
         wanted = list(inspect.signature(body).parameters)
 
         def test(size, transport, **fixtures):
-            chosen = options | ({"backend": fixtures["backend"]} if backends else {})
-            is_plain = options.keys() <= {"backend", "cpu_backend"} and transport != "cuda"
-            if _IS_SWEEP or not is_plain or not live_ranks.knows(body, *fixtures.values()):
-                launch(_bind(body, size, transport, fixtures), size, transport, **chosen)
-                return
-            with tempfile.TemporaryDirectory() as folder:
-                function = functools.partial(_as_live_rank, (size, transport, folder), chosen)
-                values = {"body": body, **fixtures}
-                limits = _DEADLINE_SECONDS, _GRACE_SECONDS
-                _report(live_ranks.run(transport == "sim", size, function, values, *limits))
+            def run(rank):
+                known = {"rank": rank, "size": size, "transport": transport, **fixtures}
+                known["device"] = devices.here()
+                body(**{name: known[name] for name in wanted})
+
+            backend = {"backend": fixtures["backend"]} if backends else {}
+            launch(run, size, transport, **options, **backend)
 
         names = dict.fromkeys(["size", "transport", *["backend"] * bool(backends), *wanted])
         names = [name for name in names if name not in ("rank", "device")]
         kind = inspect.Parameter.KEYWORD_ONLY
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-        test.body = body
         test.pytestmark = getattr(body, "pytestmark", [])
         if backends:
             test = pytest.mark.parametrize("backend", backends)(test)
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 
     return decorate
-
-
-def _bind(body, size, transport, fixtures):
-    def run(rank):
-        known = {"rank": rank, "size": size, "transport": transport, "device": devices.here()}
-        body(**{name: (known | fixtures)[name] for name in inspect.signature(body).parameters})
-
-    return run
-
-
-def _as_live_rank(place, options, rank, /, body, **fixtures):
-    return _as_rank(_bind(body, *place[:2], fixtures), rank, *place, **options)[0]
 
 
 on_every_device = functools.partial(on_ranks, accelerators=devices.ACCELERATORS)
@@ -226,8 +197,8 @@ def wait_until(condition, seconds=60):
 def meet():
     """A barrier after which a rank may die without disturbing the others' barrier."""
     store = dist.group.WORLD.get_group_store()
-    store.add("met", 1)
-    wait_until(lambda: store.add("met", 0) % dist.get_world_size() == 0)
+    arrived = store.add("met", 1)
+    wait_until(lambda: store.add("met", 0) >= arrived + -arrived % dist.get_world_size())
 
 
 def die():

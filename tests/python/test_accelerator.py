@@ -30,8 +30,6 @@ from oracle import (
 from ranks import on_accelerators, on_ranks, on_simulator
 from sharded import Pair
 
-pytestmark = pytest.mark.reuses_ranks
-
 NCCL_AND_GLOO = {"backends": ["nccl", "gloo"]}
 on_cards = functools.partial(on_ranks, transports=(), accelerators=["cuda"])
 
@@ -139,7 +137,6 @@ def test_a_step_can_be_captured_in_a_graph(rank, size):
     assert_gradients(model, expected, 1e-5)
 
 
-@pytest.mark.fresh_ranks
 @on_simulator(2)
 def test_during_a_capture_nothing_asks_how_far_the_device_is(rank):
     big = nn.Sequential(mlp(1), nn.Linear(6, 100_000), nn.Linear(100_000, 6))
@@ -180,7 +177,6 @@ def test_drift_and_nan_are_named(rank):
     assert found == [("drift", ["4.bias"], [1]), ("non_finite", ["2.bias"], [1])]
 
 
-@pytest.mark.fresh_ranks
 @on_simulator(2, set_device=False)
 def test_a_script_that_never_sets_its_device_gets_no_context_on_another(rank, device):
     for model in (wrap(mlp(norm=True), device_ids=[rank]), (pair := Pair()).model):

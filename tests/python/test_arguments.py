@@ -22,8 +22,6 @@ from oracle import (
 )
 from ranks import gathered, on_ranks
 
-pytestmark = pytest.mark.reuses_ranks
-
 TorchDDP = nn.parallel.DistributedDataParallel
 
 

@@ -16,8 +16,6 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from oracle import batch, check_steps, descend, mlp, ordinary, wrap
 from ranks import ALL_SIZES, EVERY, launch, on_ranks, python
 
-pytestmark = pytest.mark.reuses_ranks
-
 on_instep = functools.partial(on_ranks, transports=EVERY, backend="instep")
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import gc
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ from oracle import (
     ordinary,
     wrap,
 )
-from ranks import EVERY, die, meet, on_every_device, on_ranks
+from ranks import EVERY, TRANSPORTS, die, launch, meet, on_every_device, on_ranks
 
 
 def group_of(members):
@@ -45,33 +44,33 @@ def backwards_through_the_layers(model, rank, step=0):
 
 
 @on_ranks(3, transports=EVERY)
-def test_members_need_no_other_group_and_take_their_ranks_from_the_list(rank, tmp_path):
+def test_members_need_no_other_group_and_take_their_ranks_from_the_list(rank):
     members = [2, 0]
     if rank in members:
         torch.manual_seed(rank)
         ddp = wrap(mlp(), process_group=group_of(members))
         torch.manual_seed(members[0])
         torch.testing.assert_close(ddp.module.state_dict(), mlp().state_dict(), atol=0, rtol=0)
-        with ddp.join():
-            train_among(members, ddp)
+        train_among(members, ddp)
     meet()
 
 
 @pytest.mark.parametrize("lost", [0, 1])
-@on_ranks(3, transports=EVERY, dying=[0, 1])
-def test_survivors_go_on_with_the_same_wrapper(rank, lost, tmp_path):
-    ddp = wrap(mlp())
-    check_steps(ddp)
-    meet()
-    if rank == lost:
-        die()
-    with pytest.raises(instep.PeerLostError, match=f"lost rank {lost}"):
-        ordinary(ddp, rank)
-    survivors = [other for other in range(3) if other != lost]
-    ddp._update_process_group(group_of(survivors))
-    train_among(survivors, ddp)
-    assert ddp.stats()["steps"] == 3
-    (tmp_path / str(rank)).touch()
+@pytest.mark.parametrize("transport", [*TRANSPORTS, "hosts"])
+def test_survivors_go_on_with_the_same_wrapper(lost, transport):
+    def run(rank):
+        ddp = wrap(mlp())
+        check_steps(ddp)
+        meet()
+        if rank == lost:
+            die()
+        with pytest.raises(instep.PeerLostError, match=f"lost rank {lost}"):
+            ordinary(ddp, rank)
+        survivors = [other for other in range(3) if other != lost]
+        ddp._update_process_group(group_of(survivors))
+        train_among(survivors, ddp)
+
+    launch(run, 3, transport, dying=[lost])
 
 
 @pytest.mark.parametrize("newcomer", [0, 2])
@@ -98,18 +97,15 @@ def test_ranks_with_one_version_number_and_other_sources_are_refused(rank):
     check_steps(wrap(mlp()))
 
 
-@on_ranks(2, transports=EVERY)
-def test_a_rendezvous_leaves_no_key_behind(rank):
+@on_ranks(2, transports=["shm"])
+def test_a_rendezvous_leaves_no_key_behind():
     def keys():
         meet()
-        found = {key for key in store.list_keys() if "instep" in key}
+        found = sorted(dist.group.WORLD.get_group_store().list_keys())
         meet()
         return found
 
-    store = dist.group.WORLD.get_group_store()
     wrap(mlp())
     before = keys()
     wrap(mlp())
-    gc.collect()
-    print(keys() - before)
-    assert 0
+    assert keys() == before

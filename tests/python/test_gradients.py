@@ -23,8 +23,6 @@ from oracle import (
 )
 from ranks import ALL_SIZES, EVERY, gathered, on_every_device, on_ranks
 
-pytestmark = pytest.mark.reuses_ranks
-
 
 class Zoo(nn.Module):
     def __init__(self):

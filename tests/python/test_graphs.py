@@ -24,8 +24,6 @@ from oracle import (
 )
 from ranks import EVERY, on_every_device
 
-pytestmark = pytest.mark.reuses_ranks
-
 
 class NoGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())

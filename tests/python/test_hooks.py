@@ -29,8 +29,6 @@ from oracle import (
 )
 from ranks import gathered, on_every_device, on_ranks
 
-pytestmark = pytest.mark.reuses_ranks
-
 TorchDDP = torch.nn.parallel.DistributedDataParallel
 
 

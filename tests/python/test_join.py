@@ -9,8 +9,6 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from oracle import assert_same_everywhere, batch, check, events, mlp, ordinary, wrap
 from ranks import EVERY, on_every_device
 
-pytestmark = pytest.mark.reuses_ranks
-
 STEPS = (2, 5, 0)  # by rank
 
 

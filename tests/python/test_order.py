@@ -19,8 +19,6 @@ from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
 from ranks import die, meet, on_accelerators, on_every_device, on_simulator, wait_until
 from sharded import Pair
 
-pytestmark = pytest.mark.reuses_ranks
-
 on_shared_group = functools.partial(on_every_device, transports=["c10d"], cpu_backend="instep")
 
 
@@ -114,7 +112,6 @@ def test_a_first_collective_in_a_later_backward_is_safe_on_equal_graphs(hooked):
     check_steps(ddp, lambda *arguments: turn_with_collective(ddp, *arguments, range(6)))
 
 
-@pytest.mark.fresh_ranks
 @on_simulator(2)
 def test_on_different_graphs_it_is_an_error_and_never_silent(rank, device):
     def after_each(i, hidden):

@@ -14,8 +14,6 @@ from devices import here
 from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
 from ranks import on_accelerators, on_every_device, on_simulator
 
-pytestmark = pytest.mark.reuses_ranks
-
 
 def calls_during_backward(ddp, rank):
     """That the backend has received by the time the first layer's gradients are due."""

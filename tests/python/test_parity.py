@@ -21,8 +21,6 @@ from devices import here
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, events, mlp, ordinary, wrap
 from ranks import EVERY, gathered, on_every_device, on_ranks, on_simulator
 
-pytestmark = pytest.mark.reuses_ranks
-
 TorchDDP = nn.parallel.DistributedDataParallel
 
 
@@ -248,7 +246,6 @@ class Program:
     )
 
 
-@pytest.mark.fresh_ranks
 @on_every_device(2, 3, transports=["shm", "c10d"], deadline=600)
 def test_random_programs_give_torchs_results(size, transport, request):
     count = 200 if request.config.getoption("--full-soak") else 10

@@ -23,8 +23,6 @@ from oracle import Layers, batch, check_steps, mlp, wrap
 from ranks import gathered, launch, on_ranks, python
 from scripts import output_of_example
 
-pytestmark = pytest.mark.reuses_ranks
-
 STORED = pathlib.Path(__file__).with_name("stored")
 
 

@@ -24,8 +24,6 @@ from ranks import gathered, launch, on_every_device, on_ranks
 from scripts import output_of_example
 from sharded import Pair, plain
 
-pytestmark = pytest.mark.reuses_ranks
-
 SHM = {"transports": ["shm"]}
 
 

@@ -19,8 +19,6 @@ from oracle import WIDTH, Layers, assert_same_everywhere, batch, evaluate, mlp, 
 from ranks import EVERY, die, gathered, meet, on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, state_elements, torchs
 
-pytestmark = pytest.mark.reuses_ranks
-
 SHM = {"transports": ["shm"]}
 
 

@@ -18,8 +18,6 @@ from oracle import WIDTH, Layers, assert_same_everywhere, batch, check, mlp, ord
 from ranks import EVERY, die, meet, on_every_device, on_ranks
 from sharded import Pair, sharded
 
-pytestmark = pytest.mark.reuses_ranks
-
 SHM = {"transports": ["shm"]}
 
 
@@ -208,7 +206,6 @@ def test_gradients_follow_a_cast_of_the_model(kind):
         pair.train(2, in_float64, tolerance=1e-6)
 
 
-@pytest.mark.fresh_ranks
 @on_ranks(2, **SHM)
 def test_under_torch_compile():
     pair = linear()

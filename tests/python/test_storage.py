@@ -11,8 +11,6 @@ import instep
 from oracle import check, check_steps, mlp, wrap
 from ranks import on_ranks
 
-pytestmark = pytest.mark.reuses_ranks
-
 
 def saved_and_loaded(ddp):
     file = io.BytesIO()

@@ -26,8 +26,6 @@ from oracle import (
 from ranks import flag, launch, meet, on_every_device, on_ranks, on_simulator
 from sharded import Pair
 
-pytestmark = pytest.mark.reuses_ranks
-
 TorchDDP = nn.parallel.DistributedDataParallel
 # They use nothing of torch's reducer.
 SAFE_TO_INHERIT = {

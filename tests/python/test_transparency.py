@@ -7,8 +7,6 @@ from torch import nn
 from oracle import batch, check, check_steps, mlp, ordinary, wrap
 from ranks import on_ranks
 
-pytestmark = pytest.mark.reuses_ranks
-
 
 class Model(nn.Module):
     def __init__(self):

@@ -11,8 +11,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from oracle import batch, events, mlp, ordinary, wrap
 from ranks import on_every_device, on_ranks
 
-pytestmark = pytest.mark.reuses_ranks
-
 SHM = {"transports": ["shm"]}
 
 

@@ -23,8 +23,6 @@ from oracle import (
 )
 from ranks import EVERY, on_every_device
 
-pytestmark = pytest.mark.reuses_ranks
-
 
 @on_every_device(1, 3, transports=EVERY)
 @pytest.mark.parametrize("hooked", [False, True])

@@ -58,9 +58,9 @@ def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
 
 
 def are_alike(first: dist.ProcessGroup, second: dist.ProcessGroup) -> bool:
-    """Whether they have the same ranks, in the same order. torch knows none of ``from_store``'s."""
-    ranks, known = dist.get_process_group_ranks, all_groups()
-    return first is second or (first in known and second in known and ranks(first) == ranks(second))
+    """Whether they have the same ranks, in the same order."""
+    ranks = dist.get_process_group_ranks
+    return first is second or ranks(first) == ranks(second)
 
 
 def all_groups() -> Collection[dist.ProcessGroup]:
