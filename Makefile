@@ -19,7 +19,7 @@ demo: $(VENV)/.extra-demo build
 
 test: $(VENV)/.extra-test build-tests
 	ctest --test-dir $(BUILD) --output-on-failure --timeout 300
-	pytest -n 2 --dist worksteal
+	pytest -n 3 --dist worksteal
 
 bench: $(VENV)/.extra-demo build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
