@@ -11,6 +11,22 @@ namespace {
 
 using NativeWork = c10::intrusive_ptr<c10d::Work>;
 
+std::function<void()> interrupt_check(const std::shared_ptr<Communicator>& comm) {
+  return [weak = std::weak_ptr(comm)] {
+    if (const auto live = weak.lock()) live->watchdog().check_interrupt(/*since=*/0);
+  };
+}
+
+void finish_all(const std::shared_ptr<Communicator>& comm, Queue& queue) {
+  queue.wait(*queue.submit([] {}, false), interrupt_check(comm));
+}
+
+void stop(const std::shared_ptr<Communicator>& comm, Queue& queue, bool finishes) {
+  if (finishes && !queue.is_inside_job()) finish_all(comm, queue);
+  comm->watchdog().stop();
+  queue.close();
+}
+
 class Backend final : public c10d::Backend {
  public:
   Backend(std::shared_ptr<Communicator> comm, c10::intrusive_ptr<c10d::Backend> gloo,
@@ -18,7 +34,17 @@ class Backend final : public c10d::Backend {
       : c10d::Backend(comm->rank(), comm->size()),
         keep_alive_(std::move(keep_alive)),
         comm_(std::move(comm)),
-        gloo_(std::move(gloo)) {}
+        gloo_(std::move(gloo)) {
+    comm_->watchdog().set_blocked_query([queue = queue_.get()] { return queue->blocks_caller(); });
+  }
+
+  // It refers to the parts, because even a weak c10 pointer would delay the destructor.
+  std::function<void(bool)> stopper() const {
+    return [comm = std::weak_ptr(comm_), queue = std::weak_ptr(queue_)](bool finishes) {
+      const auto live_comm = comm.lock();
+      if (const auto live = queue.lock(); live && live_comm) stop(live_comm, *live, finishes);
+    };
+  }
 
   ~Backend() override {
     // Gloo's destructor would wait for a collective that was given up.
@@ -35,16 +61,10 @@ class Backend final : public c10d::Backend {
     gloo_->setTimeout(timeout);
   }
 
-  void waitForPendingWorks() override {
-    queue_->wait(*queue_->submit([] {}, false), interrupt_check());
-  }
-  void abort() override {
-    comm_->watchdog().stop();
-    queue_->close();
-  }
+  void waitForPendingWorks() override { finish_all(comm_, *queue_); }
+  void abort() override { stop(comm_, *queue_, /*finishes=*/false); }
   void shutdown() override {
-    waitForPendingWorks();
-    abort();
+    stop(comm_, *queue_, /*finishes=*/true);
     comm_->watchdog().leave("destroyed its process group");
   }
 
@@ -220,7 +240,7 @@ class Backend final : public c10d::Backend {
   template <typename Move>
   NativeWork submit(CallSignature call, bool is_async, Tensors results, Move move) {
     if (getpid() != pid_) throw Error("a forked process cannot use its parent's process group.");
-    ++issued_;
+    if (!queue_->is_inside_job()) ++issued_;  // which `submit` refuses
     comm_->progress().thread = pthread_self();
     auto job = queue_->submit(
         [comm = comm_, call = std::move(call), move = std::move(move)]() mutable {
@@ -229,15 +249,9 @@ class Backend final : public c10d::Backend {
         },
         is_async);
     auto work = c10::make_intrusive<QueuedWork>(queue_, std::move(job), std::move(results),
-                                                interrupt_check());
+                                                interrupt_check(comm_));
     if (!is_async) work->wait(kNoTimeout);
     return work;
-  }
-
-  std::function<void()> interrupt_check() const {
-    return [comm = std::weak_ptr(comm_)] {
-      if (const auto live = comm.lock()) live->watchdog().check_interrupt(/*since=*/0);
-    };
   }
 
   const std::shared_ptr<void> keep_alive_;
@@ -251,11 +265,12 @@ class Backend final : public c10d::Backend {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<Communicator> comm,
-                                               c10::intrusive_ptr<c10d::Backend> gloo,
-                                               std::shared_ptr<void> keep_alive) {
+MadeBackend make_backend(std::shared_ptr<Communicator> comm, c10::intrusive_ptr<c10d::Backend> gloo,
+                         std::shared_ptr<void> keep_alive) {
   comm->run([] {});
-  return c10::make_intrusive<Backend>(std::move(comm), std::move(gloo), std::move(keep_alive));
+  const auto backend =
+      c10::make_intrusive<Backend>(std::move(comm), std::move(gloo), std::move(keep_alive));
+  return {backend, backend->stopper()};
 }
 
 }  // namespace instep

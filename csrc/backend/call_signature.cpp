@@ -7,6 +7,7 @@ namespace instep {
 namespace {
 
 // What Gloo threw on every rank.
+// NOLINTNEXTLINE(misc-multiple-inheritance): the way to nest an exception
 struct Refusal : Agreed<std::exception>, std::nested_exception {};
 
 // Gloo aborts the process if an all-to-all receives more than it expects, so check first.

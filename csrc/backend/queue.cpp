@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/errors.h"
 #include "transport/waiter.h"
 
 namespace instep {
@@ -10,9 +11,14 @@ namespace {
 // A callback that waits on a later job's future would block the only thread that could run it.
 thread_local bool is_in_callback = false;
 
+constexpr const char* kReentered =
+    "a signal handler used the process group while this rank was waiting in one of its "
+    "collectives.\nLet the handler set a flag or raise, and communicate after the collective.";
+
 }  // namespace
 
 std::shared_ptr<Queue::Job> Queue::submit(std::function<void()> run, bool in_background) {
+  if (is_inside_job()) throw Error(kReentered);
   auto job = std::make_shared<Job>();
   job->run_ = std::move(run);
   Lock lock(mutex_);
@@ -31,6 +37,11 @@ std::shared_ptr<Queue::Job> Queue::submit(std::function<void()> run, bool in_bac
 }
 
 void Queue::wait(const Job& job, const std::function<void()>& on_tick, bool may_help) {
+  if (!job.is_done() && is_inside_job()) throw Error(kReentered);
+  const int blocks = may_help && !is_in_callback ? 1 : 0;
+  blocked_callers_ += blocks;
+  const auto unblock = [blocks](Queue* queue) { queue->blocked_callers_ -= blocks; };
+  const std::unique_ptr<Queue, decltype(unblock)> on_exit(this, unblock);
   Lock lock(mutex_);
   while (!job.is_done()) {
     if (may_help && has_work()) {
@@ -58,6 +69,7 @@ void Queue::run_next(Lock& lock) {
   std::shared_ptr<Job> job = std::move(jobs_.front());
   jobs_.pop_front();
   is_running_ = true;
+  runner_ = std::this_thread::get_id();
   lock.unlock();
   try {
     std::exchange(job->run_, nullptr)();
@@ -67,6 +79,7 @@ void Queue::run_next(Lock& lock) {
   lock.lock();
   job->is_done_.store(true);
   is_running_ = false;
+  runner_ = std::thread::id();
   auto callbacks = std::move(job->callbacks_);
   if (has_work()) for_worker_.notify_one();
   for_waiters_.notify_all();

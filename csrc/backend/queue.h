@@ -34,7 +34,13 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // The caller must wait for a job that is not `in_background`.
   std::shared_ptr<Job> submit(std::function<void()> run, bool in_background);
   // Calls `on_tick` while another thread is busy; an exception from it ends the wait, not the job.
+  // A caller that may not help is one that will give up by itself.
   void wait(const Job& job, const std::function<void()>& on_tick, bool may_help = true);
+  // Whether a thread of the user's can do nothing until a job is done.
+  bool blocks_caller() const { return blocked_callers_ > 0; }
+  // Whether this thread is in the middle of a job, as it is in a signal handler during a long wait.
+  // It could never finish another.
+  bool is_inside_job() const { return runner_ == std::this_thread::get_id(); }
   // Calls `callback` once the job is done, on whichever thread did it.
   void then(Job& job, std::function<void()> callback);
   // Ends the worker once it has nothing to do. Later jobs run as they are submitted.
@@ -46,6 +52,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   bool has_work() const { return !jobs_.empty() && !is_running_; }
   void run_next(Lock& lock);
   void work();
+
+  std::atomic<int> blocked_callers_ = 0;
+  std::atomic<std::thread::id> runner_;
 
   std::mutex mutex_;  // guards all below
   std::deque<std::shared_ptr<Job>> jobs_;

@@ -41,20 +41,17 @@ class PythonInterpreter final : public Interpreter {
   StackInfo sample_stack(uint64_t thread) override {
     using Counts = std::map<std::string, uint64_t>;
     const py::gil_scoped_acquire gil;
-    StackInfo found;
-    try {
+    const py::object sampler = sampler_.get();
+    StackInfo found{.stack = "(not available)"};
+    if (sampler.is_none()) return found;
+    call_without_unwinding("instep's stack sampler", [&] {
       Counts counts;
       std::tie(found.group_destroyed, found.stack, found.collective, found.collective_group,
                counts) =
-          sampler_.require()
-              .attr("sample")(thread)
+          sampler.attr("sample")(thread)
               .cast<std::tuple<bool, std::string, std::string, std::string, Counts>>();
       for (const auto& [group, count] : counts) found.issued.push_back({group, count});
-    } catch (const py::error_already_set& error) {
-      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-    } catch (const std::exception&) {
-      found.stack = "(not available)";
-    }
+    });
     return found;
   }
 
@@ -140,6 +137,12 @@ std::vector<py::bytes> agree(Communicator& comm, const std::string& name,
   return {all.begin(), all.end()};
 }
 
+// The peers then know that this rank has not done its part, though it is no round behind them.
+void leave_in_exchange(Watchdog& watchdog, const std::string& how) {
+  const InExchange activity(watchdog.progress());
+  watchdog.leave(how);
+}
+
 void all_gather_agreed(Communicator& comm, const std::vector<Tensors>& by_owner) {
   comm.run([&] {
     comm.require_equal_collectives();
@@ -147,18 +150,11 @@ void all_gather_agreed(Communicator& comm, const std::vector<Tensors>& by_owner)
   });
 }
 
-// Also returns `stop(finishes)`, which ends the backend's thread if the backend is still there.
 std::pair<Backend, py::cpp_function> make_python_backend(std::shared_ptr<Communicator> comm,
                                                          const Backend& gloo,
                                                          py::object keep_alive) {
-  Backend backend =
+  auto [backend, stop] =
       make_backend(std::move(comm), gloo, {keep_alive.release().ptr(), drop_from_any_thread});
-  const auto stop = [weak = c10::weak_intrusive_ptr<c10d::Backend>(backend)](bool finishes) {
-    if (const Backend live = weak.lock()) {
-      if (finishes) live->waitForPendingWorks();
-      live->abort();
-    }
-  };
   return {std::move(backend), py::cpp_function(stop, WithoutGil())};
 }
 
@@ -221,7 +217,8 @@ void bind_connection(py::module_& module) {
       .def("count_round", [](const Watchdog& watchdog) { watchdog.progress().rounds.fetch_add(1); })
       .def("still_waiting", &Watchdog::still_waiting, WithoutGil())
       .def("failed", &Watchdog::failed, WithoutGil())
-      .def("leave", &Watchdog::leave, WithoutGil());
+      .def("leave", &Watchdog::leave, WithoutGil())
+      .def("leave_in_exchange", leave_in_exchange, WithoutGil());
 
   module.def("segment_bytes", [](int rank, std::vector<int> host_of) {
     return segment_bytes({rank, std::move(host_of)});
@@ -249,6 +246,7 @@ void bind_connection(py::module_& module) {
       .def(py::init(&make_communicator))
       .def("agree", agree)
       .def("all_gather", all_gather_agreed, WithoutGil())
+      .def("set_updating", &Communicator::set_updating)
       .def("count_call", [](const Communicator& comm) { ++comm.progress().steps; });
   module.def("make_backend", make_python_backend);
 }

@@ -122,14 +122,42 @@ bool is_called_from_function() {
          py::str(frame.attr("f_globals")["__name__"]).equal(py::str("torch.autograd.function"));
 }
 
+int raise_again(void* error) {
+  std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(error))->restore();
+  return -1;
+}
+
 }  // namespace
+
+void call_without_unwinding(const char* what, const std::function<void()>& call) {
+  // Handlers that are already due run first, so that their exceptions cannot cut `call` short.
+  std::unique_ptr<py::error_already_set> raised;
+  if (is_main_thread() && Py_MakePendingCalls() != 0) {
+    raised = std::make_unique<py::error_already_set>();
+  }
+  try {
+    call();
+  } catch (py::error_already_set& error) {
+    if (is_main_thread() && !raised) {
+      raised = std::make_unique<py::error_already_set>(error);
+    } else {
+      error.discard_as_unraisable(what);
+    }
+  }
+  if (!raised) return;
+  if (raised->matches(PyExc_KeyboardInterrupt)) {
+    PyErr_SetInterrupt();  // which ends even a wait that is not overdue
+  } else {
+    Py_AddPendingCall(raise_again, raised.release());
+  }
+}
 
 void check_signals(bool is_overdue) {
   if (is_main_thread()) {
     const py::gil_scoped_acquire gil;
     const bool has_ctrl_c = PyOS_InterruptOccurred() != 0;
     if (has_ctrl_c) PyErr_SetInterrupt();  // asking has cleared it
-    if ((has_ctrl_c || is_overdue) && PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if ((has_ctrl_c || is_overdue) && Py_MakePendingCalls() != 0) throw py::error_already_set();
   } else if (InterruptCounter::interrupts > 0 && task::id() != task::kNone) {
     const py::gil_scoped_acquire gil;
     if (!is_interrupted()) return;

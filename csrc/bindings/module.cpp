@@ -91,18 +91,11 @@ py::object WeakObject::require() const {
 
 void PythonLogger::record(const Event& event) {
   const py::gil_scoped_acquire gil;
-  try {
+  call_without_unwinding("instep.Logger", [&] {
     if (const py::object receiver = receiver_.get(); !receiver.is_none()) {
       receiver.attr("_receive")(event.kind, decode_text(event.message), event.fields);
     }
-  } catch (py::error_already_set& error) {
-    // Unwinding from here would leave the ranks out of step, so Ctrl-C is delivered again later.
-    if (error.matches(PyExc_KeyboardInterrupt)) {
-      PyErr_SetInterrupt();
-    } else {
-      error.discard_as_unraisable("instep.Logger");
-    }
-  }
+  });
 }
 
 void bind_errors_and_logger(py::module_& module) {

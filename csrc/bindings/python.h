@@ -78,6 +78,11 @@ void bind_engine(py::module_& module);
 // A real torch.distributed.GradBucket. Needs the GIL.
 py::object make_grad_bucket(const HookBucket& bucket);
 
+// Runs `call`, for a caller that must not unwind because the ranks would be out of step. Python
+// runs signal handlers inside any Python code on the main thread, so what it raises there is raised
+// again by the next Python code or overdue wait. Needs the GIL.
+void call_without_unwinding(const char* what, const std::function<void()>& call);
+
 // See Interpreter::check_interrupt.
 void check_signals(bool is_overdue);
 

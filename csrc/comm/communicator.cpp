@@ -19,10 +19,16 @@ const Wording& wording_for(Holder holder) {
   return kByHolder[static_cast<size_t>(holder)];
 }
 
+// Of the whole process, since whichever communicator notices a loss says what can be saved.
+std::atomic<int> sharded_optimizers = 0;
+std::atomic<int> partial_updates = 0;
+
 }  // namespace
 
 Communicator::~Communicator() {
+  set_updating(false);
   if (!is_connected()) return;
+  if (holder_ == Holder::kOptimizer) --sharded_optimizers;
   watchdog().set_wording({}, {});
   watchdog().leave(wording_for(holder_).dropped);
 }
@@ -36,6 +42,7 @@ void Communicator::run(const std::function<void()>& exchange) {
                                               connection_.watchdog, &progress().collectives));
     watchdog().set_wording([this] { return describe_call_ ? describe_call_() : ""; },
                            [this] { return advise_on_saving(); });
+    if (holder_ == Holder::kOptimizer) ++sharded_optimizers;
     use_devices(std::exchange(devices_, {}));
   }
   const InExchange activity(progress());
@@ -132,18 +139,38 @@ void Communicator::require_equal_collectives(const Headers& headers) {
       {{"ranks", ranks}});
 }
 
-// The host runs ahead of its device, which may hold collectives that the lost rank never ran.
+void Communicator::set_updating(bool is_updating) {
+  if (std::exchange(is_updating_, is_updating) != is_updating)
+    partial_updates += is_updating ? 1 : -1;
+}
+
 std::string Communicator::advise_on_saving() const {
+  constexpr const char* kStateIsGone =
+      "That rank's part of a sharded optimizer's state is gone, so OSS.state_dict() would raise.\n";
+  if (partial_updates > 0) {
+    return cat(
+        kStateIsGone,
+        "The parameters were only partly updated, and may differ between ranks. Do not save\n"
+        "them. Restart the job from its last checkpoint.");
+  }
+  const std::string advice = advise_on_device();
+  if (sharded_optimizers == 0) return advice.empty() ? kCanStillSave : advice;
+  return kStateIsGone + (advice.empty()
+                             ? "The parameters are whole, and can be saved; then restart the job."
+                             : advice);
+}
+
+// The host runs ahead of its device, which may hold collectives that the lost rank never ran.
+std::string Communicator::advise_on_device() const {
   constexpr Seconds kComputeLimit = 2;
   constexpr Seconds kCollectiveLimit = 0.2;
-  if (users_streams_.streams().empty()) return kCanStillSave;
+  if (users_streams_.streams().empty()) return "";
   if (!users_streams_.become_idle(kComputeLimit)) {
     return "This process's device is waiting for that rank, so reading a tensor from it would "
            "hang.\n"
            "Restart the job from its last checkpoint.";
   }
-  if (!has_hook_in_flight_ && transports().accelerator->becomes_idle(kCollectiveLimit))
-    return kCanStillSave;
+  if (!has_hook_in_flight_ && transports().accelerator->becomes_idle(kCollectiveLimit)) return "";
   return "A collective on this process's device is waiting for that rank. The parameters are "
          "whole\n"
          "and can be copied to the CPU, as torch.save does, but whatever waits for the whole "

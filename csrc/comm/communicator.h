@@ -25,7 +25,7 @@ enum class Holder : uint8_t { kWrapper, kOptimizer, kBackend };
 // One holder's private connection to its peers, so that its traffic cannot pair with another's. Its
 // members are fixed: for other members, make another. Once an exchange has failed with the ranks
 // out of step, every later one throws at once. Not thread safe.
-class Communicator final : private ControlChannel {
+class Communicator final : public ControlChannel {
  public:
   // `connect` is collective, and is called by the first `run`.
   Communicator(Holder holder, Log log, std::function<Connection()> connect)
@@ -54,6 +54,8 @@ class Communicator final : private ControlChannel {
   uint64_t collectives_on_group() const { return counter_ ? counter_->all() : 0; }
   // Whether a communication hook has started collectives that the current streams do not wait for.
   void set_hook_in_flight(bool in_flight) { has_hook_in_flight_ = in_flight; }
+  // Whether an optimizer has changed parameters that it has yet to gather. A failure leaves it set.
+  void set_updating(bool is_updating);
   // Names the holder's call in progress. Messages then count such calls, and not steps.
   void set_call(std::function<std::string()> describe) { describe_call_ = std::move(describe); }
 
@@ -66,14 +68,19 @@ class Communicator final : private ControlChannel {
   LiveProgress& progress() const { return watchdog().progress(); }
   const Group& users_group() const { return *connection_.users; }
 
+  // As a ControlChannel, it counts the rounds for the watchdog.
+  size_t capacity() const override { return connection_.control->capacity(); }
+  void post(std::string_view message) override;
+  bool poll() override { return connection_.control->poll(); }
+  std::string collect(Waiter& waiter) override { return connection_.control->collect(waiter); }
+
   // One round of headers. Posting fills in the count of the user's collectives.
   void post_header(Header header);
-  bool poll() override { return connection_.control->poll(); }
   Headers collect_headers(Waiter& waiter) { return records_in<Header>(collect(waiter)); }
   Headers exchange(const Header& header);
   template <typename T>
   std::vector<T> gather(const T& mine) {
-    return instep::gather(static_cast<ControlChannel&>(*this), mine, watchdog());
+    return instep::gather(*this, mine, watchdog());
   }
   // Nothing, after a single round, if all ranks' digests are equal. Otherwise all their texts.
   std::vector<std::string> agree(uint64_t digest, const std::function<std::string()>& describe);
@@ -84,10 +91,8 @@ class Communicator final : private ControlChannel {
   void require_equal_collectives() { require_equal_collectives(agreed_); }
 
  private:
-  size_t capacity() const override { return connection_.control->capacity(); }
-  void post(std::string_view message) override;
-  std::string collect(Waiter& waiter) override { return connection_.control->collect(waiter); }
   std::string advise_on_saving() const;
+  std::string advise_on_device() const;
 
   const Holder holder_;
   const Log log_;
@@ -103,6 +108,7 @@ class Communicator final : private ControlChannel {
   DeviceKinds shared_kinds_;
   StreamSet users_streams_;
   bool has_hook_in_flight_ = false;
+  bool is_updating_ = false;
   std::function<std::string()> describe_call_;
 };
 

@@ -117,6 +117,40 @@ bool Param::is_laid_out(const at::Tensor& gradient) const {
   return true;
 }
 
+std::vector<size_t> Replica::overlapping_gradients() const {
+  struct Extent {
+    const void* storage;
+    int64_t begin, end;  // in bytes
+    size_t param;
+  };
+  std::vector<Extent> extents;
+  for (size_t i = 0; i < params_.size(); ++i) {
+    const at::Tensor& gradient = params_[i].grad();
+    if (!params_[i].is_planned() || !gradient.defined() || !gradient.has_storage() ||
+        gradient.numel() == 0) {
+      continue;
+    }
+    int64_t last = gradient.storage_offset();
+    for (int64_t d = 0; d < gradient.dim(); ++d)
+      last += (gradient.size(d) - 1) * gradient.stride(d);
+    const int64_t width = gradient.element_size();
+    extents.push_back({gradient.storage().unsafeGetStorageImpl(), gradient.storage_offset() * width,
+                       (last + 1) * width, i});
+  }
+  std::ranges::sort(extents, {}, [](const Extent& e) { return std::pair(e.storage, e.begin); });
+  std::vector<size_t> found;
+  for (auto first = extents.begin(), next = first; first != extents.end(); first = next) {
+    int64_t end = first->end;
+    for (++next; next != extents.end() && next->storage == first->storage && next->begin < end;
+         ++next) {
+      end = std::max(end, next->end);
+    }
+    if (next - first > 1)
+      std::transform(first, next, std::back_inserter(found), std::mem_fn(&Extent::param));
+  }
+  return found;
+}
+
 void Replica::set_params(std::vector<ParamSpec> specs) {
   std::unordered_map<const at::Tensor*, Param*> known;
   for (Param& param : params_) known[param.handle.get()] = &param;

@@ -77,6 +77,8 @@ class Replica {
   void set_buffers(std::vector<HeldTensor> buffers) { buffers_ = std::move(buffers); }
   // An empty value removes it.
   void set_setting(const std::string& name, const std::string& value);
+  // The planned parameters whose gradient may overlap another's in memory.
+  std::vector<size_t> overlapping_gradients() const;
   // Parameters beyond the list's end are not sharded.
   void set_shardings(std::vector<Sharding> shardings);
 

@@ -74,7 +74,7 @@ void Watchdog::diagnose(const GroupStatus& status, Seconds waited) {
 
   // Nobody is called silent before having had time to answer.
   const Seconds patience = std::max(patience_, question_interval_ + kAnswerTime);
-  if (waited >= patience || fail_fast_) {
+  if ((waited >= patience || fail_fast_) && is_blocked_()) {
     GroupStatus fuller = status;
     fuller.mine.stack_info = monitor_->interpreter().sample_stack(progress().thread);
     if (auto diagnosis = diagnose_foreign_collective(fuller)) {

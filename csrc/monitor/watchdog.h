@@ -43,6 +43,8 @@ class Watchdog final : public Waiter {
     describe_ = std::move(describe);
     advise_ = std::move(advise);
   }
+  // For waits on a background thread. A rank whose own thread is free is in no deadlock.
+  void set_blocked_query(std::function<bool()> is_blocked) { is_blocked_ = std::move(is_blocked); }
   void check_interrupt(Seconds since) const;
   // See PeerMonitor::poll_liveness.
   void poll_liveness() {
@@ -77,6 +79,7 @@ class Watchdog final : public Waiter {
   std::atomic<bool> is_stopped_ = false;
   std::function<std::string()> describe_;
   std::function<std::string()> advise_;
+  std::function<bool()> is_blocked_ = [] { return true; };
   Wait wait_;
   bool fail_fast_ = false;
 };

@@ -12,6 +12,7 @@ std::shared_ptr<StepObserver> make_non_finite_check();
 std::shared_ptr<StepObserver> make_second_order(std::weak_ptr<Reducer> reducer);
 
 // torch.distributed.autograd keeps gradients in a context, and not in `.grad`.
+// NOLINTNEXTLINE(misc-multiple-inheritance): both are interfaces, with defaults and no state
 struct DistAutograd : GradientStore, StepObserver {};
 // With `copies`, neither the results nor `.grad` are left as views of a bucket.
 std::shared_ptr<DistAutograd> make_dist_autograd(bool copies, Log log);

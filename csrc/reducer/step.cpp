@@ -13,6 +13,7 @@ Step::Step(StepContext& step_context, Header begin_header, Headers begin_headers
   context_.planner.arrivals().begin_step(plan());
   context_.record.backward_start = now();
   hold_ = begin_header_.hold = std::max(begin_header.hold, context_.reduction->begin(*this));
+  for (const size_t index : context_.replica.overlapping_gradients()) overlapping_[index];
   if (!begin_headers_.empty()) {
     run();
   } else if (comm().is_connected() && hold_ < Hold::kTentative) {
@@ -48,6 +49,7 @@ void Step::after_gradient(size_t param, bool may_leave) {
   const at::Tensor& gradient = params()[param].grad();
   if (!gradient.defined() || gradient.layout() != at::kStrided) return;
   if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
+  if (overlapping_.contains(param)) return;
   may_leave = may_leave && !params()[param].is_delayed;
   if (may_leave) context_.planner.arrivals().arrived(plan(), param);
   if (bucket >= started_ && !gradient.requires_grad()) context_.reduction->receive(*this, param);

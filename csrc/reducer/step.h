@@ -151,6 +151,8 @@ class Step {
   void pump();
   void start_bucket(std::span<const size_t> members);
   void take_back_gradients();
+  void separate_gradients();
+  void rejoin_gradients();
   void note_states();
   void close(bool failed);
   void start_the_rest();
@@ -172,6 +174,10 @@ class Step {
   // backward this holds the gradients in flight, so that autograd starts afresh; after it, the late
   // parts, which are averaged on their own.
   std::map<size_t, at::Tensor> late_grads_;
+  // Gradients that share memory, by parameter. Autograd may add to one through another, so they
+  // wait for the end of backward. Copies are then averaged in their place, and this holds the
+  // originals.
+  std::map<size_t, at::Tensor> overlapping_;
   bool is_watched_ = false;
   bool has_taken_back_ = false;
   bool is_interleaved_ = false;

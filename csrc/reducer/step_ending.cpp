@@ -13,6 +13,25 @@ void Step::take_back_gradients() {
   for (auto& [index, tensor] : late_grads_) std::swap(tensor, params()[index].grad());
 }
 
+void Step::separate_gradients() {
+  for (auto& [index, original] : overlapping_) {
+    at::Tensor& gradient = params()[index].grad();
+    if (!gradient.defined() || gradient.requires_grad()) continue;
+    original = std::exchange(gradient, gradient.clone());
+  }
+}
+
+void Step::rejoin_gradients() {
+  for (const auto& [index, original] : std::exchange(overlapping_, {})) {
+    const Param& param = params()[index];
+    if (!original.defined() || !param.grad().defined()) continue;
+    const at::Tensor copy = std::exchange(param.grad(), original);
+    if (!has_state(index, kDirty)) continue;
+    param.snapshot = copy;
+    param.put_back_snapshot();
+  }
+}
+
 void Step::end_backward() {
   if (has_taken_back_) return;
   context_.record.backward_end = now();
@@ -132,6 +151,7 @@ void Step::complete() {
     if (part.defined()) gradient = gradient.defined() ? gradient.add_(part) : part;
     record_stream("instep::free_late_part", part);
   }
+  rejoin_gradients();
 }
 
 void Step::send_buffers() {
@@ -153,6 +173,7 @@ void Step::send_buffers() {
 void Step::launch() {
   RECORD_USER_SCOPE("instep::finish");
   const at::NoGradGuard no_grad;
+  separate_gradients();
   if (share() == 0) {
     const bool drops_all = averager().weights().nobody_counts();
     for (const Param& param : params()) {
@@ -197,6 +218,7 @@ void Step::finish() {
 void Step::fail() {
   const at::NoGradGuard no_grad;
   if (!open()) return;
+  separate_gradients();
   close(/*failed=*/true);
   complete();
 }

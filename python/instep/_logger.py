@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import inspect
+import itertools
 import logging
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -85,7 +88,9 @@ class Logger:
         for callback in list(self._callbacks.values()):
             try:
                 callback(event)
-            except Exception:
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
                 _log.exception("%sa logger callback raised; training goes on", prefix)
 
 
@@ -114,6 +119,22 @@ def logger_for_rank(rank: int) -> Logger:
     log = Logger()
     log._rank = rank
     return log
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Python calls a handler with the frame that it interrupts, which ordinary code never does."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in itertools.pairwise(frames):
+        names, rest, _, values = inspect.getargvalues(frame)
+        arguments = [*map(values.get, names), *(values.get(rest, ()) if rest else ())]
+        if any(argument is caller for argument in arguments):
+            return True
+    return False
+
+
+def printable(text: str) -> str:
+    """Text that came from bytes, as a file name does, need not be valid Unicode."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def list_names(names: Sequence[str]) -> str:

@@ -39,7 +39,7 @@ def follow(
     """Trace the events of ``log`` from now on. A trace that cannot be written is only a warning."""
     try:
         file = _file_for(Path(folder).expanduser().absolute(), os.getpid())
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # the latter for an unknown user's home folder
         message = f"INSTEP_TRACE is {folder!r}, where no trace can be written: {error}"
         record(log, "warning", message, {"cause": "trace"})
         return None

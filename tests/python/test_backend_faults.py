@@ -134,3 +134,21 @@ def test_ctrl_c_ends_a_wait(async_op):
         return is_interrupted.set()
 
     launch(run, **FAR)
+
+
+@pytest.mark.parametrize("ends_in_wait", [False, True])
+@on_ranks(2, INSTEP_PATIENCE=0.3, **FAR)
+def test_an_asynchronous_collective_is_a_deadlock_only_once_it_is_waited_for(rank, ends_in_wait):
+    other, total = dist.new_group(backend="gloo"), torch.ones(1)
+    if rank == 1:
+        dist.barrier(other)
+        if not ends_in_wait:
+            dist.all_reduce(total)
+        return
+    work = dist.all_reduce(total, async_op=True)
+    time.sleep(1.5)
+    if ends_in_wait:
+        with pytest.raises(instep.DesyncError, match=r"blocked in torch\.distributed\.barrier"):
+            work.wait()
+    dist.barrier(other)
+    assert ends_in_wait or (work.wait() and total.item() == 2)

@@ -1,8 +1,14 @@
 """A rank dies or leaves. The group's timeout is far away, so only a diagnosis ends the wait."""
 
+import ctypes
 import gc
+import itertools
+import multiprocessing
 import os
+import signal
 import socket
+import subprocess
+import time
 
 import pytest
 import torch
@@ -10,6 +16,7 @@ import torch.distributed as dist
 
 import instep
 from devices import synchronize
+from instep._comm.gloo import GlooFactory
 from oracle import batch, check, check_steps, events, mlp, ordinary, wrap
 from ranks import (
     EVERY,
@@ -22,8 +29,11 @@ from ranks import (
     on_ranks,
     python,
     torchrun,
+    wait_until,
 )
+from sharded import Pair
 
+CLONE_NEWNS = 0x00020000
 FAR = {"timeout": 600, "deadline": 60}
 
 
@@ -201,3 +211,68 @@ def test_an_uncaught_exception_is_quoted_to_the_others(tmp_path):
     result = python(tmp_path / "job.py", f"file://{tmp_path}/store")
     assert "instep.PeerLostError: lost rank 1 in step 3" in result.stderr
     assert "then crashed with KeyError: 'label'" in result.stderr
+
+
+@pytest.mark.parametrize(("transport", "nth"), [("shm", 1), ("c10d", 2), ("c10d", 4), ("hosts", 2)])
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_a_rank_that_ends_while_gloo_connects_is_named(transport, nth, is_killed):
+    has_heard = [flag() for _ in range(3)]
+
+    def run(rank):
+        calls, make = itertools.count(1), GlooFactory.make
+
+        def strike(*arguments):
+            if next(calls) == nth:
+                os.kill(os.getpid(), signal.SIGKILL if is_killed else signal.SIGINT)
+                time.sleep(600)
+            return make(*arguments)
+
+        if rank == 1:
+            GlooFactory.make = strike
+            with pytest.raises(KeyboardInterrupt):
+                wrap(mlp())
+            return
+        with pytest.raises(instep.Error, match=r"(lost )?rank 1 (in|stopped|did not take part)"):
+            wrap(mlp())
+        has_heard[rank].set()
+        has_heard[2 - rank].wait()
+
+    launch(run, 3, transport, dying=[1] * is_killed, **FAR)
+
+
+@pytest.mark.parametrize("during", ["backward", "update"])
+@on_ranks(2, dying=[1], **FAR)
+def test_under_oss_the_error_says_what_is_gone(rank, during):
+    pair = Pair()
+    pair.train(1)
+    meet()
+    if rank == 1 and during == "backward":
+        die()
+    pair.oss.optim.register_step_post_hook(lambda *_: die() if rank == 1 else None)
+    with pytest.raises(instep.PeerLostError, match="optimizer's state is gone") as caught:
+        ordinary(pair.model, rank)
+        pair.oss.step()
+    assert "can still save" not in str(caught.value)
+    assert caught.match("parameters are whole" if during == "backward" else "only partly updated")
+    if during == "backward":
+        pair.compare()
+
+
+def test_a_peer_that_proc_hides_is_not_taken_for_dead():
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode != 0:
+        pytest.skip("needs the right to make mount namespaces")
+    pids = multiprocessing.RawArray("i", 2)
+
+    def hide_peer(rank):
+        pids[rank] = os.getpid()
+        wait_until(lambda: all(pids))
+        assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0
+        for arguments in ["--make-rprivate /", f"-t tmpfs none /proc/{pids[1 - rank]}"]:
+            subprocess.run(["mount", *arguments.split()], check=True)
+
+    def run(rank):
+        ddp = wrap(mlp())
+        time.sleep(0.6 * rank)
+        check(ddp)
+
+    launch(run, 2, "c10d", before=hide_peer)

@@ -125,6 +125,11 @@ def test_a_state_that_does_not_fit_is_refused_by_name_before_anything_changes():
         optimizer.step()
         return optimizer.state_dict()
 
+    def spoilt(key, value):
+        state = state_of(mlp())
+        state["state"][1][key] = value
+        return state
+
     pair = Pair()
     pair.train(1)
     wider = mlp()
@@ -133,6 +138,11 @@ def test_a_state_that_does_not_fit_is_refused_by_name_before_anything_changes():
         (state_of(wider), r"'exp_avg' of 4.weight has shape \[7, 6\] .* must have \[6, 6\]"),
         (state_of(mlp(2)), "group 0 has 4 parameters in the state dict, and 6"),
         (state_of(mlp(), optim.SGD, momentum=0.9), "the state of 0.weight has no 'step'"),
+        (spoilt("step", None), "'step' of 0.bias must be a number, not None"),
+        (spoilt("step", torch.ones(2)), "'step' of 0.bias must be a number"),
+        (spoilt("exp_avg", None), r"'exp_avg' of 0.bias has shape \[\]"),
+        ({"state": {0: None}, "param_groups": []}, "a dict for each parameter"),
+        ({"state": {}, "param_groups": [None]}, "a list of dicts"),
         ({"state": {}, "param_groups": []}, "has 0 parameter groups"),
         (pair.module.state_dict(), 'has the keys "state" and "param_groups"'),
     ]:

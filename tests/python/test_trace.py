@@ -1,5 +1,6 @@
 import json
 import pathlib
+import re
 import shutil
 import time
 
@@ -119,3 +120,17 @@ def test_buckets_appear_in_torchs_profiler(rank):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         ordinary(ddp, rank)
     assert [event.name for event in profile.events()].count("instep::bucket") == 6
+
+
+@pytest.mark.parametrize("number", ["1e999", "NaN", "-Infinity", "1" + "0" * 400])
+@pytest.mark.parametrize("field", ["rank", "world_size", "dur", "ts", "waiting_seconds"])
+def test_a_number_that_no_trace_holds_is_damage(traces, capsys, field, number):
+    path = traces / "rank-0.json"
+    path.write_text(re.sub(rf'"{field}":[-\d.e]+', f'"{field}":{number}', path.read_text()))
+    assert main(["report", str(traces)]) == 0
+    assert "rank-0.json is cut off" in capsys.readouterr().out
+
+
+@on_ranks(1, INSTEP_TRACE="~nobody of this name/traces")
+def test_an_unknown_home_folder_is_a_warning(rank):
+    assert events(train(rank, 1), "warning")[0].data["cause"] == "trace"

@@ -135,3 +135,15 @@ def test_a_rank_that_never_comes_is_named(call):
         return done.set()
 
     launch(run, 3, timeout=3)
+
+
+@on_ranks(2, INSTEP_HOST="n\udcffde")
+def test_names_that_are_not_valid_unicode_are_escaped(rank):
+    def named(length):
+        module = nn.ParameterDict({"caf\udce9": torch.ones(length)})
+        module.register_buffer("\udcff", torch.ones(1))
+        return module
+
+    for call in (wrap, lambda module: verify(None, module.named_parameters())):
+        with pytest.raises(instep.MismatchError, match=r"caf\\udce9"):
+            call(named(1 + rank))

@@ -14,6 +14,8 @@ from instep._trace import VERSION
 
 MERGED = "merged.json"
 _MOST_ROWS = 16
+_MOST_RANKS = 1 << 20
+_LARGEST_NUMBER = 1e30
 # A rank is a straggler if the others spend at least this share of their steps waiting.
 _NOTABLE_WAIT = 0.05
 
@@ -66,12 +68,14 @@ def read(path: Path, notes: list[str]) -> Trace | None:
     """All whole lines of a trace. What is wrong with the file goes into ``notes``."""
     try:
         first, *lines = path.read_bytes().split(b"\n")
-        events = json.loads(first + b"]")
+        events = _parse(first + b"]")
         about = events[0]["args"]
         if about["version"] != VERSION:
             notes.append(f"{path.name} has format {about['version']!r}. Upgrade instep to read it.")
             return None
         trace = Trace(int(about["rank"]), int(about["world_size"]), events, {})
+        if not 0 <= trace.rank < trace.world_size <= _MOST_RANKS:
+            raise ValueError(about)
     except (OSError, ValueError, LookupError, TypeError):
         notes.append(f"{path.name} is cut off at its start, or is no trace; left out.")
         return None
@@ -79,12 +83,25 @@ def read(path: Path, notes: list[str]) -> Trace | None:
     is_whole = lines[-2:] == [b"]", b""]
     for line in lines[:-2] if is_whole else lines:
         try:
-            _add_line(trace, tracks, json.loads(b"[" + line[1:] + b"]"))
+            _add_line(trace, tracks, _parse(b"[" + line[1:] + b"]"))
         except (ValueError, LookupError, TypeError):
             is_whole = False
     if not is_whole:
         notes.append(f"{path.name} is cut off or damaged; its whole steps were used.")
     return trace
+
+
+def _parse(text: bytes) -> Any:
+    def finite(digits: str) -> float:
+        if not abs(number := float(digits)) < _LARGEST_NUMBER:
+            raise ValueError(digits)
+        return number
+
+    def whole(digits: str) -> int:
+        finite(digits)
+        return int(digits)
+
+    return json.loads(text, parse_float=finite, parse_int=whole, parse_constant=finite)
 
 
 def _add_line(trace: Trace, tracks: dict[int, str], events: list[dict[str, Any]]) -> None:

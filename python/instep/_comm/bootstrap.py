@@ -42,11 +42,14 @@ class Bootstrap:
         timeout = groups.timeout_of(group)
         patience = self.settings.patience_within(timeout)
         watchdog = _C.Watchdog(monitor.peer_monitor, patience, timeout, handle_of(self._log))
-        store = c10d.PrefixStore(str(watchdog.wrapper()), monitor.store)
+        stores = (monitor.store, monitor.gloo_store)
+        store, gloo_store = (c10d.PrefixStore(str(watchdog.wrapper()), s) for s in stores)
         try:
-            topology = self._open(StoreRendezvous(group, store, watchdog), monitor.gloo)
-        except BaseException:
-            watchdog.leave("failed to set up the wrapper")
+            topology = self._open(StoreRendezvous(group, store, gloo_store, watchdog), monitor.gloo)
+        except BaseException as error:
+            # All ranks come to our own errors by themselves. Any other must be made known.
+            leave = watchdog.leave if isinstance(error, _C.Error) else watchdog.leave_in_exchange
+            leave("failed to set up the wrapper")
             raise
         _unconnected.discard(self)
         message = f"CPU tensors travel over {self.transport}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import datetime
 import threading
@@ -17,7 +16,7 @@ from torch._C import _distributed_c10d as c10d
 from instep import _C
 from instep._comm import addresses, groups
 from instep._comm.addresses import Offer
-from instep._logger import Logger, raise_logged
+from instep._logger import Logger, printable, raise_logged
 
 # Gloo connects each rank to every other, so a large group gets longer.
 _CONNECT_SECONDS = 40.0
@@ -44,10 +43,64 @@ class GlooFactory:
         backend: dist.ProcessGroupGloo = gloo(store, rank, size, options)
         return backend
 
+    def make_watched(
+        self, watchdog: _C.Watchdog, store: c10d.Store, threads: int, rank: int, size: int
+    ) -> dist.ProcessGroupGloo:
+        """Gloo's constructor would notice neither a death nor Ctrl-C."""
+        attempt = _in_background(lambda: self.make(store, threads, rank, size))
+        since = time.monotonic()
+        while not concurrent.futures.wait([attempt], _TICK_SECONDS).done:
+            watchdog.still_waiting(since)
+        if error := attempt.exception():
+            watchdog.failed(str(error))
+        return attempt.result()
+
+
+def store_for_gloo(store: c10d.PrefixStore) -> c10d.Store:
+    """Gloo may block in a TCPStore, which then serves no other thread. A FileStore goes on serving,
+    and would count a copy as one more rank."""
+    is_blocking = isinstance(store._underlying_non_prefix_store, c10d.TCPStore)  # type: ignore[attr-defined, unused-ignore]
+    return store.clone() if is_blocking else store  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
+
+def connect_on_known_devices(
+    group: dist.ProcessGroup,
+    gloo_store: c10d.Store,
+    devices: Sequence[Any],
+    gather: Callable[[Any], list[Any]],
+    log: Logger,
+) -> tuple[GlooFactory, dist.ProcessGroupGloo]:
+    """The group's first Gloo backend, beside the user's. Collective.
+
+    Until all have connected, ranks keep calling ``gather``, which raises if one has died.
+    """
+    factory = GlooFactory(devices, groups.timeout_of(group))
+    attempt = _in_background(lambda: factory.make(gloo_store, 1, group.rank(), group.size()))
+    deadline = time.monotonic() + factory.timeout
+    while True:
+        is_done = bool(concurrent.futures.wait([attempt], 4 * _TICK_SECONDS).done)
+        problem = ""
+        if is_done and (error := attempt.exception()):
+            problem = _quote(error)
+        elif not is_done and time.monotonic() > deadline:
+            problem = f"Gloo was still trying after the group's timeout of {factory.timeout:g} s"
+        are_done, problems = zip(*gather((is_done, problem)), strict=True)
+        if any(problems):
+            table = _C.format_by_rank(problems, "  ").rstrip()
+            message = f"ranks cannot make instep's own connections.\n{table}"
+            raise_logged(log, _C.Error(message), "network")
+        if all(are_done):
+            return factory, attempt.result()
+
+
+def _quote(error: BaseException) -> str:
+    return f"Gloo said: {printable(str(error))[:_MOST_ERROR_CHARACTERS].strip()}"
+
 
 def connect_on_new_addresses(
     group: dist.ProcessGroup,
     store: c10d.Store,
+    gloo_store: c10d.Store,
     offers: Sequence[Offer],
     gather: Callable[[Any], list[Any]],
     log: Logger,
@@ -73,16 +126,11 @@ def connect_on_new_addresses(
     if ranks and len({offer.network for offer in offers}) > 1:
         refuse(f"other hosts cannot reach the loopback address of {_C.name_ranks(ranks)}")
 
-    # Gloo may block in the store, and this thread must still be able to use it.
-    own_store = store
-    with contextlib.suppress(RuntimeError):  # a store written in Python need not have the method
-        own_store = store.clone()  # type: ignore[attr-defined, unused-ignore]
-
     def connect() -> tuple[GlooFactory, dist.ProcessGroupGloo]:
         gloo: Any = dist.ProcessGroupGloo
         devices = [gloo.create_device(hostname=address) for address in mine.addresses]
         factory = GlooFactory(devices, groups.timeout_of(group))
-        return factory, factory.make(own_store, 1, group.rank(), group.size())
+        return factory, factory.make(gloo_store, 1, group.rank(), group.size())
 
     attempt = _in_background(connect)
     if problem := _await_all_ranks(attempt, store, group.rank(), group.size()):
@@ -115,7 +163,7 @@ def _await_all_ranks(
         while not store.check(["outcome"]):
             waited = time.monotonic() - since
             if attempt.done() and (error := attempt.exception()):
-                problem = f"on rank {rank} Gloo said: {str(error)[:_MOST_ERROR_CHARACTERS].strip()}"
+                problem = f"on rank {rank} {_quote(error)}"
             elif attempt.done() and not has_counted:
                 has_counted = True
                 if store.add("connected", 1) == size:

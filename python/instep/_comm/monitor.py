@@ -25,7 +25,7 @@ from instep._comm import groups
 from instep._comm.addresses import Offer, make_offer
 from instep._comm.all_gather import all_gather
 from instep._comm.check_in import StoreCheckIn
-from instep._comm.gloo import GlooFactory, connect_on_new_addresses
+from instep._comm.gloo import connect_on_known_devices, connect_on_new_addresses, store_for_gloo
 from instep._comm.stack_sampler import StackSampler
 from instep._logger import Logger, raise_logged
 from instep._version import __version__
@@ -47,7 +47,7 @@ class GroupMonitor:
             "host": host,
             "pid": os.getpid(),
             "started": _C.process_start(os.getpid()),
-            "pid_space": _namespace("pid"),
+            "pid_space": _namespace("pid") if _has_own_proc() else uuid.uuid4().hex,
             "nonce": uuid.uuid4().hex,
         }
         store = groups.store_of(group)
@@ -68,22 +68,23 @@ class GroupMonitor:
         self.pid = os.getpid()
         self.stoppers: list[Callable[[bool], None]] = []
         self._sampler = StackSampler(group)
-        store = c10d.PrefixStore("monitor", self.store)
+        self.gloo_store = store_for_gloo(self.store)
+        store, gloo_store = (c10d.PrefixStore("monitor", s) for s in (self.store, self.gloo_store))
         if devices:
-            self.gloo = GlooFactory(devices, groups.timeout_of(group))
-            backend = self.gloo.make(store, 1, group.rank(), group.size())
+            self.gloo, backend = connect_on_known_devices(group, gloo_store, devices, gather, log)
         else:
             offers = [Offer(**member["offer"]) for member in members]
-            self.gloo, backend = connect_on_new_addresses(group, store, offers, gather, log)
-        here = (mine["host"], mine["pid_space"])
-        self.peer_monitor = _C.PeerMonitor(
-            backend,
-            [
-                (m["host"], m["pid"], m["started"], (m["host"], m["pid_space"]) == here)
-                for m in members
-            ],
-            self._sampler,
-        )
+            self.gloo, backend = connect_on_new_addresses(
+                group, store, gloo_store, offers, gather, log
+            )
+
+        def is_visible(member: dict[str, Any]) -> bool:
+            """/proc may hide other processes, which must not pass for dead ones."""
+            is_here = all(member[key] == mine[key] for key in ("host", "pid_space"))
+            return is_here and 0 != _C.process_start(member["pid"]) == member["started"]
+
+        processes = [(m["host"], m["pid"], m["started"], is_visible(m)) for m in members]
+        self.peer_monitor = _C.PeerMonitor(backend, processes, self._sampler)
         _close_all_at_exit(self.pid)
 
 
@@ -114,6 +115,11 @@ def _new_store(
     store = c10d.TCPStore(address, 0, None, True, _STORE_TIMEOUT, wait_for_workers=False)
     gather(store.port)
     return store
+
+
+def _has_own_proc() -> bool:
+    """Under ``unshare --pid``, /proc may still show the outer namespace's numbers."""
+    return os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
 
 
 def _namespace(kind: str) -> str:

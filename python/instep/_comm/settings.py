@@ -7,6 +7,8 @@ import math
 import os
 import socket
 
+from instep._logger import printable
+
 _TRANSPORTS = ("auto", "shm", "c10d")
 
 
@@ -24,7 +26,8 @@ class Settings:
         def read(name: str) -> str:
             return os.environ.get(name, "").strip()
 
-        settings = cls(host=read("INSTEP_HOST") or socket.gethostname(), trace=read("INSTEP_TRACE"))
+        host = printable(read("INSTEP_HOST") or socket.gethostname())
+        settings = cls(host=host, trace=read("INSTEP_TRACE"))
         try:
             return dataclasses.replace(
                 settings,

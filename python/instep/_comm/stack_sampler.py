@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from instep._comm import groups
+from instep._logger import is_from_signal_handler
 
 _MOST_FRAMES = 12
 _MOST_STACK_BYTES = 3000
@@ -27,6 +28,14 @@ class StackSampler:
 
     def sample(self, thread: int) -> tuple[bool, bytes, str, str, dict[str, int]]:
         """The fields of the core's ``StackInfo``."""
+        try:
+            return self._sample(thread)
+        except Exception as error:  # another thread may be destroying the groups
+            if is_from_signal_handler(error):
+                raise
+            return False, b"", "", "", {}
+
+    def _sample(self, thread: int) -> tuple[bool, bytes, str, str, dict[str, int]]:
         known = list(groups.all_groups())
         is_destroyed = self._was_registered and self._group() not in known
         issued = {}

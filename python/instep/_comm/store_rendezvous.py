@@ -16,9 +16,16 @@ _TICK_SECONDS = 0.05
 
 
 class StoreRendezvous:
-    def __init__(self, group: dist.ProcessGroup, store: c10d.Store, watchdog: _C.Watchdog) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        store: c10d.Store,
+        gloo_store: c10d.Store,
+        watchdog: _C.Watchdog,
+    ) -> None:
         self.group = group
         self.store = store
+        self.gloo_store = gloo_store  # the same keys, for a thread that may block in it
         self.watchdog = watchdog
         self._rounds = 0
 

@@ -102,9 +102,8 @@ def _link_hosts(
     place = host_of[: group.rank()].count(host)
 
     def gloo(name: str, threads: int) -> dist.ProcessGroupGloo:
-        return factory.make(
-            c10d.PrefixStore(f"{name}{place}", rendezvous.store), threads, host, hosts
-        )
+        store = c10d.PrefixStore(f"{name}{place}", rendezvous.gloo_store)
+        return factory.make_watched(rendezvous.watchdog, store, threads, host, hosts)
 
     if place == 0:
         topology.link_headers(gloo("headers", 1))
@@ -112,3 +111,5 @@ def _link_hosts(
         topology.borrow_data(group)
     elif place < min(collections.Counter(host_of).values()):
         topology.link_data(gloo("data", _COLLECTIVES_IN_FLIGHT), gloo("in order", 1))
+    # Gloo fails on a rank that is still connecting if another has already gone on and exited.
+    rendezvous.gather(None)

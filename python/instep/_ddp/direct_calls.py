@@ -14,7 +14,7 @@ from instep._comm import groups
 from instep._comm.all_gather import all_gather
 from instep._comm.check_in import StoreCheckIn
 from instep._ddp.tracker import Named, synced_buffers, synced_params
-from instep._logger import Logger, adapt_logger, handle_of, raise_logged
+from instep._logger import Logger, adapt_logger, handle_of, printable, raise_logged
 
 _AnyLogger = Logger | c10d.Logger | logging.Logger | None
 
@@ -128,4 +128,5 @@ def _verify(group: dist.ProcessGroup | None, params: Named, buffers: Named, log:
     with StoreCheckIn(group, "the verification of the model", log) as check_in:
         if not groups.carries_cpu(group):  # so that a rank that is missing can be named
             all_gather(group, None, check_in)
+        params, buffers = ([(printable(n), t) for n, t in named] for named in (params, buffers))
         _C.verify(group, device, params, buffers, check_in, handle_of(log))

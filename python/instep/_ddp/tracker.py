@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from instep import _C
-from instep._logger import Logger, list_names, record
+from instep._logger import Logger, list_names, printable, record
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -179,7 +179,7 @@ class ModuleTracker:
         self.buffers = _without(self._listed_buffers, ignored)
         self._buffers_print = buffers_print
         shared = self.buffers if self._shares_buffers else []
-        self._reducer.set_buffers([(name, b, _inner_tensors(b)) for name, b in shared])
+        self._reducer.set_buffers([(printable(name), b, _inner_tensors(b)) for name, b in shared])
 
     def _list_params(self, module: nn.Module) -> bool:
         is_first = not self._listed and not self._followed
@@ -238,7 +238,7 @@ class ModuleTracker:
         self._reducer.set_params(
             [
                 (
-                    f.name,
+                    printable(f.name),
                     f.tensor,
                     _inner_tensors(f.tensor),
                     f.expects_sparse,

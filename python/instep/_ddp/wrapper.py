@@ -30,6 +30,9 @@ from instep._ddp.torch_private import TorchPrivate
 from instep._ddp.tracker import synced_params
 from instep._logger import Logger, raise_logged, record
 
+# The wrappers whose modules are running, on any thread, after None.
+_in_forward: list[Any] = [None]
+
 
 class DistributedDataParallel(TorchPrivate):
     """Keeps a module's replicas in step by averaging their gradients during backward.
@@ -189,7 +192,8 @@ class DistributedDataParallel(TorchPrivate):
     @only_callees_compiled
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # Seeing this, torch.compile splits the graph at buckets, so that they can start early.
-        outer, TorchDDP._active_ddp_module = TorchDDP._active_ddp_module, self
+        _in_forward.append(self)
+        TorchDDP._active_ddp_module = self
         try:
             return function(*args, **kwargs)
         except BaseException:
@@ -197,7 +201,8 @@ class DistributedDataParallel(TorchPrivate):
                 _mixed_precision.restore(self.module)
             raise
         finally:
-            TorchDDP._active_ddp_module = outer
+            _in_forward.remove(self)
+            TorchDDP._active_ddp_module = _in_forward[-1]
 
     @not_compiled
     def _prepare_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:

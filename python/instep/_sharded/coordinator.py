@@ -12,6 +12,7 @@ from torch.distributed.algorithms.join import JoinHook
 from instep._ddp import registry
 from instep._sharded import saving, update
 from instep._sharded.join import JoinSync
+from instep._sharded.overlaps import refuse_overlaps
 from instep._sharded.protocol import OptimizerCall
 from instep._sharded.sharded_grad import ShardedGrad
 from instep._sharded.sharded_param import ShardedParam
@@ -51,15 +52,17 @@ class Coordinator:
 
     def refresh(self) -> None:
         """Catch up with parameters that were cast or moved."""
-        for index, sharded in enumerate(self.shards.params):
-            if sharded.has_moved():
-                gradient = sharded.param.grad
-                has_state = sharded.param in self.shards.outer.state
-                sharded.refresh(has_state or isinstance(gradient, ShardedGrad))
-                self.shards.comm.use_device(sharded.param.device)
-                if isinstance(gradient, ShardedGrad) and sharded.placeholder is None:
-                    sharded.param.grad = sharded.placeholder = ShardedGrad.of(index, self)
-                    sharded.placeholder.take_over(gradient)
+        moved = [pair for pair in enumerate(self.shards.params) if pair[1].has_moved()]
+        if moved and self.shards.world_size > 1:
+            refuse_overlaps(self.shards.params)
+        for index, sharded in moved:
+            gradient = sharded.param.grad
+            has_state = sharded.param in self.shards.outer.state
+            sharded.refresh(has_state or isinstance(gradient, ShardedGrad))
+            self.shards.comm.use_device(sharded.param.device)
+            if isinstance(gradient, ShardedGrad) and sharded.placeholder is None:
+                sharded.param.grad = sharded.placeholder = ShardedGrad.of(index, self)
+                sharded.placeholder.take_over(gradient)
 
     def layout_of(self, index: int) -> ShardedParam:
         return self.shards.params[index]

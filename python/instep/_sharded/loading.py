@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from instep._sharded.shards import Shards
 def load(shards: Shards, saved: Mapping[str, Any]) -> None:
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError('an optimizer\'s state dict has the keys "state" and "param_groups".')
+    _check_structure(saved["state"], saved["param_groups"])
     if (theirs := len(saved["param_groups"])) != len(shards.outer.param_groups):
         raise ValueError(
             f"the state dict has {theirs} parameter groups, and this optimizer has "
@@ -49,7 +51,13 @@ def load(shards: Shards, saved: Mapping[str, Any]) -> None:
                 if state:
                     inner["state"][id(sharded)] = {k: _own(sharded, k, v) for k, v in state.items()}
 
-    shards.outer.optim.load_state_dict(inner)
+    optim = shards.outer.optim
+    before = optim.state, optim.param_groups
+    try:
+        optim.load_state_dict(inner)
+    except BaseException:  # torch replaces both before it looks at them
+        optim.state, optim.param_groups = before
+        raise
     for group, loaded in zip(
         shards.outer.param_groups, shards.outer.optim.param_groups, strict=True
     ):
@@ -60,6 +68,16 @@ def load(shards: Shards, saved: Mapping[str, Any]) -> None:
         sharded.remainder = None
 
 
+def _check_structure(state: object, groups: object) -> None:
+    if not isinstance(state, Mapping) or not all(isinstance(v, Mapping) for v in state.values()):
+        raise ValueError('"state" must hold a dict for each parameter.')
+    if not isinstance(groups, Sequence) or not all(
+        isinstance(group, Mapping) and isinstance(group.get("params"), Collection)
+        for group in groups
+    ):
+        raise ValueError('"param_groups" must be a list of dicts, each with a list "params".')
+
+
 def _check(sharded: ShardedParam, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
     for key, dims in shapes.items():
         if key not in state:
@@ -67,7 +85,11 @@ def _check(sharded: ShardedParam, state: Mapping[str, Any], shapes: Mapping[str,
                 f"the state of {sharded.name} has no {key!r}, only {', '.join(map(repr, state))}. "
                 "Was it saved by another kind of optimizer?"
             )
-        if not dims or state[key] is None:
+        if state[key] is None and key == "momentum_buffer":  # as older SGDs saved it
+            continue
+        if not dims and not _is_number(state[key]):
+            raise ValueError(f"{key!r} of {sharded.name} must be a number, not {state[key]!r}.")
+        if not dims:
             continue
         wanted = [size if own else 1 for size, own in zip(sharded.param.shape, dims, strict=True)]
         if (found := list(getattr(state[key], "shape", ()))) != wanted:
@@ -75,6 +97,10 @@ def _check(sharded: ShardedParam, state: Mapping[str, Any], shapes: Mapping[str,
                 f"{key!r} of {sharded.name} has shape {found} in the state dict, and must have "
                 f"{wanted}. Was it saved from another model, or with parameters in another order?"
             )
+
+
+def _is_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, Number)
 
 
 def _own(sharded: ShardedParam, key: str, value: Any) -> Any:

@@ -65,7 +65,12 @@ class OSS(torch.optim.Optimizer, Joinable):
         """Add it on every rank. The parameters already there keep their owners."""
         super().add_param_group(param_group)
         if "optim" in vars(self):
-            self.optim.add_param_group(*self._shards.add(self.param_groups[-1:]))
+            try:
+                (inner,) = self._shards.add(self.param_groups[-1:])
+            except _C.Error:
+                self.param_groups.pop()
+                raise
+            self.optim.add_param_group(inner)
             self._shards.adopt_settings()
             self._coordinator.consolidated = None
 

@@ -73,6 +73,10 @@ class OptimizerProtocol:
         if self._group.size() > 1:
             self._comm.count_call()
 
+    def set_updating(self, is_updating: bool) -> None:
+        """Whether parameters have changed here and not been gathered. This is not collective."""
+        self._comm.set_updating(is_updating)
+
     def gather(self, mine: Any) -> list[Any]:
         """Every rank's JSON value. Unless all are equal, tuples arrive as lists."""
         return self._gather(mine, json.dumps(mine, default=repr).encode(), json.loads)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from instep._logger import Logger
 from instep._sharded.optimizer_traits import Factory, is_elementwise, settings_of
+from instep._sharded.overlaps import overlapping_sets, refuse_overlaps
 from instep._sharded.partition import Partitioner, ShardRange, Size
 from instep._sharded.protocol import OptimizerProtocol
 from instep._sharded.sharded_param import ShardedParam, memory_order
@@ -51,15 +52,24 @@ class Shards:
     def add(self, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """Find owners for the groups' parameters, and return the inner optimizer's groups."""
         params = [param for group in groups for param in group["params"]]
+        if self.world_size > 1:
+            refuse_overlaps(self.params, params)
         may_split = is_elementwise(self.factory)
+
+        def size_of(tied: list[torch.Tensor]) -> Size:
+            if len(tied) > 1:
+                return Size(sum(param.nbytes for param in tied), 1, False)
+            is_dense = memory_order(tied[0]) is not None
+            return Size(tied[0].numel(), tied[0].element_size(), may_split and is_dense)
+
+        sets = [[params[index] for index in indices] for indices in overlapping_sets(params)]
         ranges: dict[torch.Tensor, tuple[ShardRange, ...]] = {}
-        for is_trainable, partitioner in self._partitioners.items():
-            alike = [p for p in params if p.requires_grad == is_trainable]
-            sizes = [
-                Size(p.numel(), p.element_size(), may_split and memory_order(p) is not None)
-                for p in alike
-            ]
-            ranges.update(zip(alike, partitioner.assign(sizes), strict=True))
+        for trains, partitioner in self._partitioners.items():
+            alike = [tied for tied in sets if any(p.requires_grad for p in tied) == trains]
+            for tied, given in zip(alike, partitioner.assign([*map(size_of, alike)]), strict=True):
+                for param in tied:
+                    whole = (ShardRange(given[0].owner, 0, param.numel()),)
+                    ranges[param] = given if len(tied) == 1 else whole
         inner = []
         for group in groups:
             first = len(self.params)

@@ -71,6 +71,7 @@ def step(shards: Shards, requests: list[tuple[bool, Any]], **options: Any) -> No
         return
     _warn_if_unequal(shards, [theirs for _, theirs in requests])
     error = None
+    shards.comm.set_updating(True)
     try:
         _update_own(shards, options)
     except Exception as raised:
@@ -81,6 +82,7 @@ def step(shards: Shards, requests: list[tuple[bool, Any]], **options: Any) -> No
     moved = list(itertools.compress(shards.params, used))
     # Even after an error, so that the replicas stay equal.
     _all_gather_params(shards, moved)
+    shards.comm.set_updating(False)
     shards.mirror_state(moved)
     if error is not None:
         raise error
