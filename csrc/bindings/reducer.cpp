@@ -197,6 +197,7 @@ void bind_reducer(py::module_& module) {
       .def_readwrite("has_lazy_buckets", &ReducerOptions::has_lazy_buckets)
       .def_readwrite("finalizes_manually", &ReducerOptions::finalizes_manually)
       .def_readwrite("has_step_callbacks", &ReducerOptions::has_step_callbacks)
+      .def_readwrite("is_strict", &ReducerOptions::is_strict)
       .def_readwrite("checks_drift", &ReducerOptions::checks_drift)
       .def_readwrite("checks_finite", &ReducerOptions::checks_finite);
 

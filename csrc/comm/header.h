@@ -62,6 +62,7 @@ struct Header {
     kConstructing = 512,  // kShareState: ranks must also agree on what is frozen
     kEvaluated = 1024,    // kBuffers: a forward under no_grad has taken the root's already
     kTentative = 2048,    // kBegin: see has_withdrawals
+    kStrict = 4096,       // kEnd: drift is an error
   };
 
   OpKind kind = OpKind::kShadow;

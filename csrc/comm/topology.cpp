@@ -17,6 +17,9 @@ class GroupNetwork final : public Network {
   std::unique_ptr<Work> reduce(const Buffer& buffer, size_t bytes, Number number, Op op) override {
     return group_->reduce(tensor_over(buffer, bytes, dtype_of(number)), op);
   }
+  std::unique_ptr<Work> mean(const Buffer& buffer, size_t bytes, const Weights& by_host) override {
+    return group_->mean(tensor_over(buffer, bytes, at::kHalf), by_host);
+  }
   std::unique_ptr<Work> broadcast(const Buffer& buffer, size_t bytes, int host) override {
     return group_->broadcast(tensor_over(buffer, bytes, at::kByte), host);
   }

@@ -116,6 +116,7 @@ class DriftCheck final : public StepObserver {
   void on_end_header(Step& step, Header& end) override {
     on_call(step.context());
     end.checksum = checksum_.value_or(0);
+    if (step.context().options.is_strict) end.flags |= Header::kStrict;
     // A joined rank's optimizer stands still, so its parameters fall behind on purpose.
     if (!step.context().options.checks_drift || !checksum_ ||
         step.begin_header().has(Header::kJoined)) {
@@ -130,10 +131,13 @@ class DriftCheck final : public StepObserver {
         !shared.drift_warnings.is_open(shared.steps)) {
       return;
     }
-    shared.drift_warnings.close(shared.steps);
-    if (auto drift = find_drift(step.comm(), step.context().replica, /*with_frozen=*/false)) {
-      step.comm().log().warn("drift", drift->message, std::move(drift->fields));
+    auto drift = find_drift(step.comm(), step.context().replica, /*with_frozen=*/false);
+    if (drift && !ranks_with(step.end_headers(), Header::kStrict).empty()) {
+      sampled_step_.reset();  // the step will not count, and the replicas may be mended
+      step.comm().log().raise<MismatchError>("drift", drift->message, std::move(drift->fields));
     }
+    shared.drift_warnings.close(shared.steps);
+    if (drift) step.comm().log().warn("drift", drift->message, std::move(drift->fields));
   }
 
  private:

@@ -96,6 +96,7 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void begin_step(bool is_tentative);
   void open_step(bool is_tentative);
   void look_for_hooks();
+  void report_cleared_gradient(const Param& param);
   void end_step();
   void finish_step();
   void forget_step();

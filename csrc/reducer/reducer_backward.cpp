@@ -144,14 +144,8 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shar
   if (!step_) return;
   // torch ends a step after the callbacks that were queued before its last gradient.
   if (python_code_.hooks || python_code_.functions) postpone_end();
-  if (!owner.grad().defined() && owner.tensor().requires_grad() && !shared_by_wrappers &&
-      !std::exchange(has_warned_of_clearing_, true)) {
-    log_.warn(
-        "unaveraged",
-        cat("a hook cleared the gradient of ", owner.name,
-            " before it was averaged. If the hook steps an\noptimizer, each rank trains alone "
-            "and the replicas drift apart. Step after backward."),
-        {{"names", std::vector{owner.name}}});
+  if (!owner.grad().defined() && owner.tensor().requires_grad() && !shared_by_wrappers) {
+    report_cleared_gradient(owner);
   }
   try {
     // Two wrappers must not average one tensor at the same time; at the end they take turns.
@@ -162,6 +156,19 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shar
     forget_step();
     throw_through_engine(error);
   }
+}
+
+void Reducer::report_cleared_gradient(const Param& param) {
+  const bool is_strict = context_.options.is_strict;
+  if (std::exchange(has_warned_of_clearing_, true) && !is_strict) return;
+  const std::string message =
+      cat("a hook cleared the gradient of ", param.name,
+          " before it was averaged. If the hook steps an\noptimizer, each rank trains alone "
+          "and the replicas drift apart. Step after backward.");
+  const Fields fields{{"names", std::vector{param.name}}};
+  if (!is_strict) return log_.warn("unaveraged", message, fields);
+  log_.error("unaveraged", message, fields);
+  throw_through_engine(std::make_exception_ptr(Error(message)));
 }
 
 void Reducer::begin_step(bool is_tentative) {

@@ -29,6 +29,7 @@ struct ReducerOptions {
   bool has_lazy_buckets = false;    // flat buckets are freed after each step
   bool finalizes_manually = false;  // a step waits for Reducer::finalize after its backward
   bool has_step_callbacks = false;  // see Wrapper
+  bool is_strict = false;           // signs of wrong training are errors, and not warnings
   // For the observers. They must be the same on all ranks.
   bool checks_drift = true;
   bool checks_finite = true;

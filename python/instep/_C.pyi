@@ -138,6 +138,7 @@ class ReducerOptions:
     has_lazy_buckets: bool
     finalizes_manually: bool
     has_step_callbacks: bool
+    is_strict: bool
     checks_drift: bool
     checks_finite: bool
 

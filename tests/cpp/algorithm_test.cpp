@@ -245,6 +245,7 @@ TEST(Algorithm, AbandonedMemoryIsNotTouchedWhenThePeerComesAfterAll) {
 }
 
 struct ThrowingNetwork final : Network {
+  std::unique_ptr<Work> mean(const Buffer&, size_t, const Weights&) override { return nullptr; }
   std::unique_ptr<Work> reduce(const Buffer&, size_t, Number, Op) override {
     was_called.count_down();
     throw Error("no route");

@@ -28,6 +28,9 @@ class LocalNetwork final : public Network {
   std::unique_ptr<Work> reduce(const Buffer& buffer, size_t bytes, Number number, Op op) override {
     return meet(buffer, bytes, number, op, std::nullopt);
   }
+  std::unique_ptr<Work> mean(const Buffer& buffer, size_t bytes, const Weights& by_host) override {
+    return meet(buffer, bytes, Number::kFloat16, Op::kSum, std::nullopt, by_host);
+  }
   std::unique_ptr<Work> broadcast(const Buffer& buffer, size_t bytes, int host) override {
     return meet(buffer, bytes, Number::kUInt8, Op::kOr, host);
   }
@@ -47,7 +50,7 @@ class LocalNetwork final : public Network {
   };
 
   std::unique_ptr<Work> meet(const Buffer& buffer, size_t bytes, Number number, Op op,
-                             std::optional<int> root) {
+                             std::optional<int> root, const Weights& weights = {}) {
     const std::scoped_lock lock(fabric_.mutex);
     fabric_.bytes += bytes;
     Fabric::Round& round = fabric_.rounds[{hosts_.local_rank(), issued_++}];
@@ -55,9 +58,11 @@ class LocalNetwork final : public Network {
     if (std::ssize(round.buffers) == hosts_.count()) {
       std::vector<Term> terms;
       for (const auto& [host, theirs] : round.buffers) {
-        if (root.value_or(host) == host) terms.push_back({theirs.get(), 1});
+        const double factor = weights.factors.empty() ? 1 : weights.factors[host];
+        if (root.value_or(host) == host) terms.push_back({theirs.get(), factor});
       }
-      kernels().combine({number, op, terms.data(), terms.size(), 1, buffer.get(), nullptr, bytes});
+      kernels().combine(
+          {number, op, terms.data(), terms.size(), weights.divisor, buffer.get(), nullptr, bytes});
       for (const auto& [host, theirs] : round.buffers)
         std::memmove(theirs.get(), buffer.get(), bytes);
       round.is_done = true;

@@ -204,6 +204,17 @@ def test_half_precision_does_not_overflow_in_the_sum(device):
     assert ddp.module.weight.grad.item() == pytest.approx(49152, rel=1e-3)
 
 
+@on_ranks(2, 3, transports=EVERY)
+def test_float16_keeps_its_largest_and_smallest_numbers(rank):
+    limits = torch.tensor([65504, -65504, 2**-24]).half()
+    ddp = wrap(nn.Linear(3, 1, bias=False).half())
+    for weight in (1, 1 + rank, 0.1 + 7 * rank, rank == 1):
+        ddp.zero_grad()
+        ddp.set_batch_weight(weight)
+        ddp(limits).backward()
+        assert ddp.module.weight.grad[0].tolist() == limits.tolist()
+
+
 @on_ranks(2, 3, transports=["shm"])
 def test_a_worker_thread_gives_the_same_bits(rank, monkeypatch):
     results = []

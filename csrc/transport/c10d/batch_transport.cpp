@@ -52,19 +52,29 @@ bool Batch::is_in_place() const {
 
 std::unique_ptr<Work> Batch::issue(Group& group, const at::Tensor& flat) const {
   if (!scale) return group.broadcast(flat, root);
+  if (weights) return group.mean(flat, *weights);
   return root == kEverybody ? group.reduce(flat, Op::kSum) : group.sum_at(flat, root);
+}
+
+Batch BatchTransport::blank_mean(const Weights& weights, at::ScalarType wire) const {
+  Batch blank{.dtype = c10::toRealValueType(wire), .scale = weights.of(group_->rank())};
+  if (group_->has_mean(blank.dtype)) {
+    blank.scale = blank.scale == 0.0 ? 0 : 1;
+    blank.weights = std::make_shared<Weights>(weights);
+  }
+  return blank;
 }
 
 Transport::Handle BatchTransport::all_reduce(TensorRefs refs, const Weights& weights,
                                              at::ScalarType wire) {
-  return cut(std::move(refs),
-             {.dtype = c10::toRealValueType(wire), .scale = weights.of(group_->rank())});
+  return cut(std::move(refs), blank_mean(weights, wire));
 }
 
 Transport::Handle BatchTransport::reduce_scatter(Shards shards, const Weights& weights,
                                                  at::ScalarType wire) {
-  Batch blank{.dtype = c10::toRealValueType(wire), .scale = weights.of(group_->rank()), .root = 0};
-  for (; blank.root < std::ssize(shards); ++blank.root) cut(std::move(shards[blank.root]), blank);
+  Batch blank = blank_mean(weights, wire);
+  for (blank.root = 0; blank.root < std::ssize(shards); ++blank.root)
+    cut(std::move(shards[blank.root]), blank);
   return {*this, batches_};
 }
 

@@ -26,6 +26,7 @@ struct Batch {
   std::optional<double> scale;       // a mean with this share, or else a broadcast from `root`
   int root = kEverybody;             // of a mean: the owner of its tensors
   bool has_padding = false;
+  std::shared_ptr<const Weights> weights;  // of a mean that the group computes itself
 
   c10::Device device() const { return refs.front().tensor.device(); }
   bool is_in_place() const;
@@ -60,6 +61,7 @@ class BatchTransport : public Transport {
   uint64_t completed_ = 0;
 
  private:
+  Batch blank_mean(const Weights& weights, at::ScalarType wire) const;
   Handle cut(TensorRefs refs, const Batch& blank);
 
   const BatchShape shape_;

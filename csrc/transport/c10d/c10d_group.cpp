@@ -141,13 +141,19 @@ class OwnGroup final : public C10dGroup<c10d::Backend> {
     const at::ScalarType dtype = tensor.scalar_type();
     const bool suits_gloo =
         op == Op::kSum && at::isFloatingType(dtype) && (tensor.element_size() > 2 || size() <= 2);
-    return suits_gloo ? C10dGroup::reduce(tensor, op) : wrap(reduce_by_slices(tensor, op));
+    if (suits_gloo) return C10dGroup::reduce(tensor, op);
+    return wrap(reduce_by_slices(tensor, op, {std::vector<double>(size(), 1)}));
+  }
+
+  bool has_mean(at::ScalarType dtype) const override { return dtype == at::kHalf; }
+  std::unique_ptr<Work> mean(const at::Tensor& tensor, const Weights& weights) override {
+    return wrap(reduce_by_slices(tensor, Op::kSum, weights));
   }
 
  private:
   // Each rank receives everybody's copy of one slice, combines them, and sends the result to all.
   // The backend's only thread runs the callback between the two collectives.
-  NativeWork reduce_by_slices(const at::Tensor& tensor, Op op) {
+  NativeWork reduce_by_slices(const at::Tensor& tensor, Op op, const Weights& weights) {
     const at::Tensor whole = flat_view(tensor, at::kByte);
     const std::vector<size_t> rank_bytes = split_evenly(whole.nbytes(), size(), size());
     const size_t bytes = rank_bytes[rank()];
@@ -156,13 +162,14 @@ class OwnGroup final : public C10dGroup<c10d::Backend> {
     const at::Tensor mine = at::empty({size() * slices[rank()]}, at::kByte);
     swap(mine, whole, copies, slices)
         ->getFuture()
-        ->addCallback([mine, bytes, op, count = rank_bytes.size(),
+        ->addCallback([mine, bytes, op, weights, count = rank_bytes.size(),
                        number = number_of(tensor.scalar_type()).value()](c10::ivalue::Future&) {
           if (bytes == 0) return;
           auto* first = static_cast<std::byte*>(mine.data_ptr());
           std::vector<Term> terms(count);
-          for (size_t i = 0; i < count; ++i) terms[i] = {first + (i * bytes), 1};
-          kernels().combine({number, op, terms.data(), count, 1, first, nullptr, bytes});
+          for (size_t i = 0; i < count; ++i) terms[i] = {first + (i * bytes), weights.factors[i]};
+          kernels().combine(
+              {number, op, terms.data(), count, weights.divisor, first, nullptr, bytes});
           for (size_t i = 1; i < count; ++i) std::memcpy(first + (i * bytes), first, bytes);
         });
     return swap(whole, mine, slices, copies);

@@ -6,6 +6,7 @@
 
 #include "kernels/kernels.h"
 #include "transport/control_channel.h"
+#include "transport/weights.h"
 #include "transport/work.h"
 
 namespace instep {
@@ -47,6 +48,10 @@ class Group {
 
   // The user's own group is asked only for sums.
   virtual std::unique_ptr<Work> reduce(const at::Tensor& tensor, Op op) = 0;
+  // Whether it has `mean` for this dtype. Scaling before a sum instead would round each rank's
+  // values, which at float16's limits gives infinity or zero.
+  virtual bool has_mean(at::ScalarType) const { return false; }
+  virtual std::unique_ptr<Work> mean(const at::Tensor&, const Weights&) { return nullptr; }
   // Only `root` needs the result.
   virtual std::unique_ptr<Work> sum_at(const at::Tensor& tensor, int /*root*/) {
     return reduce(tensor, Op::kSum);

@@ -35,9 +35,7 @@ HierarchicalAlgorithm::HierarchicalAlgorithm(const std::shared_ptr<std::byte>& m
                   local_rank_, hosts_.local_size(), shape.shm, event_.get()) {}
 
 void HierarchicalAlgorithm::push(CollectiveOp collective) {
-  if (collective.reduction) {
-    cut(collective, 0, collective.source.bytes(), within_host(*collective.reduction), std::nullopt);
-  }
+  if (collective.reduction) cut_reduction(collective);
   // Otherwise each rank's part is a broadcast, and a reduction of one rank's bytes is a copy of
   // them.
   size_t start = 0;
@@ -52,13 +50,26 @@ void HierarchicalAlgorithm::push(CollectiveOp collective) {
   ++pending_;
 }
 
-ReduceSpec HierarchicalAlgorithm::within_host(const ReduceSpec& reduction) const {
-  ReduceSpec local = reduction;
+void HierarchicalAlgorithm::cut_reduction(const CollectiveOp& collective) {
+  const Weights& weights = collective.reduction->weights;
+  ReduceSpec local = *collective.reduction;
   local.weights.factors.clear();
-  for (const int rank : hosts_.neighbours()) {
-    local.weights.factors.push_back(reduction.weights.factors[rank]);
+  for (const int rank : hosts_.neighbours()) local.weights.factors.push_back(weights.factors[rank]);
+
+  // The hosts' rounded parts of a float16 mean could add up to infinity, or each be zero.
+  Weights by_host{std::vector<double>(hosts_.count()), weights.divisor};
+  for (int rank = 0; rank < hosts_.size(); ++rank) {
+    by_host.factors[hosts_.host_of(rank)] += weights.factors[rank];
   }
-  return local;
+  const bool sends_mean = local.number == Number::kFloat16 && local.op == Op::kSum &&
+                          (weights.divisor != 1 || std::ranges::max(weights.factors) < 1);
+  if (const double share = by_host.factors[hosts_.host_of(hosts_.rank())];
+      sends_mean && share > 0) {
+    local.weights.divisor = share;
+  }
+  const size_t first = blocks_.size();
+  cut(collective, 0, collective.source.bytes(), local, std::nullopt);
+  for (size_t i = first; sends_mean && i < blocks_.size(); ++i) blocks_[i].host_weights = by_host;
 }
 
 void HierarchicalAlgorithm::cut(const CollectiveOp& collective, size_t start, size_t bytes,
@@ -136,9 +147,13 @@ void HierarchicalAlgorithm::start_reduce_scatter(Block& block) {
 void HierarchicalAlgorithm::start_network(Block& block) {
   const size_t bytes = block.rank_bytes[local_rank_];
   if (bytes == 0) return;
-  block.work = block.root_host ? network_->broadcast(block.buffer, bytes, *block.root_host)
-                               : network_->reduce(block.buffer, bytes, block.reduction.number,
-                                                  block.reduction.op);
+  if (block.root_host) {
+    block.work = network_->broadcast(block.buffer, bytes, *block.root_host);
+  } else if (block.host_weights) {
+    block.work = network_->mean(block.buffer, bytes, *block.host_weights);
+  } else {
+    block.work = network_->reduce(block.buffer, bytes, block.reduction.number, block.reduction.op);
+  }
   block.work->then([event = event_] { event->notify(); });
 }
 

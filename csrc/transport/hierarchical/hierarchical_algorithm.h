@@ -28,6 +28,9 @@ class Network {
   virtual ~Network() = default;
   virtual std::unique_ptr<Work> reduce(const Buffer& buffer, size_t bytes, Number number,
                                        Op op) = 0;
+  // Of float16 numbers, rounded once.
+  virtual std::unique_ptr<Work> mean(const Buffer& buffer, size_t bytes,
+                                     const Weights& by_host) = 0;
   virtual std::unique_ptr<Work> broadcast(const Buffer& buffer, size_t bytes, int host) = 0;
 };
 
@@ -67,6 +70,8 @@ class HierarchicalAlgorithm final : public Algorithm {
     std::optional<int> root_host;    // of a broadcast
     std::vector<size_t> rank_bytes;  // by local rank
 
+    std::optional<Weights> host_weights;  // if the network takes a mean of the hosts' means
+
     Network::Buffer buffer;
     std::unique_ptr<Work> work;
     uint64_t mark = 0;     // in the ShmAlgorithm that it was last pushed to
@@ -75,7 +80,7 @@ class HierarchicalAlgorithm final : public Algorithm {
 
   void cut(const CollectiveOp& collective, size_t start, size_t bytes, const ReduceSpec& reduction,
            std::optional<int> root_host);
-  ReduceSpec within_host(const ReduceSpec& reduction) const;
+  void cut_reduction(const CollectiveOp& collective);
   IoVec buffer_of(const Block& block) const;
 
   bool can_start_reduce_scatter() const;

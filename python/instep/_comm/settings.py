@@ -18,6 +18,7 @@ class Settings:
     host: str = ""
     patience: float = 60.0
     trace: str = ""
+    is_strict: bool = False
     # What is wrong with them. It is raised once all ranks have heard, so that none is left waiting.
     problem: str = ""
 
@@ -33,6 +34,7 @@ class Settings:
                 settings,
                 transport=_transport(read("INSTEP_TRANSPORT") or cls.transport),
                 patience=_patience(read("INSTEP_PATIENCE") or str(cls.patience)),
+                is_strict=_strict(read("INSTEP_STRICT") or "0"),
             )
         except ValueError as error:
             return dataclasses.replace(settings, problem=str(error))
@@ -45,6 +47,12 @@ def _transport(text: str) -> str:
     if text.lower() not in _TRANSPORTS:
         raise ValueError(f"INSTEP_TRANSPORT is {text!r}. Use one of: {', '.join(_TRANSPORTS)}.")
     return text.lower()
+
+
+def _strict(text: str) -> bool:
+    if text not in ("0", "1"):
+        raise ValueError(f"INSTEP_STRICT is {text!r}. Use 1 or 0.")
+    return text == "1"
 
 
 def _patience(text: str) -> float:

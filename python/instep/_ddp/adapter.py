@@ -81,6 +81,7 @@ class ReducerAdapter:
         self.bootstrap = Bootstrap(group, self.log)
         self.reducer.set_communicator(_C.Communicator(_C.Holder.WRAPPER, self, handle_of(self.log)))
         self.notifier = None
+        self.options.is_strict = self._unaveraged.is_strict = self.bootstrap.settings.is_strict
         self._choose_reduction()
         if self.sharder is not None and group is not None:
             self.sharder = self.sharder.on_group(group)

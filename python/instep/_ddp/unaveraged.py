@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from instep import _C
 from instep._ddp.tracker import ModuleTracker, Named
-from instep._logger import Logger, list_names, record
+from instep._logger import Logger, list_names, raise_logged, record
 
 _SWITCH = "INSTEP_WARN_UNAVERAGED"
 _CAUSES = {
@@ -52,6 +52,7 @@ class UnaveragedCheck:
         self, reducer: _C.Reducer, tracker: ModuleTracker, wrapped: Callable[[], Named], log: Logger
     ) -> None:
         self.last_call: str | None = None  # on the wrapper: a key of _CAUSES
+        self.is_strict = False
         self._reducer = reducer
         self._tracker = tracker
         self._wrapped = wrapped
@@ -98,16 +99,18 @@ class UnaveragedCheck:
         with_gradient = {name: param for name, param in candidates if param.grad is not None}
         first = next((p for p in with_gradient.values() if _is_nonzero(p.grad)), None)
         if first is None:
-            return
-        self.stop()
-        others = (check for reference in _checks if (check := reference()) is not None)
+            return None
+        others = (check for reference in _checks if (check := reference()) and check is not self)
         if os.environ.get(_SWITCH, "").strip() == "0" or _is_averaged_by(others, first):
-            return
+            return self.stop()
         message = (
             f"an optimizer stepped {list_names(list(with_gradient))} on a gradient that was never "
             f"averaged, so the replicas will differ.\nProbably {_CAUSES[self.last_call]}.\n"
             f"If that is meant, put the parameters on the module's ignore list, or set {_SWITCH}=0."
         )
+        if self.is_strict:
+            raise_logged(self._log, _C.Error(message), "unaveraged", names=[*with_gradient])
+        self.stop()
         record(self._log, "warning", message, {"cause": "unaveraged", "names": [*with_gradient]})
 
     def has_averaged(self, param: torch.Tensor) -> bool:
