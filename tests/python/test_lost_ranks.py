@@ -216,7 +216,8 @@ def test_an_uncaught_exception_is_quoted_to_the_others(tmp_path):
 @pytest.mark.parametrize(("transport", "nth"), [("shm", 1), ("c10d", 2), ("c10d", 4), ("hosts", 2)])
 @pytest.mark.parametrize("is_killed", [True, False])
 def test_a_rank_that_ends_while_gloo_connects_is_named(transport, nth, is_killed):
-    has_heard = [flag() for _ in range(3)]
+    size = 2 if transport == "shm" else 3
+    has_heard = {rank: flag() for rank in range(size) if rank != 1}
 
     def run(rank):
         calls, make = itertools.count(1), GlooFactory.make
@@ -235,9 +236,10 @@ def test_a_rank_that_ends_while_gloo_connects_is_named(transport, nth, is_killed
         with pytest.raises(instep.Error, match=r"(lost )?rank 1 (in|stopped|did not take part)"):
             wrap(mlp())
         has_heard[rank].set()
-        has_heard[2 - rank].wait()
+        for theirs in has_heard.values():
+            theirs.wait()
 
-    launch(run, 3, transport, dying=[1] * is_killed, **FAR)
+    launch(run, size, transport, dying=[1] * is_killed, **FAR)
 
 
 @pytest.mark.parametrize("during", ["backward", "update"])

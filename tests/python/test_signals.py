@@ -1,19 +1,19 @@
 """A signal handler's exception is never lost, and a handler never deadlocks its own rank."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
 import threading
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import instep
-from oracle import batch, check, mlp, ordinary, wrap
-from ranks import flag, launch, on_every_device, on_ranks
+from oracle import check, mlp, ordinary, wrap
+from ranks import flag, launch, on_ranks, wait_until
 
 FAR = {"timeout": 600, "deadline": 60}
 
@@ -34,23 +34,35 @@ def terminate_in(seconds):
 
 
 @pytest.mark.parametrize("kind", [SystemExit, Preempted])
-@on_every_device(2)
-def test_a_signal_during_an_exchange_is_raised_after_it_and_costs_no_event(rank, kind):
-    ddp, heard = wrap(mlp()), []
-    ordinary(ddp, rank)
-    ddp.logger.add_callback(lambda event: heard.append(event.kind))
-    raising(kind)
-    loss = ddp(batch(rank)).sum()
-    if rank == 1:
-        time.sleep(0.4)
-        loss.backward()
-    else:
-        with pytest.raises(kind):
-            terminate_in(0.2)
-            loss.backward()
-            time.sleep(30)
-    assert heard.count("step") == 1
-    check(ddp)
+def test_a_signal_during_an_exchange_is_raised_after_it_and_costs_no_event(
+    kind, transport_or_accelerator
+):
+    is_sent = flag()
+
+    def terminate_once_the_hook_has_returned():
+        main = threading.main_thread().ident
+        wait_until(lambda: sys._current_frames()[main].f_code.co_name == "_engine_run_backward")
+        os.kill(os.getpid(), signal.SIGTERM)
+        is_sent.set()
+
+    def run(rank):
+        ddp, heard = wrap(mlp()), []
+        ordinary(ddp, rank)
+        ddp.logger.add_callback(lambda event: heard.append(event.kind))
+        raising(kind)
+        if rank == 1:
+            ddp.module[0].weight.register_hook(lambda _: is_sent.wait())
+            ordinary(ddp, rank)
+        else:
+            sender = threading.Thread(target=terminate_once_the_hook_has_returned)
+            hook = ddp.module[0].weight.register_hook(lambda _: sender.start())
+            with pytest.raises(kind):
+                ordinary(ddp, rank)
+            hook.remove()
+        assert heard.count("step") == 1
+        check(ddp)
+
+    launch(run, 2, transport_or_accelerator)
 
 
 @pytest.mark.parametrize("kind", [SystemExit, Preempted])
@@ -90,6 +102,7 @@ def test_a_handler_cannot_start_a_collective_inside_another():
     def handler(*_):
         with contextlib.ExitStack() as stack:
             stack.callback(has_tried.set)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             errors.append(stack.enter_context(pytest.raises(instep.Error)))
             dist.barrier()
 
@@ -99,7 +112,8 @@ def test_a_handler_cannot_start_a_collective_inside_another():
             has_tried.wait()
         else:
             signal.signal(signal.SIGTERM, handler)
-            terminate_in(0.1)
+            # The warning of a slow rank is logged in the middle of the wait.
+            logging.getLogger("instep").addFilter(lambda _: signal.raise_signal(signal.SIGTERM))
         dist.all_reduce(total)
         dist.all_reduce(total)
         assert total.item() == 4

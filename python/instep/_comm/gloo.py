@@ -78,7 +78,7 @@ def connect_on_known_devices(
     attempt = _in_background(lambda: factory.make(gloo_store, 1, group.rank(), group.size()))
     deadline = time.monotonic() + factory.timeout
     while True:
-        is_done = bool(concurrent.futures.wait([attempt], 4 * _TICK_SECONDS).done)
+        is_done = bool(concurrent.futures.wait([attempt], 2 * _TICK_SECONDS).done)
         problem = ""
         if is_done and (error := attempt.exception()):
             problem = _quote(error)
