@@ -153,7 +153,7 @@ std::string Communicator::advise_on_saving() const {
         "The parameters were only partly updated, and may differ between ranks. Do not save\n"
         "them. Restart the job from its last checkpoint.");
   }
-  const std::string advice = advise_on_device();
+  const std::string advice(advise_on_device());
   if (sharded_optimizers == 0) return advice.empty() ? kCanStillSave : advice;
   return kStateIsGone + (advice.empty()
                              ? "The parameters are whole, and can be saved; then restart the job."
@@ -161,7 +161,7 @@ std::string Communicator::advise_on_saving() const {
 }
 
 // The host runs ahead of its device, which may hold collectives that the lost rank never ran.
-std::string Communicator::advise_on_device() const {
+std::string_view Communicator::advise_on_device() const {
   constexpr Seconds kComputeLimit = 2;
   constexpr Seconds kCollectiveLimit = 0.2;
   if (users_streams_.streams().empty()) return "";

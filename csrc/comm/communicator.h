@@ -92,7 +92,7 @@ class Communicator final : public ControlChannel {
 
  private:
   std::string advise_on_saving() const;
-  std::string advise_on_device() const;
+  std::string_view advise_on_device() const;
 
   const Holder holder_;
   const Log log_;

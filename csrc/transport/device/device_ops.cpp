@@ -69,8 +69,8 @@ class FiniteCheck {
  private:
   template <typename Flags>
   struct Tagged {
-    Tagged(at::Tensor on_device, std::vector<int64_t> in_order)
-        : flags(std::move(on_device)), tags(std::move(in_order)) {}
+    Tagged(const auto& on_device, std::vector<int64_t> in_order)
+        : flags(on_device), tags(std::move(in_order)) {}
 
     Flags flags;
     std::vector<int64_t> tags;
