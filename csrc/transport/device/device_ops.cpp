@@ -69,7 +69,8 @@ class FiniteCheck {
  private:
   template <typename Flags>
   struct Tagged {
-    Tagged(const auto& on_device, std::vector<int64_t> in_order)
+    // NOLINTNEXTLINE(modernize-pass-by-value): a HostCopy only reads it
+    Tagged(const at::Tensor& on_device, std::vector<int64_t> in_order)
         : flags(on_device), tags(std::move(in_order)) {}
 
     Flags flags;
