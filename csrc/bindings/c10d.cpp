@@ -5,6 +5,7 @@
 #include "bindings/python.h"
 #include "comm/collectives.h"
 #include "comm/topology.h"
+#include "monitor/diagnose.h"
 #include "monitor/process.h"
 #include "plan/tensors.h"
 #include "reductions/reductions.h"
@@ -46,10 +47,10 @@ class PythonInterpreter final : public Interpreter {
     if (sampler.is_none()) return found;
     call_without_unwinding("instep's stack sampler", [&] {
       Counts counts;
-      std::tie(found.group_destroyed, found.stack, found.collective, found.collective_group,
-               counts) =
+      std::tie(found.group_destroyed, found.stack, found.collective, found.collective_group, counts,
+               found.has_other_threads) =
           sampler.attr("sample")(thread)
-              .cast<std::tuple<bool, std::string, std::string, std::string, Counts>>();
+              .cast<std::tuple<bool, std::string, std::string, std::string, Counts, bool>>();
       for (const auto& [group, count] : counts) found.issued.push_back({group, count});
     });
     return found;
@@ -108,6 +109,27 @@ std::shared_ptr<PeerMonitor> make_peer_monitor(const Backend& backend, const Pro
       PeerMonitor::start(backend->getRank(), std::move(processes), make_gloo_peer_channel(backend),
                          std::make_shared<PythonInterpreter>(sampler)));
   return {guarded(monitor), monitor->get()};
+}
+
+bool have_answered(PeerMonitor& monitor, Seconds asked) {
+  const auto is_due = [](const PeerStatus& peer) {
+    return peer.is_silent && !peer.is_gone && !peer.exit_notice;
+  };
+  // This rank's own entry is always silent.
+  return std::ranges::count_if(monitor.group_status(kEveryWrapper, asked, asked).peers, is_due) <=
+         1;
+}
+
+// From the answers to a question asked at `asked`. A stack may be cut within a character.
+std::optional<std::pair<py::bytes, Ranks>> explain_collective(PeerMonitor& monitor, Seconds asked,
+                                                              Seconds waited) {
+  std::optional<py::gil_scoped_release> release(std::in_place);
+  GroupStatus status = monitor.group_status(kEveryWrapper, asked, asked);
+  status.mine.stack_info = monitor.interpreter().sample_stack(monitor.training_thread());
+  const auto found = describe_blocked_collective(std::move(status), waited);
+  release.reset();
+  if (!found) return std::nullopt;
+  return std::pair(py::bytes(found->message), found->ranks);
 }
 
 // `connector.connect()` returns a topology, a watchdog and the user's group.
@@ -197,7 +219,11 @@ void bind_functions(py::module_& module) {
 }
 
 void bind_connection(py::module_& module) {
-  module.def("process_start", [](int64_t pid) { return look_at_process(pid).started; });
+  // 0 for a process that has ended, or that /proc does not show.
+  module.def("process_start", [](int64_t pid) {
+    const ProcessState state = look_at_process(pid);
+    return state.life == ProcessState::kEnded ? 0 : state.started;
+  });
 
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create", Segment::create)
@@ -206,6 +232,12 @@ void bind_connection(py::module_& module) {
 
   py::class_<PeerMonitor, std::shared_ptr<PeerMonitor>>(module, "PeerMonitor")
       .def(py::init(&make_peer_monitor))
+      .def("has_own_explanation", &PeerMonitor::has_own_explanation, WithoutGil())
+      .def("training_thread", &PeerMonitor::training_thread, WithoutGil())
+      .def(
+          "ask", [](PeerMonitor& monitor) { monitor.ask(kEveryWrapper); }, WithoutGil())
+      .def("have_answered", have_answered, WithoutGil())
+      .def("explain_collective", explain_collective)
       .def("close", &PeerMonitor::close, WithoutGil());
 
   py::class_<Watchdog, std::shared_ptr<Watchdog>>(module, "Watchdog")

@@ -156,6 +156,7 @@ Fields describe_stats(const StepContext& context, const Stats& totals) {
           {"compute_seconds", totals.compute},
           {"communication_seconds", totals.communication},
           {"waiting_seconds", totals.waiting},
+          {"other_seconds", totals.other},
           {"bytes", static_cast<int64_t>(totals.bytes)},
           {"buckets_started_early", static_cast<int64_t>(totals.buckets_started_early)},
           {"no_overlap_reason", name_of(totals.hold)},
@@ -189,6 +190,7 @@ std::shared_ptr<GradShard> make_shard(const std::vector<std::tuple<int, int64_t,
 
 // The reducer's lock is always taken without the GIL, because its holder may call into Python.
 void bind_reducer(py::module_& module) {
+  module.def("steps_of_process", steps_of_process);
   py::class_<ReducerOptions>(module, "ReducerOptions")
       .def(py::init<>())
       .def_readwrite("bucket_limits", &ReducerOptions::bucket_limits)

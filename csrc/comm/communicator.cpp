@@ -1,5 +1,7 @@
 #include "comm/communicator.h"
 
+#include <ATen/record_function.h>
+
 #include <algorithm>
 
 namespace instep {
@@ -102,6 +104,11 @@ void Communicator::post(std::string_view message) {
 void Communicator::post_header(Header header) {
   header.collectives = static_cast<uint32_t>(progress().collectives);
   post(encode(header));
+}
+
+Headers Communicator::collect_headers(Waiter& waiter) {
+  RECORD_USER_SCOPE("instep::wait_for_ranks");
+  return records_in<Header>(collect(waiter));
 }
 
 Headers Communicator::exchange(const Header& header) {

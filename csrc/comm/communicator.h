@@ -76,7 +76,7 @@ class Communicator final : public ControlChannel {
 
   // One round of headers. Posting fills in the count of the user's collectives.
   void post_header(Header header);
-  Headers collect_headers(Waiter& waiter) { return records_in<Header>(collect(waiter)); }
+  Headers collect_headers(Waiter& waiter);
   Headers exchange(const Header& header);
   template <typename T>
   std::vector<T> gather(const T& mine) {

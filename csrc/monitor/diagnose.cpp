@@ -9,6 +9,7 @@ namespace {
 
 constexpr size_t kMostProcesses = 4;
 constexpr size_t kMostStacks = 2;
+constexpr size_t kMostStacksOfAll = 4;
 
 Ranks ranks_where(const GroupStatus& status, const std::function<bool(const PeerStatus&)>& holds) {
   Ranks ranks;
@@ -71,7 +72,7 @@ std::string name_processes(const GroupStatus& status, const Ranks& ranks,
   return text;
 }
 
-std::string show_stacks(const GroupStatus& status, const Ranks& ranks) {
+std::string show_stacks(const GroupStatus& status, const Ranks& ranks, size_t most = kMostStacks) {
   std::vector<std::string> stacks(status.peers.size());
   for (const int64_t rank : ranks) {
     const PeerStatus& peer = status.peers[rank];
@@ -79,7 +80,7 @@ std::string show_stacks(const GroupStatus& status, const Ranks& ranks) {
   }
   const std::vector<RankGroup> groups = group_ranks(stacks);
   std::string text;
-  for (size_t i = 0; i < std::min(groups.size(), kMostStacks); ++i) {
+  for (size_t i = 0; i < std::min(groups.size(), most); ++i) {
     text += cat("  Python stack of ", name_ranks(groups[i].ranks), ":\n",
                 indent(groups[i].value, "    "));
   }
@@ -152,6 +153,8 @@ Diagnosis left(const GroupStatus& status, const Ranks& ranks) {
 std::optional<Progress> crossing(const GroupStatus& status, const PeerStatus& peer) {
   if (!peer.latest || !is_behind(status, *peer.latest)) return std::nullopt;
   // If two threads train two wrappers, one of them may be waiting while the other is free.
+  if (status.mine.stack_info.has_other_threads || peer.latest->stack_info.has_other_threads)
+    return std::nullopt;
   const auto on_one_thread = [&](const Report& report, WrapperId other) {
     return report.with(other).thread == report.with(status.wrapper).thread;
   };
@@ -194,7 +197,67 @@ bool is_blocked_on_us(const GroupStatus& status, const PeerStatus& peer) {
          theirs == issued_on(*peer.previous, seen.collective_group);
 }
 
+// Whether the peer has issued fewer collectives on `group` than this rank.
+bool lags_on(const GroupStatus& status, const PeerStatus& peer, const std::string& group) {
+  const auto theirs = peer.is_silent ? std::nullopt : issued_on(*peer.latest, group);
+  return theirs && theirs < issued_on(status.mine, group);
+}
+
+// Empty for a rank that is not in `group`.
+std::string describe_call(const GroupStatus& status, const PeerStatus& peer,
+                          const std::string& group) {
+  if (peer.exit_notice) return peer.exit_notice->how;
+  if (peer.is_gone) return "has died";
+  if (peer.is_stopped) return "is stopped (by a signal or a debugger)";
+  if (peer.is_silent) return "does not answer (frozen, or cut off)";
+  const StackInfo& seen = peer.latest->stack_info;
+  const auto issued = issued_on(*peer.latest, group);
+  if (!issued && issued_on(status.mine, group)) return "";
+  std::string text = issued ? cat("has issued ", count_of(*issued, "collective"), ", and ") : "";
+  if (seen.collective.empty()) return text + "is not in a blocking call of torch.distributed";
+  return cat(text, "is in torch.distributed.", seen.collective,
+             seen.collective_group == group ? "" : " on another group");
+}
+
 }  // namespace
+
+std::optional<Diagnosis> describe_blocked_collective(GroupStatus status, Seconds waited) {
+  const StackInfo& mine = status.mine.stack_info;
+  const auto lagging_on = [&](const std::string& group) {
+    return ranks_where(status,
+                       [&](const PeerStatus& peer) { return lags_on(status, peer, group); });
+  };
+  std::string group = mine.collective_group;
+  if (mine.collective.empty()) {
+    const auto ahead = std::ranges::find_if(
+        mine.issued, [&](const Issued& issued) { return !lagging_on(issued.group).empty(); });
+    if (ahead == mine.issued.end()) return std::nullopt;
+    group = ahead->group;
+  }
+  status.peers[status.rank] = {.is_silent = false, .latest = std::make_shared<Report>(status.mine)};
+  std::vector<std::string> calls;
+  Ranks members;
+  for (int rank = 0; rank < std::ssize(status.peers); ++rank) {
+    calls.push_back(describe_call(status, status.peers[rank], group));
+    if (!calls.back().empty()) members.push_back(rank);
+  }
+  const Ranks absent = ranks_where(status, [&](const PeerStatus& peer) {
+    return peer.is_silent || peer.exit_notice || lags_on(status, peer, group);
+  });
+  return Diagnosis{
+      false, "collective",
+      cat("rank ", status.rank, " has waited ", std::round(waited), " s for ",
+          mine.collective.empty() ? "a collective" : "torch.distributed." + mine.collective, ".\n",
+          format_by_rank(group_ranks(calls), "  "), show_stacks(status, members, kMostStacksOfAll),
+          "Every rank of a group must call the same collectives, in the same order. A common "
+          "cause\n"
+          "is one for each validation batch, when ranks have unequal numbers of batches: add up "
+          "on\n"
+          "each rank, and reduce once after the loop. If a rank is only slow, the wait goes on "
+          "and\n"
+          "nothing is wrong. INSTEP_PATIENCE sets when this is said."),
+      absent};
+}
 
 std::optional<Diagnosis> diagnose_absence(const GroupStatus& status) {
   // Report deaths first: ranks that left may only have been quicker to notice one.
@@ -232,8 +295,10 @@ std::optional<Diagnosis> diagnose_crossed_wrappers(const GroupStatus& status) {
 }
 
 std::optional<Diagnosis> diagnose_foreign_collective(const GroupStatus& status) {
+  if (status.mine.stack_info.has_other_threads) return std::nullopt;
   const Ranks ranks = ranks_where(status, [&](const PeerStatus& peer) {
-    return is_blocked_on_us(status, peer) || has_issued_more(status, peer);
+    return (is_blocked_on_us(status, peer) || has_issued_more(status, peer)) &&
+           !peer.latest->stack_info.has_other_threads;
   });
   if (ranks.empty()) return std::nullopt;
   const std::string ours = "waiting in " + name_my_step(status);

@@ -15,6 +15,10 @@ std::optional<Diagnosis> diagnose_crossed_wrappers(const GroupStatus& status);
 // A rank is blocked in one of torch's collectives that this rank belongs to and has not issued.
 std::optional<Diagnosis> diagnose_foreign_collective(const GroupStatus& status);
 
+// Shows each rank's call and stack, for a rank that has long stood still outside instep. Nothing if
+// it is neither in one of torch's collectives nor ahead of a peer by one.
+std::optional<Diagnosis> describe_blocked_collective(GroupStatus status, Seconds waited);
+
 // Names the ranks that have not arrived and says where they are. There is always something to say.
 Diagnosis describe_delay(const GroupStatus& status, Seconds waited);
 

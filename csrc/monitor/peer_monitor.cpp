@@ -2,8 +2,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <condition_variable>
-#include <limits>
 #include <map>
 #include <mutex>
 #include <set>
@@ -17,7 +17,6 @@
 namespace instep {
 namespace {
 
-constexpr WrapperId kEveryWrapper = std::numeric_limits<WrapperId>::max();
 constexpr Seconds kDeliveryLimit = 0.5;
 
 struct Message {
@@ -180,6 +179,18 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     return found->second;
   }
 
+  bool has_own_explanation() override {
+    const std::scoped_lock lock(mutex_);
+    return std::ranges::any_of(wrappers_, [this](const auto& entry) {
+      return entry.second->activity == Activity::kExchange || diagnoses_.contains(entry.first);
+    });
+  }
+
+  uint64_t training_thread() override {
+    const std::scoped_lock lock(mutex_);
+    return thread_of(kEveryWrapper);
+  }
+
  private:
   struct Peer {
     bool is_gone = false;
@@ -232,8 +243,9 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     StackInfo stack_info;
     // Skip the stack of a rank that is waiting in this same exchange: there may be thousands.
     if (progress.awaited != progress.rounds || progress.activity != Activity::kExchange) {
+      const uint64_t thread = thread_of(question.wrapper);
       lock.unlock();  // the interpreter may take long, or call back
-      stack_info = interpreter_->sample_stack(progress.thread);
+      stack_info = interpreter_->sample_stack(thread);
       lock.lock();
     }
     Report mine = report();
@@ -248,6 +260,12 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
   }
 
   // The members from here on need `mutex_`.
+
+  uint64_t thread_of(WrapperId wrapper) const {
+    if (wrappers_.empty()) return 0;
+    const auto found = wrappers_.find(wrapper);
+    return (found == wrappers_.end() ? wrappers_.begin() : found)->second->thread;
+  }
 
   Report report() const {
     constexpr size_t kMostWrappers = 128;  // the newest; keeps a message within its capacity

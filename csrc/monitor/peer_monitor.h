@@ -13,7 +13,7 @@ namespace instep {
 class Interpreter {
  public:
   virtual ~Interpreter() = default;
-  // Called from any thread. Must not throw.
+  // Called from any thread. Must not throw. The main thread stands in for one that is unknown.
   virtual StackInfo sample_stack(uint64_t thread) = 0;
   // Throws if the user has asked to stop. Handlers of other signals than Ctrl-C wait for the end of
   // the exchange, as under torch, unless `is_overdue`.
@@ -84,6 +84,13 @@ class PeerMonitor {
   // The first diagnosis that any rank announces is the one that all report.
   virtual void announce(WrapperId wrapper, const Diagnosis& diagnosis) = 0;
   virtual std::optional<Diagnosis> diagnosis(WrapperId wrapper) = 0;
+
+  // For watching the user's own collectives.
+  //
+  // Whether a wrapper is in an exchange, whose watchdog explains a wait, or has had a diagnosis.
+  virtual bool has_own_explanation() = 0;
+  // The thread that last called the oldest wrapper, or 0.
+  virtual uint64_t training_thread() = 0;
 };
 
 }  // namespace instep

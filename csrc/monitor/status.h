@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,7 @@ namespace instep {
 
 // Wrappers of one process group are numbered in the order they connect.
 using WrapperId = uint32_t;
+inline constexpr WrapperId kEveryWrapper = std::numeric_limits<WrapperId>::max();
 
 // A rank's process, as it introduced itself at set-up.
 struct ProcessInfo {
@@ -51,8 +53,12 @@ struct StackInfo {
   std::string collective;        // of torch's, that the training thread is blocked in, if any
   std::string collective_group;  // and the group it was called on
   std::vector<Issued> issued;
+  // Another thread is busy, and may yet make the call that the training thread has not.
+  bool has_other_threads = false;
 
-  void fields(auto& io) { io(group_destroyed, stack, collective, collective_group, issued); }
+  void fields(auto& io) {
+    io(group_destroyed, stack, collective, collective_group, issued, has_other_threads);
+  }
 };
 
 struct Report {

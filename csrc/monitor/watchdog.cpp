@@ -70,14 +70,15 @@ void Watchdog::check_presence(Seconds since) {
 
 void Watchdog::diagnose(const GroupStatus& status, Seconds waited) {
   if (const auto diagnosis = diagnose_absence(status)) raise(*diagnosis);
-  if (const auto diagnosis = diagnose_crossed_wrappers(status)) raise(*diagnosis);
+  // Sampling needs the GIL, so it comes only once there is a suspicion.
+  if (diagnose_crossed_wrappers(status)) {
+    if (const auto diagnosis = diagnose_crossed_wrappers(with_own_stack(status))) raise(*diagnosis);
+  }
 
   // Nobody is called silent before having had time to answer.
   const Seconds patience = std::max(patience_, question_interval_ + kAnswerTime);
   if ((waited >= patience || fail_fast_) && is_blocked_()) {
-    GroupStatus fuller = status;
-    fuller.mine.stack_info = monitor_->interpreter().sample_stack(progress().thread);
-    if (auto diagnosis = diagnose_foreign_collective(fuller)) {
+    if (auto diagnosis = diagnose_foreign_collective(with_own_stack(status))) {
       if (fail_fast_)
         diagnosis->message.insert(0, cat("backward raised on rank ", status.rank, ", and "));
       raise(*diagnosis);
@@ -129,6 +130,11 @@ void Watchdog::failed(const std::string& what) {
 GroupStatus Watchdog::look(Seconds since, Seconds heard_after) const {
   GroupStatus status = monitor_->group_status(wrapper(), since, heard_after);
   if (describe_) status.call = describe_();
+  return status;
+}
+
+GroupStatus Watchdog::with_own_stack(GroupStatus status) const {
+  status.mine.stack_info = monitor_->interpreter().sample_stack(progress().thread);
   return status;
 }
 

@@ -65,6 +65,7 @@ class Watchdog final : public Waiter {
   };
 
   GroupStatus look(Seconds since, Seconds heard_after) const;
+  GroupStatus with_own_stack(GroupStatus status) const;
   void raise_if_announced();
   [[noreturn]] void raise(const Diagnosis& diagnosis);
   void diagnose(const GroupStatus& status, Seconds waited);

@@ -1,5 +1,7 @@
 // Says which rank's gradient was not finite before averaging. The End header tells, if the
 // transports had read all gradients by then on every rank. Otherwise it takes one more round.
+#include <ATen/record_function.h>
+
 #include "observers/observers.h"
 
 namespace instep {
@@ -50,7 +52,10 @@ class NonFiniteCheck final : public StepObserver {
     Headers headers = step.end_headers();
     if (step.averager().bytes() != bytes_at_end_ || !all_equal(headers, &Header::started) ||
         ranks_with(headers, Header::kAllRead).size() != headers.size()) {
-      comm.transports().read_all(comm.watchdog());
+      {
+        RECORD_USER_SCOPE("instep::finish");
+        comm.transports().read_all(comm.watchdog());
+      }
       int64_t tag = headers[comm.rank()].non_finite;
       if (tag < 0) tag = comm.transports().take_non_finite().value_or(-1);
       headers = comm.exchange({.kind = OpKind::kNonFinite, .non_finite = tag});

@@ -1,6 +1,8 @@
 // The Reducer's settings, and the exchanges that the wrapper asks of it outside a backward.
 #include "reducer/reducer.h"
 
+#include <ATen/record_function.h>
+
 #include "comm/collectives.h"
 
 namespace instep {
@@ -155,6 +157,19 @@ void Reducer::communicate(const std::function<void()>& exchange) {
   if (!step_ && held->progress().activity == Activity::kBackward) set_activity(Activity::kOutside);
 }
 
+// Agreement::meet, for an exchange whose wait is part of the coming step.
+Headers Reducer::meet_before_backward(const Header& header) {
+  const Seconds start = now();
+  Headers headers = context_.agreement.meet(comm(), header);
+  count_outside_compute(context_.record.waiting_before_backward, now() - start);
+  return headers;
+}
+
+void Reducer::count_outside_compute(Seconds& total, Seconds taken) {
+  total += taken;
+  if (call_started_) *call_started_ += taken;
+}
+
 int Reducer::share_state(bool is_candidate, bool is_constructing) {
   const Lock lock(mutex_);
   refresh();
@@ -183,7 +198,10 @@ void Reducer::broadcast_buffers(const Headers& headers) {
     return header.kind == OpKind::kBuffers && !header.has(Header::kEvaluated);
   };
   if (std::ranges::any_of(headers, is_due)) {
+    RECORD_USER_SCOPE("instep::broadcast_buffers");
+    const Seconds start = now();
     broadcast(comm(), buffers_of(context_.replica), leader_of(headers));
+    count_outside_compute(context_.record.buffer_time, now() - start);
   }
   context_.buffers.clear();
 }
@@ -192,12 +210,9 @@ void Reducer::share_buffers(bool has_evaluated) {
   const Lock lock(mutex_);
   if (step_ && task::id() != task::kNone) return;  // a checkpoint is running the forward again
   refuse_if_unfinalized();
-  const Seconds start = now();
   Header header = header_for(OpKind::kBuffers);
   if (has_evaluated) header.flags |= Header::kEvaluated;
-  communicate([&] { broadcast_buffers(context_.agreement.meet(comm(), header)); });
-  context_.record.buffer_time += now() - start;
-  if (call_started_) *call_started_ += now() - start;
+  communicate([&] { broadcast_buffers(meet_before_backward(header)); });
   context_.order_guard.begin_call();  // the module's own part of the call starts here
 }
 
@@ -214,7 +229,8 @@ Headers Reducer::exchange(OpKind kind, uint64_t detail, const Body& body) {
   header.detail = detail;
   Headers headers;
   communicate([&] {
-    headers = context_.agreement.meet(comm(), header);
+    headers = kind == OpKind::kAnnounce ? meet_before_backward(header)
+                                        : context_.agreement.meet(comm(), header);
     if (body) body(context_, headers);
   });
   context_.order_guard.begin_call();  // no collective that came before is the module's own
@@ -231,7 +247,7 @@ Headers Reducer::shadow(double weight, uint16_t flags, bool expects_finalize) {
   header.flags = flags;
   Headers headers;
   communicate([&] {
-    headers = context_.agreement.meet(comm(), header);
+    headers = meet_before_backward(header);
     const Header& leader = headers[leader_of(headers)];
     if (leader.kind == OpKind::kBuffers) broadcast_buffers(headers);
     if (leader.kind != OpKind::kBegin && leader.kind != OpKind::kShadow) return;

@@ -91,6 +91,8 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void refuse_if_unfinalized() const;
   // Communicator::run, which also ends the step in progress if `exchange` throws.
   void communicate(const std::function<void()>& exchange);
+  Headers meet_before_backward(const Header& header);
+  void count_outside_compute(Seconds& total, Seconds taken);
   void broadcast_buffers(const Headers& headers);
   bool graph_syncs();
   void begin_step(bool is_tentative);

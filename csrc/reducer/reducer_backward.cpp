@@ -294,10 +294,7 @@ void Reducer::finish_step() {
       context_.planner.replan(context_.replica, context_.options.bucket_limits)) {
     context_.reduction->replan(context_.planner.plan());
   }
-  record.end = now();
-  if (record.start == 0) record.start = record.backward_start;
-  record.compute += record.backward_end - record.backward_start - record.communication;
-  record.communication += record.end - record.backward_end - record.waiting + record.buffer_time;
+  record.finish(stats_.last_end);
   stats_.add(record);
   comm().progress().steps = stats_.steps;
   if (log_.wants_steps()) log_.record(describe_step(stats_.steps, record));

@@ -1,6 +1,7 @@
 #include "reducer/stats.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/text.h"
 
@@ -34,13 +35,32 @@ constexpr HoldWords kHoldWords[] = {
 };
 static_assert(std::size(kHoldWords) == static_cast<size_t>(Hold::kBackend) + 1);
 
+std::atomic<uint64_t> all_steps = 0;
+
 }  // namespace
+
+uint64_t steps_of_process() {
+  return all_steps;
+}
+
+void StepRecord::finish(Seconds last_end) {
+  end = now();
+  if (start == 0) start = backward_start;
+  previous_end = last_end == 0 ? start : last_end;
+  compute += backward_end - backward_start - communication - waiting_in_backward;
+  communication += end - backward_end - waiting + buffer_time;
+  waiting += waiting_before_backward + waiting_in_backward;
+  other = std::max(0.0, end - previous_end - compute - communication - waiting);
+}
 
 void Stats::add(const StepRecord& record) {
   ++steps;
+  ++all_steps;
   compute += record.compute;
   communication += record.communication;
   waiting += record.waiting;
+  other += record.other;
+  last_end = record.end;
   bytes += record.bytes;
   buckets_started_early += std::ranges::count_if(
       record.bucket_starts, [&](Seconds start) { return start < record.backward_end; });
@@ -52,6 +72,7 @@ Event describe_step(uint64_t number, const StepRecord& record) {
   return {"step",
           cat("finished step ", number),
           {{"step", static_cast<int64_t>(number)},
+           {"previous_end", record.previous_end},
            {"start", record.start},
            {"backward_start", record.backward_start},
            {"backward_end", record.backward_end},
@@ -61,6 +82,7 @@ Event describe_step(uint64_t number, const StepRecord& record) {
            {"compute_seconds", record.compute},
            {"communication_seconds", record.communication},
            {"waiting_seconds", record.waiting},
+           {"other_seconds", record.other},
            {"bytes", static_cast<int64_t>(record.bytes)},
            {"unused", static_cast<int64_t>(record.unused.size())}}};
 }

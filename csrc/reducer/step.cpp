@@ -122,6 +122,9 @@ void Step::drain(Waiter& waiter) {
 }
 
 void Step::catch_up(Waiter& waiter) {
+  StepRecord& record = context_.record;
+  const ScopedTimer timer(phase_ == Phase::kPosted ? record.waiting_in_backward
+                                                   : record.communication);
   if (phase_ == Phase::kPosted) return collect_begin(waiter);
   const at::NoGradGuard no_grad;
   context_.order_guard.issue([&] {
@@ -132,12 +135,13 @@ void Step::catch_up(Waiter& waiter) {
 
 void Step::pump() {
   while (phase_ == Phase::kPosted && next_may_start() && (is_shared(started_) || comm().poll())) {
+    const ScopedTimer timer(context_.record.waiting_in_backward);
     collect_begin(comm().watchdog());
   }
   if (phase_ != Phase::kRunning) return;
   const bool starts = next_may_start();
   if (!starts && comm().transports().has_read_all()) return;
-  const Seconds start = now();
+  const ScopedTimer timer(context_.record.communication);
   const at::NoGradGuard no_grad;
   if (starts) {
     context_.order_guard.issue([this] {
@@ -153,7 +157,6 @@ void Step::pump() {
   } else {
     averager().poll();
   }
-  context_.record.communication += now() - start;
 }
 
 void Step::start_bucket(std::span<const size_t> members) {

@@ -129,6 +129,7 @@ void Step::close(bool failed) {
 
 // Starts the buckets that no rank started, with only the parameters that some rank used.
 void Step::start_the_rest() {
+  RECORD_USER_SCOPE("instep::finish");
   std::vector<size_t> members;
   while (started_ < plan().buckets.size()) {
     members.clear();
@@ -171,7 +172,6 @@ void Step::send_buffers() {
 }
 
 void Step::launch() {
-  RECORD_USER_SCOPE("instep::finish");
   const at::NoGradGuard no_grad;
   separate_gradients();
   if (share() == 0) {

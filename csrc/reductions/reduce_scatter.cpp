@@ -109,7 +109,6 @@ class ReduceScatter final : public AllReduce {
   static constexpr Seconds kLongestTimeout = 5;
 
   void wait_for_buckets(Step& step) {
-    const Seconds start = now();
     bytes_ = 0;
     Watchdog& watchdog = step.comm().watchdog();
     TimedWaiter timed(watchdog, timeout_);
@@ -121,7 +120,6 @@ class ReduceScatter final : public AllReduce {
     } catch (const TimedOut&) {
       has_timed_out_ = true;
     }
-    step.context().record.communication += now() - start;
   }
 
   std::vector<Sharding> shardings_;  // until `attach`

@@ -34,6 +34,10 @@ class Event:
     time: float
 
 
+# They get the events of all loggers, other than steps.
+listeners: list[Callable[[Logger, Event], None]] = []
+
+
 class Logger:
     """Receives each error before it is raised, and every other event.
 
@@ -82,6 +86,8 @@ class Logger:
             self._error = message
         if kind != "step":
             self._recent.append(event)
+            for listener in listeners:
+                listener(self, event)
         prefix = "" if self._rank is None else f"[instep on {self._rank}] "
         level = _LEVELS.get(kind, logging.INFO)
         self._output.log(level, "%s%s", prefix, message, extra={"event": event})

@@ -25,12 +25,14 @@ VERSION = 1
 MOST_BYTES = 8 << 20
 _CLOSING = b"]\n"
 _PHASES = (
+    ("between steps", "previous_end", "start"),
     ("forward", "start", "backward_start"),
     ("backward", "backward_start", "backward_end"),
     ("waiting", "backward_end", "agreed"),
     ("communication", "agreed", "end"),
 )
-_TOTALS = ("step", "compute_seconds", "communication_seconds", "waiting_seconds", "bytes", "unused")
+_TIMES = ("compute_seconds", "communication_seconds", "waiting_seconds", "other_seconds")
+_TOTALS = ("step", *_TIMES, "bytes", "unused")
 
 
 def follow(

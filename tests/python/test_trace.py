@@ -1,3 +1,4 @@
+import contextlib
 import json
 import pathlib
 import re
@@ -7,10 +8,13 @@ import time
 import pytest
 import torch
 
+import instep
+from devices import ACCELERATORS, case
 from instep import _trace
 from instep.__main__ import main
 from oracle import events, mlp, ordinary, wrap
-from ranks import die, launch, on_ranks
+from ranks import die, flag, launch, on_ranks
+from sharded import sharded
 
 STORED = pathlib.Path(__file__).with_name("stored") / "traces-1"
 
@@ -40,6 +44,57 @@ def test_stats_say_where_the_time_went(rank):
     assert stats["communication_seconds"] > 0
     larger, smaller = ("compute_seconds", "waiting_seconds")[:: 1 if rank == 1 else -1]
     assert stats[larger] > stats[smaller] >= 0
+
+
+PARTS = ("compute", "communication", "waiting", "other")
+
+
+@pytest.mark.parametrize("where", [case(kind, kind=kind) for kind in ("shm", *ACCELERATORS)])
+@pytest.mark.parametrize("kind", ["plain", "buffers", "sharded", "join"])
+def test_a_slow_loader_is_its_own_ranks_time_and_the_others_wait(kind, where, tmp_path, capsys):
+    has_begun = [flag() for _ in range(6)]
+
+    def run(rank):
+        model, ends = mlp(norm=kind == "buffers"), []
+        ddp = (
+            sharded(model, instep.OSS(model.parameters(), lr=1))
+            if kind == "sharded"
+            else wrap(model)
+        )
+        ddp.logger.add_callback(lambda event: event.kind == "step" and ends.append(event.data))
+        with ddp.join() if kind == "join" else contextlib.nullcontext():
+            for step in range(6):
+                if rank == 1:
+                    has_begun[step].wait()
+                    time.sleep(0.1)
+                else:
+                    has_begun[step].set()
+                ordinary(ddp, rank, step)
+            stats = ddp.stats()
+        total = sum(stats[f"{part}_seconds"] for part in PARTS)
+        assert total == pytest.approx(ends[5]["end"] - ends[0]["start"], rel=0.01)
+        # The sleeps are certain, whatever else the machine is doing.
+        assert stats["other_seconds" if rank == 1 else "waiting_seconds"] > 0.25
+
+    launch(run, 2, where, INSTEP_TRACE=tmp_path)
+    assert main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert "Straggler: rank 1" in output and "look at its data loader" in output
+    for row in output.splitlines()[1:3]:
+        assert sum(float(share[:-1]) for share in row.split()[3:]) == pytest.approx(100, abs=0.3)
+        assert float(row.split()[2]) > 80
+
+
+@on_ranks(2)
+def test_the_profiler_shows_waiting_apart_from_moving_data(rank):
+    ddp = wrap(mlp(norm=True))
+    ordinary(ddp, rank)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ordinary(ddp, rank)
+    waits = [event for event in profile.events() if event.name == "instep::wait_for_ranks"]
+    assert len(waits) >= 3, "before the buffers, and at the beginning and end of backward"
+    assert not any(wait.cpu_parent and "instep::" in wait.cpu_parent.name for wait in waits)
+    assert {"instep::finish", "instep::broadcast_buffers"} <= {e.name for e in profile.events()}
 
 
 def test_a_run_can_be_reported_on(transport, tmp_path, capsys):

@@ -24,11 +24,17 @@ _StepKey = tuple[str, int]  # a track's name, which all its ranks share, and the
 
 @dataclasses.dataclass
 class Step:
-    seconds: float
+    start: float  # moments are in microseconds
+    agreed: float  # the one that all ranks share
+    end: float
     compute: float
     communication: float
     waiting: float
-    agreed: float  # microseconds; the one moment that all ranks share
+    other: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.communication + self.waiting + self.other
 
 
 @dataclasses.dataclass
@@ -86,9 +92,20 @@ def read(path: Path, notes: list[str]) -> Trace | None:
             _add_line(trace, tracks, _parse(b"[" + line[1:] + b"]"))
         except (ValueError, LookupError, TypeError):
             is_whole = False
+    _add_other_time(trace.steps)
     if not is_whole:
         notes.append(f"{path.name} is cut off or damaged; its whole steps were used.")
     return trace
+
+
+def _add_other_time(steps: dict[_StepKey, Step]) -> None:
+    """Gives each step what is left of the time since the rank's last, of whichever wrapper."""
+    last_end = None
+    for (track, number), step in sorted(steps.items(), key=lambda item: item[1].end):
+        is_after_gap = number > 1 and (track, number - 1) not in steps
+        since = step.start if last_end is None or is_after_gap else last_end
+        step.other = max(0.0, (step.end - since) / 1e6 - step.seconds)
+        last_end = step.end
 
 
 def _parse(text: bytes) -> Any:
@@ -110,12 +127,13 @@ def _add_line(trace: Trace, tracks: dict[int, str], events: list[dict[str, Any]]
         tracks[track["tid"]] = track["args"]["name"]
     if step := by_name.get("step"):
         totals = step["args"]
-        trace.steps[tracks[step["tid"]], totals["step"]] = Step(
-            step["dur"] / 1e6,
+        trace.steps[tracks[step["tid"]], int(totals["step"])] = Step(
+            float(step["ts"]),
+            float(by_name["communication"]["ts"]),
+            float(step["ts"] + step["dur"]),
             float(totals["compute_seconds"]),
             float(totals["communication_seconds"]),
             float(totals["waiting_seconds"]),
-            float(by_name["communication"]["ts"]),
         )
     trace.events += events
 
@@ -137,13 +155,14 @@ def merge(traces: list[Trace]) -> list[dict[str, Any]]:
 def _summary(traces: list[Trace]) -> list[str]:
     if not traces:
         return ["No step was finished."]
-    lines = ["rank   steps   ms/step   compute   communication   waiting"]
+    lines = ["rank   steps   ms/step   compute   communication   waiting     other"]
     shown = sorted(traces, key=lambda trace: trace.share("waiting"))[:_MOST_ROWS]
     for trace in sorted(shown, key=lambda trace: trace.rank):
         milliseconds = 1e3 * statistics.mean(step.seconds for step in trace.steps.values())
         lines.append(
             f"{trace.rank:4}{len(trace.steps):8}{milliseconds:10.2f}{trace.share('compute'):10.1%}"
             f"{trace.share('communication'):16.1%}{trace.share('waiting'):10.1%}"
+            f"{trace.share('other'):10.1%}"
         )
     if len(traces) > len(shown):
         lines.append(f"and {len(traces) - len(shown)} more ranks, which waited longer")
@@ -170,7 +189,23 @@ def _straggler(traces: list[Trace]) -> str:
     others = statistics.mean(trace.share("waiting") for trace in traces if trace.rank != rank)
     if others < _NOTABLE_WAIT:
         return f"Straggler: none; ranks wait for {others:.1%} of the step."
-    return (
+    verdict = (
         f"Straggler: rank {rank}, last in {times_last[rank]} of {len(contested)} steps; "
         f"the others wait for {others:.1%} of the step."
     )
+    return f"{verdict}\n{_where_it_loses(traces, rank)}"
+
+
+def _where_it_loses(traces: list[Trace], rank: int) -> str:
+    def excess(part: str) -> float:
+        times = {
+            t.rank: statistics.mean(getattr(s, part) for s in t.steps.values()) for t in traces
+        }
+        return float(1e3 * (times.pop(rank) - statistics.mean(times.values())))
+
+    if excess("other") > excess("compute"):
+        return (
+            f"It spends {excess('other'):.2f} ms a step more than they do outside forward and "
+            "backward: look at its data loader."
+        )
+    return f"Its forward and backward take {excess('compute'):.2f} ms a step longer than theirs."

@@ -28,7 +28,7 @@ def all_gather(group: dist.ProcessGroup, mine: object, check_in: StoreCheckIn) -
     """Every rank's JSON value."""
     if groups.carries_cpu(group):
         return list(map(json.loads, _C.gather(group, json.dumps(mine), check_in)))
-    store = c10d.PrefixStore("instep/rendezvous", group.get_group_store())
+    store = _store_of(group)
     nonce, since = uuid.uuid4().hex, time.monotonic()
 
     def pause() -> None:
@@ -43,6 +43,18 @@ def all_gather(group: dist.ProcessGroup, mine: object, check_in: StoreCheckIn) -
     except dist.DistError as error:
         check_in.failed(str(error))
     return [value for _, value in entries]
+
+
+def spent_keys(group: dist.ProcessGroup) -> list[tuple[c10d.Store, str]]:
+    """What may be deleted once no rank is in ``all_gather``."""
+    if groups.carries_cpu(group):
+        return []
+    store, answers = _store_of(group), (f"answer/{rank}" for rank in range(1, group.size()))
+    return [(store, key) for key in ("question", "entries", "published", *answers)]
+
+
+def _store_of(group: dist.ProcessGroup) -> c10d.Store:
+    return c10d.PrefixStore("instep/rendezvous", group.get_group_store())
 
 
 def _read(store: c10d.Store, key: str) -> Any:

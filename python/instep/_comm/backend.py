@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from instep import _C
-from instep._comm import groups, monitor
+from instep._comm import descriptors, groups, monitor
 from instep._comm.bootstrap import Bootstrap
+from instep._comm.gloo import address_keys, delete_keys
 from instep._compat.backend_plugins import hide_from_default_choice
 from instep._logger import handle_of, logger_for_rank
 
@@ -25,12 +26,15 @@ def _create(options: Any, _: object) -> Any:
     """Collective."""
     ranks = options.global_ranks_in_group or range(options.group_size)
     me = ranks[options.group_rank]
+    log = logger_for_rank(me)
+    # Only this rank can be told, since nothing is connected yet.
+    descriptors.refuse_if_short([""] * me + [descriptors.shortage(len(ranks))], log)
     # The set-up wants a whole group, and the one that this backend is for is not ready.
     group = groups.from_store(options.store, ranks, me, options.timeout)
-    log = logger_for_rank(me)
     bootstrap = Bootstrap(group, log)
     comm = _C.Communicator(_C.Holder.BACKEND, bootstrap, handle_of(log))
     gloo = groups.backend_for(group, torch.device("cpu"))
     backend, stopper = _C.make_backend(comm, gloo, (group, log))
     monitor.before_closing(group, stopper)
+    delete_keys(address_keys(options.store, options.group_rank, len(gloo.options._devices)))
     return backend

@@ -31,6 +31,7 @@ class Bootstrap:
         self.group = group  # None for the default, which may not exist yet
         self.settings = Settings.from_environment()
         self.transport: str | None = None
+        self.store: c10d.Store | None = None  # with keys that are this communicator's alone
         self._log = log
         self._serial = next(_serials)
         _unconnected.add(self)
@@ -51,7 +52,9 @@ class Bootstrap:
             leave = watchdog.leave if isinstance(error, _C.Error) else watchdog.leave_in_exchange
             leave("failed to set up the wrapper")
             raise
+        monitor.gloo.delete_spent_keys()
         _unconnected.discard(self)
+        self.store = store
         message = f"CPU tensors travel over {self.transport}"
         record(self._log, "transport", message, {"transport": self.transport})
         return topology, watchdog, group

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import datetime
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,13 +25,16 @@ _CONNECT_SECONDS = 40.0
 _CONNECT_SECONDS_PER_RANK = 0.1
 _TICK_SECONDS = 0.05
 _MOST_ERROR_CHARACTERS = 500
+OUTCOME_KEYS = ("connected", "outcome")  # see _await_all_ranks
 _T = TypeVar("_T")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class GlooFactory:
     devices: Sequence[Any]  # one for each network interface
     timeout: float  # the group's
+    # What the set-up has left in stores, and needs only until all ranks have connected.
+    spent_keys: list[tuple[c10d.Store, str]] = dataclasses.field(default_factory=list)
 
     def make(self, store: c10d.Store, threads: int, rank: int, size: int) -> dist.ProcessGroupGloo:
         """A new backend among ``size`` of the group's ranks, which they alone set up."""
@@ -41,7 +46,12 @@ class GlooFactory:
         # instep keeps the deadlines itself, so that it can explain them. Gloo's must come later.
         options._timeout = datetime.timedelta(seconds=2 * self.timeout + 60)
         backend: dist.ProcessGroupGloo = gloo(store, rank, size, options)
+        self.spent_keys += address_keys(store, rank, len(options._devices))
         return backend
+
+    def delete_spent_keys(self) -> None:
+        spent, self.spent_keys = self.spent_keys, []
+        delete_keys(spent)
 
     def make_watched(
         self, watchdog: _C.Watchdog, store: c10d.Store, threads: int, rank: int, size: int
@@ -54,6 +64,24 @@ class GlooFactory:
         if error := attempt.exception():
             watchdog.failed(str(error))
         return attempt.result()
+
+
+def address_keys(store: c10d.Store, rank: int, devices: int) -> list[tuple[c10d.Store, str]]:
+    """Where Gloo has put this rank's addresses, unless it reads them only at the first use."""
+    is_lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() not in (
+        "0",
+        "n",
+        "no",
+        "f",
+        "false",
+    )
+    return [] if is_lazy else [(store, f"{device}/{rank}") for device in range(devices)]
+
+
+def delete_keys(keys: Sequence[tuple[c10d.Store, str]]) -> None:
+    with contextlib.suppress(RuntimeError):  # not every store can, and one may end with its rank
+        for store, key in keys:
+            store.delete_key(key)
 
 
 def store_for_gloo(store: c10d.PrefixStore) -> c10d.Store:

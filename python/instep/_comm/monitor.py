@@ -21,11 +21,16 @@ from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._binary.sources import package_digest
-from instep._comm import groups
+from instep._comm import descriptors, groups
 from instep._comm.addresses import Offer, make_offer
-from instep._comm.all_gather import all_gather
+from instep._comm.all_gather import all_gather, spent_keys
 from instep._comm.check_in import StoreCheckIn
-from instep._comm.gloo import connect_on_known_devices, connect_on_new_addresses, store_for_gloo
+from instep._comm.gloo import (
+    OUTCOME_KEYS,
+    connect_on_known_devices,
+    connect_on_new_addresses,
+    store_for_gloo,
+)
 from instep._comm.stack_sampler import StackSampler
 from instep._logger import Logger, raise_logged
 from instep._version import __version__
@@ -42,19 +47,11 @@ class GroupMonitor:
             with StoreCheckIn(group, "the set-up of the wrapper", log) as check_in:
                 return all_gather(group, mine, check_in)
 
-        mine: dict[str, Any] = {
-            "version": f"{__version__} (sources {package_digest()[:12]})",
-            "host": host,
-            "pid": os.getpid(),
-            "started": _C.process_start(os.getpid()),
-            "pid_space": _namespace("pid") if _has_own_proc() else uuid.uuid4().hex,
-            "nonce": uuid.uuid4().hex,
-        }
-        store = groups.store_of(group)
-        if not (devices := groups.gloo_devices(group)):
-            network = f"{socket.gethostname()} {_namespace('net')}"
-            mine["offer"] = dataclasses.asdict(make_offer(host, network, store))
+        store, devices = groups.store_of(group), groups.gloo_devices(group)
+        shortage = descriptors.shortage(group.size() * (len(devices) if devices else 1))
+        mine = {"shortage": shortage} if shortage else _introduce(host, store, not devices)
         members = gather(mine)
+        descriptors.refuse_if_short([member.get("shortage", "") for member in members], log)
         if len(versions := {member["version"] for member in members}) > 1:
             error = _C.MismatchError(
                 f"ranks run different versions of instep: {', '.join(sorted(versions))}. "
@@ -86,6 +83,24 @@ class GroupMonitor:
         processes = [(m["host"], m["pid"], m["started"], is_visible(m)) for m in members]
         self.peer_monitor = _C.PeerMonitor(backend, processes, self._sampler)
         _close_all_at_exit(self.pid)
+        if group.rank() == 0:
+            self.gloo.spent_keys += [(store, key) for key in OUTCOME_KEYS]
+            self.gloo.spent_keys += spent_keys(group)
+
+
+def _introduce(host: str, store: c10d.Store | None, needs_address: bool) -> dict[str, Any]:
+    mine: dict[str, Any] = {
+        "version": f"{__version__} (sources {package_digest()[:12]})",
+        "host": host,
+        "pid": os.getpid(),
+        "started": _C.process_start(os.getpid()),
+        "pid_space": _namespace("pid") if _has_own_proc() else uuid.uuid4().hex,
+        "nonce": uuid.uuid4().hex,
+    }
+    if needs_address:
+        network = f"{socket.gethostname()} {_namespace('net')}"
+        mine["offer"] = dataclasses.asdict(make_offer(host, network, store))
+    return mine
 
 
 _monitors: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupMonitor] = weakref.WeakKeyDictionary()
@@ -95,6 +110,10 @@ def monitor_for(group: dist.ProcessGroup, host: str, log: Logger) -> GroupMonito
     """Collective the first time for each group."""
     if group not in _monitors:
         _monitors[group] = GroupMonitor(group, host, log)
+    return _monitors[group]
+
+
+def monitor_of(group: dist.ProcessGroup) -> GroupMonitor:
     return _monitors[group]
 
 
@@ -139,10 +158,15 @@ def _close_all_at_exit(pid: int) -> None:
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
 
-def _close_all() -> None:
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+def cause_of_exit(error: BaseException | None) -> BaseException | None:
+    """What a process crashed with, given the exception that ends it."""
     if isinstance(error, SystemExit):
-        error = error.__context__ if error.code else None
+        return error.__context__ if error.code else None
+    return error
+
+
+def _close_all() -> None:
+    error = cause_of_exit(sys.exc_info()[1] or getattr(sys, "last_value", None))
     how = "exited"
     if error is not None:
         text = str(error).partition("\n")[0][:_MOST_ERROR_CHARACTERS]

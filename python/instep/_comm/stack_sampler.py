@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread
 import sys
 import threading
 import traceback
@@ -17,8 +18,12 @@ from instep._logger import is_from_signal_handler
 _MOST_FRAMES = 12
 _MOST_STACK_BYTES = 3000
 _MOST_GROUPS = 48
-# Calls that do not return before every rank of their group has made them.
-_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
+# What torch.distributed has that does not return before every rank of the group has called it.
+_COLLECTIVES = (
+    *("all_", "barrier", "broadcast", "gather", "monitored_barrier", "new_group"),
+    *("reduce", "scatter"),
+)
+_Sample = tuple[bool, bytes, str, str, dict[str, int], bool]
 
 
 class StackSampler:
@@ -26,37 +31,37 @@ class StackSampler:
         self._group = weakref.ref(group)
         self._was_registered = group in groups.all_groups()
 
-    def sample(self, thread: int) -> tuple[bool, bytes, str, str, dict[str, int]]:
+    def sample(self, thread: int) -> _Sample:
         """The fields of the core's ``StackInfo``."""
         try:
             return self._sample(thread)
         except Exception as error:  # another thread may be destroying the groups
             if is_from_signal_handler(error):
                 raise
-            return False, b"", "", "", {}
+            return False, b"", "", "", {}, False
 
-    def _sample(self, thread: int) -> tuple[bool, bytes, str, str, dict[str, int]]:
-        known = list(groups.all_groups())
-        is_destroyed = self._was_registered and self._group() not in known
-        issued = {}
-        for group in known[:_MOST_GROUPS]:
-            if backends := groups.counting_backends(group):
-                issued[str(group.group_name)] = sum(
-                    b._get_sequence_number_for_group() for b in backends
-                )
-        frames = _frames_working_for(thread)
-        if not frames:
-            return is_destroyed, b"", "", "", issued
+    def _sample(self, thread: int) -> _Sample:
+        is_destroyed = self._was_registered and self._group() not in groups.all_groups()
+        frames = frames_working_for(thread)
         lines = [line for frame in frames for line in traceback.format_stack(frame, _MOST_FRAMES)]
-        stack = "".join(lines[-_MOST_FRAMES:])
-        cut = stack.encode(errors="replace")[-_MOST_STACK_BYTES:]
-        return is_destroyed, cut, *_collective_at(frames[-1]), issued
+        stack = "".join(lines[-_MOST_FRAMES:]).encode(errors="replace")[-_MOST_STACK_BYTES:]
+        call, group = collective_at(frames[-1]) if frames else ("", "")
+        return is_destroyed, stack, call, group, count_issued(), _has_other_threads(thread)
 
 
-def _frames_working_for(thread: int) -> list[FrameType]:
+def count_issued() -> dict[str, int]:
+    """This rank's collectives so far, by the name of each group that counts them."""
+    return {
+        str(group.group_name): sum(backend._get_sequence_number_for_group() for backend in backends)
+        for group in list(groups.all_groups())[:_MOST_GROUPS]
+        if (backends := groups.counting_backends(group))
+    }
+
+
+def frames_working_for(thread: int) -> list[FrameType]:
     """The thread's innermost frame and, if it waits for backward, those of the device threads."""
     frames = sys._current_frames()
-    if (own := frames.get(thread)) is None:
+    if (own := frames.get(thread) or frames.get(threading.main_thread().ident or 0)) is None:
         return []
     if own.f_code.co_name != "_engine_run_backward":
         return [own]
@@ -66,10 +71,34 @@ def _frames_working_for(thread: int) -> list[FrameType]:
     return [own, *(frame for ident, frame in frames.items() if ident not in known)]
 
 
-def _collective_at(frame: FrameType) -> tuple[str, str]:
+def collective_at(frame: FrameType) -> tuple[str, str]:
     """The name and group of the collective that the innermost frame is in, or empty strings."""
-    name = frame.f_code.co_name
-    if frame.f_globals is not vars(distributed_c10d) or not name.startswith(_COLLECTIVES):
+    found = None
+    for caller, _ in traceback.walk_stack(frame):
+        module = caller.f_globals.get("__name__")
+        if module not in (distributed_c10d.__name__, "torch.distributed.c10d_logger"):
+            break
+        if caller.f_code.co_name.lstrip("_").startswith(_COLLECTIVES):
+            found = caller  # the outermost is what the user called
+    if found is None:
         return "", ""
-    group = frame.f_locals.get("group") or dist.group.WORLD
+    group = found.f_locals.get("group") or dist.group.WORLD
+    name = found.f_code.co_name
     return (name, str(group.group_name)) if isinstance(group, dist.ProcessGroup) else ("", "")
+
+
+def _has_other_threads(thread: int) -> bool:
+    """Whether one is busy that Python would wait for at exit. Daemons are taken for helpers."""
+    frames = sys._current_frames()
+    if thread not in frames:
+        return True
+    others = (t.ident for t in threading.enumerate() if not t.daemon and t.ident != thread)
+    return any(not _is_idle(frames[ident]) for ident in others if ident in frames)
+
+
+def _is_idle(frame: FrameType) -> bool:
+    """Whether it only waits for another thread to end, or to give it work."""
+    if frame.f_code.co_name == "_worker" and frame.f_globals is vars(concurrent.futures.thread):
+        return True
+    waits = threading.Thread.join.__code__, concurrent.futures.Future.result.__code__
+    return any(caller.f_code in waits for caller, _ in traceback.walk_stack(frame))

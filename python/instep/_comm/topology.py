@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from instep import _C
-from instep._comm import groups
+from instep._comm import descriptors, groups
 from instep._comm.gloo import GlooFactory
 from instep._comm.store_rendezvous import StoreRendezvous
 from instep._logger import Logger, raise_logged, record
@@ -62,6 +62,8 @@ def connect_ranks(
         group.rank(), host_of, segment, has_spare_cores(host_of.count(host_of[group.rank()]))
     )
     if name != "shm":
+        connections = (max(host_of) + 1) * (2 + len(gloo.devices))
+        descriptors.refuse_if_short(rendezvous.gather(descriptors.shortage(connections)), log)
         _link_hosts(rendezvous, gloo, host_of, topology, may_borrow=segment is None)
     return name, topology
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 from instep import _C, _trace
+from instep._comm import groups
 from instep._comm.bootstrap import Bootstrap
+from instep._comm.collective_watch import watch_collectives
 from instep._compat import engine
 from instep._compat.dynamo import not_compiled
 from instep._ddp.arguments import CPU_LIMITS, DEFAULT_LIMITS
@@ -58,6 +61,7 @@ class ReducerAdapter:
         self.notifier: JoinNotifier | None = None
         self.sharder: GradientSharder | None = None
         self.traced: PythonReducer | None = None
+        self.on_inputs: Callable[[object], None] | None = None  # of calls that record gradients
         self.has_trained: bool = False
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
@@ -143,7 +147,7 @@ class ReducerAdapter:
         self._unaveraged.stop()
 
     @not_compiled
-    def before_call(self, ddp: Wrapper, is_forward: bool) -> None:
+    def before_call(self, ddp: Wrapper, is_forward: bool, inputs: object) -> None:
         if self.traced is not None:
             return
         notifier = self.notifier if is_forward and ddp._join_config.enable else None
@@ -156,6 +160,8 @@ class ReducerAdapter:
             return
         self.update(ddp)
         self.has_trained = True
+        if self.on_inputs is not None:
+            self.on_inputs(inputs)
         syncs = ddp.require_backward_grad_sync
         self._started[threading.get_ident()] = self.reducer.begin_call(syncs and is_forward)
         if is_forward and (self.tracker.buffers or notifier) and not self._is_recomputing():
@@ -273,6 +279,8 @@ class ReducerAdapter:
 
     def connect(self) -> tuple[_C.Topology, _C.Watchdog, dist.ProcessGroup]:
         topology, watchdog, group = self.bootstrap.connect()
+        patience = self.bootstrap.settings.patience_within(groups.timeout_of(group))
+        watch_collectives(group, patience, self.wrapper().device_type != "cpu", self.log)
         if self._trace is not None:
             self._trace.remove()
         if folder := self.bootstrap.settings.trace:

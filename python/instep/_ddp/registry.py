@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from instep._ddp.interfaces import JoinedOptimizer, Wrapper
 wrappers: weakref.WeakKeyDictionary[Wrapper, weakref.ref[ReducerAdapter]] = (
     weakref.WeakKeyDictionary()
 )
-total = 0
+listeners: list[Callable[[ReducerAdapter], None]] = []  # called for each new wrapper
 optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, JoinedOptimizer] = (
     weakref.WeakKeyDictionary()
 )
@@ -22,9 +23,9 @@ _made_on: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
 def add_wrapper(wrapper: Wrapper, adapter: ReducerAdapter) -> None:
-    global total
     wrappers[wrapper] = weakref.ref(adapter)
-    total += 1
+    for listener in listeners:
+        listener(adapter)
 
 
 def add_optimizer(optimizer: torch.optim.Optimizer, joined: JoinedOptimizer) -> int:

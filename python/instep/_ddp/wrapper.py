@@ -175,7 +175,7 @@ class DistributedDataParallel(TorchPrivate):
 
     @only_callees_compiled
     def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self._adapter.before_call(self, True)
+        self._adapter.before_call(self, True, (inputs, kwargs))
         if self.device_ids or self.mixed_precision:
             return self._prepare_inputs(inputs, kwargs)
         return inputs, kwargs
@@ -229,7 +229,7 @@ class DistributedDataParallel(TorchPrivate):
         @functools.wraps(value)
         @only_callees_compiled
         def through_wrapper(*args: Any, **kwargs: Any) -> Any:
-            self._adapter.before_call(self, False)
+            self._adapter.before_call(self, False, (args, kwargs))
             output = self._run(value, args, kwargs)
             self._adapter.after_call(self, False, output)
             return output

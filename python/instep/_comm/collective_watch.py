@@ -1,0 +1,167 @@
+"""Warns when the training thread has long been blocked in one of torch's own collectives.
+
+One thread looks at that thread's innermost frame about once a second, so a collective pays nothing
+and stays on the user's backend. Only after a long wait does it ask the other ranks.
+"""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import dis
+import functools
+import os
+import sys
+import threading
+import time
+import weakref
+from types import CodeType, FrameType
+
+import torch.distributed as dist
+
+from instep import _C
+from instep._comm import stack_sampler
+from instep._comm.monitor import GroupMonitor, monitor_of
+from instep._logger import Logger, record
+
+_LONGEST_TICK_SECONDS = 1.0
+_ANSWER_TICK_SECONDS = 0.1
+_MOST_ANSWER_TICKS = 50
+_WAITS = frozenset({"wait", "wait_all", "wait_tensor"})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subject:
+    size: int
+    patience: float
+    has_accelerator: bool
+    log: weakref.ref[Logger]
+
+
+@dataclasses.dataclass
+class _Standstill:
+    place: object
+    since: float = dataclasses.field(default_factory=time.monotonic)
+    is_explained: bool = False
+
+
+class _Watch:
+    """Its thread runs for as long as a group that has had a wrapper exists."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # guards the next two
+        self._subjects: weakref.WeakKeyDictionary[GroupMonitor, _Subject] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._thread: threading.Thread | None = None
+        self._is_stopping = threading.Event()
+        self._standstill: _Standstill | None = None
+
+    def add(self, monitor: GroupMonitor, subject: _Subject) -> None:
+        with self._lock:
+            self._subjects[monitor] = subject
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="instep-look", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        self._is_stopping.set()
+        if (thread := self._thread) is not None:
+            thread.join()
+
+    def _run(self) -> None:
+        while (tick := self._look()) is not None and not self._is_stopping.wait(tick):
+            pass
+
+    def _look(self) -> float | None:
+        """Returns the time until the next look, or None if there is nothing left to watch."""
+        with self._lock:
+            subjects = dict(self._subjects)
+            if not subjects:
+                self._thread = self._standstill = None
+                return None
+        monitor, subject = max(subjects.items(), key=lambda item: item[1].size)
+        peers = monitor.peer_monitor
+        place = _place_of_wait(peers.training_thread(), subject.has_accelerator)
+        if place is None or any(other.peer_monitor.has_own_explanation() for other in subjects):
+            self._standstill = None
+        elif self._standstill is None or self._standstill.place != place:
+            self._standstill = _Standstill(place)
+        elif not self._standstill.is_explained:
+            waited = time.monotonic() - self._standstill.since
+            if waited >= subject.patience:
+                self._standstill.is_explained = True
+                self._explain(peers, subject, place, waited)
+        return min(subject.patience / 4, _LONGEST_TICK_SECONDS)
+
+    def _explain(
+        self, peers: _C.PeerMonitor, subject: _Subject, place: object, waited: float
+    ) -> None:
+        asked = time.monotonic()
+        peers.ask()
+        for _ in range(_MOST_ANSWER_TICKS):
+            if self._is_stopping.wait(_ANSWER_TICK_SECONDS) or peers.have_answered(asked):
+                break
+        found = peers.explain_collective(asked, waited)
+        if found and place == _place_of_wait(peers.training_thread(), subject.has_accelerator):
+            data = {"cause": "collective", "ranks": found[1], "waited": waited}
+            record(subject.log() or Logger(), "warning", found[0].decode(errors="replace"), data)
+
+
+def _place_of_wait(thread: int, has_accelerator: bool) -> object:
+    """None unless the thread may be waiting for a collective. Equal as long as it has not moved."""
+    frames = stack_sampler.frames_working_for(thread)
+    if not frames:
+        return None
+    frame = frames[-1]
+    try:
+        call, group = stack_sampler.collective_at(frame)
+        if not call and not _may_wait_at(frame, has_accelerator):
+            return None
+        issued = stack_sampler.count_issued()
+    except (RuntimeError, KeyError):  # another thread is making or destroying a group
+        return None
+    # A frame's address is used again by the next call. Holding the frame prevents that, but keeps
+    # its tensors alive, so it is done only where the backend does not count its calls.
+    return frame if call and group not in issued else id(frame), frame.f_lasti, issued
+
+
+def _may_wait_at(frame: FrameType, has_accelerator: bool) -> bool:
+    """On an accelerator a collective returns at once, and any later line may wait for it."""
+    module = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if module in sys.stdlib_module_names or module == "instep":
+        return False
+    names = _names_on_line(frame.f_code, frame.f_lineno)
+    return "sleep" not in names if has_accelerator else not _WAITS.isdisjoint(names)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_on_line(code: CodeType, line: int) -> frozenset[str]:
+    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
+    return frozenset(
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opcode in dis.hasname and any(instruction.offset in span for span in spans)
+    )
+
+
+_watch = _Watch()
+
+
+def _start_afresh() -> None:
+    global _watch
+    _watch = _Watch()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+atexit.register(lambda: _watch.stop())  # the thread calls the core, so it must not outlive Python
+
+
+def watch_collectives(
+    group: dist.ProcessGroup, patience: float, has_accelerator: bool, log: Logger
+) -> None:
+    """From now on, and until ``group`` is gone. It must have a monitor."""
+    if group.size() > 1:
+        _watch.add(
+            monitor_of(group), _Subject(group.size(), patience, has_accelerator, weakref.ref(log))
+        )
