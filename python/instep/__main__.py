@@ -10,13 +10,25 @@ from pathlib import Path
 
 import instep
 from instep._binary import BuildError
+from instep._cli.options import add_grace_period
 
 _EXAMPLES = """\
 examples:
   instep run --standalone --nproc-per-node 2 train.py
+  instep exec python train.py
   instep doctor
 
 `instep COMMAND --help` says more about each."""
+
+_EXEC = """\
+Run any command, with instep's DistributedDataParallel in place of torch's in each of its
+Python processes. Use it where something other than torchrun starts the ranks."""
+
+_EXEC_EXAMPLES = """\
+examples:
+  instep exec python train.py     (it spawns its own ranks, or uses Lightning)
+  instep exec accelerate launch train.py
+  instep exec srun python train.py"""
 
 _BUILD = """\
 Compile instep for the torch that is installed, unless that has been done.
@@ -42,6 +54,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.print_help(sys.stderr)
             return 2
         options = parser.parse_args(arguments)
+        if options.command == "exec":
+            # argparse keeps a "--" that comes first.
+            words = options.words[options.words[:1] == ["--"] :]
+            if not words:
+                parser.error("exec needs a command, as in: instep exec python train.py")
+            return _exec(words, options.grace_period)
         if options.command == "build":
             return _build(options.force)
         return _doctor() if options.command == "doctor" else _report(options.folder)
@@ -65,6 +83,17 @@ def _parser() -> argparse.ArgumentParser:
         title="commands", metavar="COMMAND", dest="command", required=True
     )
     commands.add_parser("run", help="like torchrun, with instep in place of torch's DDP")
+
+    command = commands.add_parser(
+        "exec",
+        help="the same for any other command that starts ranks",
+        usage="instep exec [--grace-period SECONDS] COMMAND [its arguments]",
+        description=_EXEC,
+        epilog=_EXEC_EXAMPLES,
+        formatter_class=verbatim,
+    )
+    add_grace_period(command)
+    command.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     summary = "show what this installation has, and test it on two ranks"
     commands.add_parser("doctor", help=summary, description=summary)
@@ -91,6 +120,13 @@ def _run(arguments: list[str]) -> int:
     from instep._cli.run import main as run
 
     return run(arguments)
+
+
+def _exec(command: list[str], grace_period: float) -> int:
+    instep._start()
+    from instep._cli.execute import execute
+
+    return execute(command, grace_period)
 
 
 def _build(force: bool) -> int:

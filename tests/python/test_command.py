@@ -24,7 +24,7 @@ def test_help_needs_no_torch(without_torch, tmp_path, way):
     (tmp_path / "instep").write_text(SCRIPT)
     command = [tmp_path / "instep"] if way == "script" else way.split()
     text = without_torch(*command, "--help").stdout
-    assert all(f"\n    {name} " in text for name in ("run", "doctor", "report", "build"))
+    assert all(f"\n    {name} " in text for name in ("run", "exec", "doctor", "report", "build"))
     assert "INSTEP_CACHE" in without_torch(*command, "build", "--help").stdout
     assert without_torch(*command, "--version").stdout == f"instep {instep.__version__}\n"
     assert "torch was imported" in without_torch(*command, "doctor").stderr

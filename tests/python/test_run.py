@@ -14,7 +14,7 @@ import textwrap
 import pytest
 
 import instep
-from instep._cli import allocator, worker
+from instep._cli import allocator, job, worker
 from instep._cli import run as run_command
 from ranks import on_simulator, python, wait_until
 
@@ -94,9 +94,7 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
 
 @on_simulator(1)
 def test_beside_an_accelerator_the_allocator_is_left_alone():
-    assert list(run_command._for_workers(argparse.Namespace(no_allocator_tuning=False))) == [
-        "PYTHONPATH"
-    ]
+    assert run_command._for_workers(argparse.Namespace(no_allocator_tuning=False)) == {}
 
 
 def test_several_ranks_that_never_wrap_get_one_warning(script):
@@ -118,7 +116,8 @@ def test_one_rank_gets_no_warning_and_run_path_is_patched_too(script):
 def test_a_failed_rank_fails_the_command_with_its_own_traceback(script):
     result = run(script("raise KeyError('lost')"))
     assert result.returncode == 1
-    assert "KeyError: 'lost'" in result.stderr and "train.py FAILED" in result.stderr
+    assert result.stderr.endswith("raise KeyError('lost')\n  KeyError: 'lost'\n")
+    assert "the job failed because of ranks 0-1." in result.stderr
     assert "_cli/run.py" not in result.stderr and WARNING not in result.stderr
 
 
@@ -155,6 +154,7 @@ def test_a_signal_ends_the_ranks_and_leaves_no_files(script, tmp_path):
         (["--nproc-per-node=0", __file__], "gives no ranks"),
         (["--nproc-per-node=two", __file__], "--nproc-per-node: .* two"),
         (["--max-restarts=-1", __file__], "--max-restarts must not be negative"),
+        (["--grace-period=soon", __file__], "'soon' is not a number of seconds"),
         (["--no-python", "no-such-program"], "there is no program called no-such-program"),
         (["--no-python", "-m", "sh"], "-m needs Python"),
         (["--colour", __file__], "unrecognized arguments: --colour"),
@@ -218,8 +218,8 @@ def fork(target):
     child.join()
     assert child.exitcode == 0
 {ending}"""
-    as_a_worker("-c", code, **{worker.MARKS: str(tmp_path)})
-    assert bool(os.listdir(tmp_path)) == may_have_wrapped
+    as_a_worker("-c", code, **{job.FOLDER: str(tmp_path)})
+    assert job.is_claimed(worker.WRAPPED, tmp_path) == may_have_wrapped
 
 
 @pytest.mark.parametrize(

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import shutil
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from instep._cli import allocator
+from instep._cli.options import add_grace_period
 
 _OPT_OUT = "--no-allocator-tuning"
 _NEW_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
-_USAGE = f"instep run [{_OPT_OUT}] [torchrun's options] SCRIPT [its arguments]"
+_USAGE = "instep run [its options] [torchrun's options] SCRIPT [its arguments]"
 _HELP = f"""\
 usage: {_USAGE}
 
@@ -24,6 +22,8 @@ Launch a script as torchrun does, with instep's DistributedDataParallel in place
   instep run --standalone --nproc-per-node 2 train.py --epochs 3
 
 options:
+  --grace-period SECONDS
+                         how long the other ranks have to save and exit once one has failed (30)
   {_OPT_OUT}  leave glibc's allocator alone. On a host with no accelerator it is
                          told to keep freed memory, which is faster and takes a little more.
 
@@ -35,12 +35,6 @@ All other options are torchrun's. `torchrun --help` lists them; the usual ones a
                          where the hosts meet
   --max-restarts N       start the job again after a failure, up to N times
   -m                     SCRIPT is a module"""
-_NEVER_WRAPPED = """\
-instep run: warning: several ranks ran, and none on this host wrapped a model.
-Unless something else kept them in step, such as FSDP, each trained a separate copy.
-  Hugging Face Trainer on a CPU needs use_cpu=True, and accelerate Accelerator(cpu=True).
-  Lightning needs strategy="ddp", and devices equal to --nproc-per-node.
-  A launch script must add to PYTHONPATH, not replace it, and not give Python -E, -I or -S."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -52,21 +46,22 @@ def main(arguments: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
-    from instep._cli.worker import MARKS
+    from instep._cli import launch, worker
 
     options, ranks = _parse(arguments)
+    worker.extend_launchers(
+        lambda name, extend: extend(sys.modules[name]) if name in sys.modules else None
+    )
     settings = {**_for_workers(options), **_arrange_restarts(options)}
-    with tempfile.TemporaryDirectory(prefix="instep-run-", ignore_cleanup_errors=True) as marks:
+    with launch.job_folder(options.grace_period, settings) as folder:
         try:
-            with _environment({**settings, MARKS: marks}):
-                record(torchrun.run)(options)
-        except ChildFailedError as error:  # its text is the report; our stack would bury it
-            print(error, file=sys.stderr)
+            record(torchrun.run)(options)
+        except ChildFailedError as error:
+            launch.report_failure("instep run", folder, otherwise=str(error))
             return 1
         except SignalException as error:
             return 128 + error.sigval
-        if ranks > 1 and os.path.isdir(marks) and not os.listdir(marks):
-            print(_NEVER_WRAPPED, file=sys.stderr)
+        launch.report_success("instep run", folder, ranks > 1)
     return 0
 
 
@@ -77,6 +72,7 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, int]:
     parser = torchrun.get_args_parser()
     parser.prog, parser.usage = "instep run", _USAGE
     parser.add_argument(_OPT_OUT, action="store_true", help="leave glibc's allocator alone")
+    add_grace_period(parser)
     if not arguments:
         parser.error("name the script to run.")
     options = parser.parse_args(arguments)
@@ -110,11 +106,9 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, int]:
 def _for_workers(options: argparse.Namespace) -> dict[str, str]:
     import torch
 
-    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     # Beside an accelerator it gains little, and a rank that loads on the CPU stays at its peak.
     is_tuned = not options.no_allocator_tuning and torch.accelerator.device_count() == 0
-    tuning = allocator.additions_to(os.environ) if is_tuned else {}
-    return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), **tuning}
+    return allocator.additions_to(os.environ) if is_tuned else {}
 
 
 def _arrange_restarts(options: argparse.Namespace) -> dict[str, str]:
@@ -132,15 +126,3 @@ def _arrange_restarts(options: argparse.Namespace) -> dict[str, str]:
         options.standalone = True
         options.local_addr = options.local_addr or options.master_addr
     return {} if _NEW_STORE in os.environ else {_NEW_STORE: "1"}
-
-
-@contextlib.contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    """torchrun's workers inherit the environment, and take no other."""
-    before = dict(os.environ)
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

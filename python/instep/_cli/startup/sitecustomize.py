@@ -1,4 +1,4 @@
-"""Python runs this first in each process under ``instep run``. It patches torch once imported.
+"""Python runs this first in each process of a job. It patches torch once that is imported.
 
 Waiting for the import lets a script set the variables that torch reads then, and costs processes
 that never use torch nothing. Those may run on another Python, with or without instep.
@@ -6,6 +6,7 @@ that never use torch nothing. Those may run on another Python, with or without i
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import importlib.util
 import os
@@ -13,15 +14,21 @@ import sys
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
+    from types import ModuleType
     from typing import Any
 
 
-class _AfterTorch:
-    """Finds nothing itself. It acts when the outermost import of torch or instep has ended."""
+class _AfterImport:
+    """Finds nothing itself. It acts when the outermost import of any of ``names`` has ended."""
+
+    def __init__(self, names: tuple[str, ...], action: Callable[[ModuleType], None]) -> None:
+        self._names = names
+        self._action = action
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in ("torch", "instep"):
+        if name not in self._names:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -44,14 +51,28 @@ class _AfterTorch:
             except BaseException:  # the program may try again
                 sys.meta_path.insert(0, self)
                 raise
-            _enter()
+            self._action(module)
 
         loader.exec_module = exec_module
 
 
-def _enter() -> None:
+def _after_import(name: str, action: Callable[[ModuleType], None], *others: str) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport((name, *others), action))
+
+
+def _record_early_crash() -> None:
+    """Once torch has been imported, the worker module does this."""
+    if (error := getattr(sys, "last_value", None)) is not None and sys.version_info >= (3, 10):
+        path = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "job.py")
+        importlib.import_module("runpy").run_path(path, {"error": error}, "crashed")
+
+
+def _enter(_: ModuleType) -> None:
     if importlib.util.find_spec("instep") is None:
-        message = f"instep run: {sys.executable} has no instep, so torch's wrapper stays in place."
+        message = f"instep: {sys.executable} has no instep, so torch's wrapper stays in place."
         print(message, file=sys.stderr)
         return
     try:
@@ -60,9 +81,10 @@ def _enter() -> None:
         if type(error).__name__ != "BuildError":  # whose module did not survive the failed import
             raise
         # The launcher has loaded instep, so this is a helper process with another torch.
-        print(f"instep run: torch's wrapper stays in place, because {error}", file=sys.stderr)
+        print(f"instep: torch's wrapper stays in place, because {error}", file=sys.stderr)
     else:
-        importlib.import_module("instep._cli.worker").enter()
+        importlib.import_module("instep._cli.worker").enter(_after_import)
+        atexit.unregister(_record_early_crash)
 
 
 def _run_the_next_sitecustomize() -> None:
@@ -81,7 +103,5 @@ if __name__ == "sitecustomize":
     try:
         _run_the_next_sitecustomize()
     finally:
-        if "torch" in sys.modules:
-            _enter()
-        else:
-            sys.meta_path.insert(0, _AfterTorch())
+        atexit.register(_record_early_crash)
+        _after_import("torch", _enter, "instep")

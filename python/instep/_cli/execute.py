@@ -1,0 +1,96 @@
+"""``instep exec``: any command, with every Python process of it patched as it imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from instep import _C
+from instep._cli import job, launch, worker
+from instep._cli.summary import describe_status
+
+_NAME = "instep exec"
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_TICK_SECONDS = 0.05
+_SECONDS_BEFORE_KILL = 5
+
+
+def execute(command: Sequence[str], grace_period: float) -> int:
+    """Returns the command's status, as a shell gives it."""
+    # srun's tasks run on other hosts, which share the working directory but not the temporary one.
+    is_remote = os.path.basename(command[0]) == "srun" and os.access(".", os.W_OK)
+    with launch.job_folder(grace_period, {}, os.getcwd() if is_remote else None) as folder:
+        try:
+            status, was_interrupted = _run(command)
+        except OSError as error:
+            print(f"{_NAME}: cannot start {command[0]}: {error.strerror}.", file=sys.stderr)
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        if status == 0:
+            launch.report_success(_NAME, folder, job.is_claimed(worker.SEVERAL_RANKS))
+            return 0
+        _end_survivors(job.read(folder), grace_period)
+        if not was_interrupted:
+            launch.report_failure(
+                _NAME, folder, f"{_NAME}: {command[0]} {describe_status(status)}."
+            )
+        return status if status > 0 else 128 - status
+
+
+def _run(command: Sequence[str]) -> tuple[int, bool]:
+    """Passes signals on. Returns the command's status, and whether it was told to end."""
+    received: list[int] = []
+    children: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        # A terminal sends Ctrl-C and Ctrl-\ to the command too, which must not get them twice.
+        if children and not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()):
+            children[0].send_signal(number)
+
+    numbers = (*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
+    # What is ignored, as under nohup, stays so for the command.
+    before = {
+        n: signal.signal(n, pass_on) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
+    }
+    try:
+        children.append(child := subprocess.Popen(command, close_fds=False))
+        for number in tuple(received):
+            child.send_signal(number)
+        return child.wait(), any(number in _ENDING_SIGNALS for number in received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _end_survivors(records: Sequence[job.Record], grace_period: float) -> None:
+    """Ranks can outlive the command, as those of Lightning do when its first rank fails."""
+    ranks = [r for r in records if r.get("started") and r["host"] == socket.gethostname()]
+
+    def running() -> list[job.Record]:
+        return [rank for rank in ranks if _C.process_start(rank["pid"]) == rank["started"]]
+
+    for seconds, number in (grace_period, signal.SIGTERM), (_SECONDS_BEFORE_KILL, signal.SIGKILL):
+        deadline = time.monotonic() + seconds
+        while running() and time.monotonic() < deadline:
+            time.sleep(_TICK_SECONDS)
+        for rank in running():
+            about: job.Record = {
+                "pid": rank["pid"],
+                "rank": rank["rank"],
+                "attempt": rank["attempt"],
+            }
+            job.write({**about, "status": None, "ended": time.time()})
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank["pid"], number)

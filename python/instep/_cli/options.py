@@ -1,0 +1,24 @@
+"""The options that ``instep run`` and ``instep exec`` share."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+
+
+def add_grace_period(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--grace-period",
+        type=_seconds,
+        default=30.0,
+        metavar="SECONDS",
+        help="how long the other ranks have to save and exit once one has failed (30)",
+    )
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more")
