@@ -34,7 +34,7 @@ bench: $(VENV)/.extra-demo build
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build-tests
-	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py random_loops.py parity.py)
+	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py soak_calls.py leaks.py random_loops.py parity.py)
 	SWEEP_TRANSPORTS=1 pytest -n 2 --dist worksteal
 
 gpu: gpu-build gpu-test gpu-bench
