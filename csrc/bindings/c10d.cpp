@@ -172,6 +172,17 @@ void all_gather_agreed(Communicator& comm, const std::vector<Tensors>& by_owner)
   });
 }
 
+void await_device(Communicator& comm, c10::Device device) {
+  comm.run(
+      [&] { poll_stream("instep::wait_for_device", current_stream(device), comm.watchdog()); });
+}
+
+void abort_call(Communicator& comm) {
+  if (!comm.is_connected()) return;
+  const InExchange activity(comm.progress());
+  comm.fail(std::make_exception_ptr(std::exception()));
+}
+
 std::pair<Backend, py::cpp_function> make_python_backend(std::shared_ptr<Communicator> comm,
                                                          const Backend& gloo,
                                                          py::object keep_alive) {
@@ -278,6 +289,8 @@ void bind_connection(py::module_& module) {
       .def(py::init(&make_communicator))
       .def("agree", agree)
       .def("all_gather", all_gather_agreed, WithoutGil())
+      .def("await_device", await_device, WithoutGil())
+      .def("abort_call", abort_call, WithoutGil())
       .def("set_updating", &Communicator::set_updating)
       .def("count_call", [](const Communicator& comm) { ++comm.progress().steps; });
   module.def("make_backend", make_python_backend);

@@ -138,6 +138,7 @@ bool announce(Reducer& reducer, uint64_t code) {
 // What the other ranks were doing and, for an announcement, their codes combined with "or".
 std::pair<std::string, uint64_t> shadow(Reducer& reducer, double weight, bool has_joined) {
   const Headers headers = reducer.shadow(weight, has_joined ? Header::kJoined : 0, !has_joined);
+  if (have_all_joined(headers)) return {"all_joined", 0};
   const OpKind kind = headers[leader_of(headers)].kind;
   uint64_t code = 0;
   for (const Header& header : headers) code |= header.detail;

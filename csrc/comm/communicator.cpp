@@ -94,6 +94,7 @@ void Communicator::use_devices(std::span<const c10::Device> devices) {
     (device.is_cpu() ? shared.cpu : shared.accelerator) |= !transports().of(device).is_private();
   }
   if (std::exchange(shared_kinds_, shared) != shared) counter_->set_kinds(shared);
+  if (shared.accelerator) watchdog().poll_liveness();
 }
 
 void Communicator::post(std::string_view message) {

@@ -93,6 +93,10 @@ Ranks ranks_with(const Headers& headers, Header::Flag flag);
 // The first rank whose kind is not kShadow, or rank 0 if there is none.
 int leader_of(const Headers& headers);
 
+inline bool have_all_joined(const Headers& headers) {
+  return std::ranges::all_of(headers, [](const Header& h) { return h.has(Header::kJoined); });
+}
+
 // Whether all ranks mean the same exchange. If all shadow, that is a step without gradients.
 bool have_one_kind(const Headers& headers);
 

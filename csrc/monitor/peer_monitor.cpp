@@ -98,8 +98,7 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
         const int next = (rank_ + 1) % size();
         if (peers_[next].listens()) send(next, {Message::kPing, rank_, 0, 0, {}});
         lock.unlock();
-        if (const auto found = diagnose_absence(group_status(wrapper, now(), now()));
-            found && found->is_loss) {
+        if (const auto found = diagnose_absence(group_status(wrapper, now(), now()))) {
           announce(wrapper, *found);
           progress->log.error(found->cause, found->message, {{"ranks", found->ranks}});
         }

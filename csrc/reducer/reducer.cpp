@@ -251,6 +251,7 @@ Headers Reducer::shadow(double weight, uint16_t flags, bool expects_finalize) {
     const Header& leader = headers[leader_of(headers)];
     if (leader.kind == OpKind::kBuffers) broadcast_buffers(headers);
     if (leader.kind != OpKind::kBegin && leader.kind != OpKind::kShadow) return;
+    if (have_all_joined(headers)) return;
     weight_.reset();
     context_.order_guard.begin_step();
     for (const auto& observer : context_.observers) observer->on_shadow(context_.replica, leader);

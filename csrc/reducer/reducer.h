@@ -60,7 +60,8 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   // Collective. Opens an exchange that is no step, checks that the models match, and runs `body`.
   Headers exchange(OpKind kind, uint64_t detail, const Body& body = {});
   // Collective. Takes part in the others' next exchange with no gradients of its own. In a step
-  // this rank has `weight`, and receives the mean. `flags` are its header's.
+  // this rank has `weight`, and receives the mean. `flags` are its header's. If all ranks have
+  // joined, there is no step.
   Headers shadow(double weight, uint16_t flags, bool expects_finalize);
 
   // Returns what `read(context, stats)` does, under the lock.

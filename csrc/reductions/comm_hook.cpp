@@ -7,6 +7,22 @@
 namespace instep {
 namespace {
 
+// A hook's own collective fails when a rank dies. The watchdog then names that rank.
+auto explaining_losses(Waiter& waiter, const auto& call_hook) {
+  try {
+    return call_hook();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string text = error.what();
+    for (const char* sign :
+         {"Connection closed by peer", "Connection reset by peer", "Broken pipe"}) {
+      if (text.find(sign) != std::string::npos) waiter.failed(text);
+    }
+    throw;
+  }
+}
+
 class HookReduction final : public BucketReduction {
  public:
   HookReduction(std::shared_ptr<CommHook> hook, bool as_views)
@@ -46,7 +62,7 @@ class HookReduction final : public BucketReduction {
       given.buffer.mul_(scale);
     }
     step.comm().set_hook_in_flight(!given.buffer.is_cpu());
-    hook_->start(given);
+    start_hook(step.comm(), given);
     ++started_;
   }
 
@@ -90,11 +106,24 @@ class HookReduction final : public BucketReduction {
   void end(Step& step) override { flat_.end(step); }
 
  private:
+  // After a failed backward the hook is called again for the bucket that it raised in. That would
+  // repeat any collective that it had issued.
+  void start_hook(Communicator& comm, const HookBucket& bucket) {
+    const uint64_t before = collectives_of_thread(shared_kinds({}));
+    try {
+      explaining_losses(comm.watchdog(), [&] { hook_->start(bucket); });
+    } catch (...) {
+      if (collectives_of_thread(shared_kinds({})) != before) comm.fail(std::current_exception());
+      throw;
+    }
+  }
+
   at::Tensor take(Waiter& waiter) {
     RECORD_USER_SCOPE("instep::wait_for_hook");
     const Seconds since = now();
     while (true) {
-      if (auto result = hook_->take(kTick)) return *result;
+      if (auto result = explaining_losses(waiter, [&] { return hook_->take(kTick); }))
+        return *result;
       waiter.still_waiting(since);
     }
   }

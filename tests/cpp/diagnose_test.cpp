@@ -102,6 +102,43 @@ TEST(Diagnose, WrappersCrossOnlyOnOneThread) {
   EXPECT_FALSE(diagnose_crossed_wrappers(status));
 }
 
+TEST(Diagnose, AnotherBusyThreadMayYetMakeTheMissingCall) {
+  const Progress elsewhere{
+      .wrapper = 1, .activity = Activity::kExchange, .rounds = 1, .awaited = 1};
+  const Report crossed{{kBehind, elsewhere}, {}};
+  for (Report theirs : {crossed, in_barrier("0", 3)}) {
+    GroupStatus status = all_waiting(2);
+    const auto is_deadlock = [&] {
+      answers(status.peers[1], theirs);
+      return diagnose_crossed_wrappers(status) || diagnose_foreign_collective(status);
+    };
+    EXPECT_TRUE(is_deadlock());
+    theirs.stack_info.has_other_threads = true;
+    EXPECT_FALSE(is_deadlock());
+    std::swap(theirs.stack_info.has_other_threads, status.mine.stack_info.has_other_threads);
+    EXPECT_FALSE(is_deadlock());
+  }
+}
+
+TEST(Diagnose, ABlockedCollectiveShowsTheCallOfEachMember) {
+  GroupStatus status = all_waiting(4);
+  status.mine = in_barrier("0", 3);
+  answers(status.peers[2], in_barrier("0", 3));
+  answers(status.peers[3], in_barrier("others", 1));
+  const Diagnosis diagnosis = or_nothing(describe_blocked_collective(status, 60));
+  EXPECT_EQ(diagnosis.ranks, Ranks{1});
+  EXPECT_THAT(diagnosis.message, HasSubstr("ranks 0, 2: has issued 3 collectives, and is in"));
+  EXPECT_THAT(diagnosis.message, HasSubstr("has issued 2 collectives, and is not in"));
+  EXPECT_THAT(diagnosis.message, testing::Not(HasSubstr("rank 3")));
+}
+
+TEST(Diagnose, StandingStillOutsideACollectiveCountsOnlyAheadOfAPeer) {
+  GroupStatus status = all_waiting(2);
+  EXPECT_FALSE(describe_blocked_collective(status, 60));
+  status.mine.stack_info.issued = {{"0", 3}};
+  EXPECT_EQ(or_nothing(describe_blocked_collective(status, 60)).ranks, Ranks{1});
+}
+
 TEST(Diagnose, AMessageAboutAThousandRanksFitsAScreen) {
   GroupStatus status = all_waiting(1024);
   for (int rank = 1; rank < 1024; rank += 2) {

@@ -2,13 +2,16 @@
 
 import contextlib
 import itertools
+import logging
 import multiprocessing.util
 import os
 import random
+import re
 import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +19,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import instep
-from devices import ACCELERATORS, case
+from devices import ACCELERATORS, case, here
 from oracle import mlp, ordinary, wrap
-from ranks import launch, meet, wait_until
+from ranks import die, flag, launch, meet, wait_until
 from sharded import sharded
 from test_soak import Ramp, checked_step
 
@@ -34,8 +37,15 @@ class Preempted(Exception):
 
 
 def constructor(rank, size):
-    alive = []
-    return lambda turn: alive.append(wrap(mlp(norm=True))) or turn % 4 or alive.clear()
+    # On NCCL alone, nothing shows the death of a rank that has yet to introduce itself.
+    alive = [None if here().type == "cpu" else wrap(mlp())]
+
+    def call(turn):
+        alive.append(wrap(mlp(norm=True)))
+        if turn % 4 == 0:
+            del alive[1:]
+
+    return call
 
 
 def step(rank, size):
@@ -128,6 +138,9 @@ def test_a_signal_in_any_call_reaches_its_rank_and_every_other_is_told(seed, cal
     size = rng.choice([2, 3, 4])
     victim, moment, pause = rng.randrange(size), rng.uniform(0, 0.1), rng.uniform(0.01, 1.2)
     pid, struck = multiprocessing.RawValue("i", 0), multiprocessing.RawValue("d", 0)
+    told = multiprocessing.RawArray("b", size)
+    before_name = "lost |backward raised on |.*earlier error: (lost )?"
+    names_it = rf"(?m)^({before_name})?rank {victim} (in|stopped|did not take)"
 
     def strike():
         wait_until(lambda: pid.value)
@@ -144,6 +157,21 @@ def test_a_signal_in_any_call_reaches_its_rank_and_every_other_is_told(seed, cal
         for turn in range(40) if number == signal.SIGSTOP else itertools.count():
             once(turn)
 
+    def note_told(rank):
+        if not told[rank]:
+            print(f"told after {time.monotonic() - struck.value:.2f} s", flush=True)
+        told[rank] = True
+
+    def await_all_told():
+        wait_until(lambda: sum(told) == size - 1)
+
+    def end_if_told(record):
+        """A host that is waiting for its device in the user's code can only log the loss."""
+        if record.levelno == logging.ERROR and re.search(names_it, record.event.message):
+            note_told(dist.get_rank())
+            threading.Thread(target=lambda: (await_all_told(), os._exit(0)), daemon=True).start()
+        return True
+
     def run(rank):
         prepare_for(number)
         once, striker = call(rank, size), threading.Thread(target=strike)
@@ -158,18 +186,73 @@ def test_a_signal_in_any_call_reaches_its_rank_and_every_other_is_told(seed, cal
         if rank == victim:
             with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else Preempted):
                 repeat(once, rank)
-            return None
-        names_it = (
-            rf"(?m)^(lost |.*earlier error: (lost )?)?rank {victim} (in|stopped|did not take)"
-        )
-        with pytest.raises(instep.Error, match=names_it):
+            return die() if where in ACCELERATORS else None  # its device's queue ends with it
+        if where in ACCELERATORS:
+            logging.getLogger("instep").addFilter(end_if_told)
+        with pytest.raises(instep.Error) as raised:
             repeat(once, rank)
-        print(f"told after {time.monotonic() - struck.value:.2f} s")
-        return None
+        assert told[rank] or re.search(names_it, str(raised.value)), raised.value
+        return note_told(rank)
 
     backend = "instep" if call is backend_collective else None
-    dying = [victim] * (number == signal.SIGKILL)
+    is_fatal = number != signal.SIGSTOP
+    dying = [victim] * (number == signal.SIGKILL or (is_fatal and where in ACCELERATORS))
     launch(run, size, where, backend=backend, timeout=600, deadline=40, dying=dying)
+    assert list(told) == [is_fatal and rank != victim for rank in range(size)]
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("moment", ["addresses.revise", "_in_background"])
+def test_a_death_while_ranks_connect_on_nccl_alone_is_told_to_other_hosts_too(moment):
+    def run(rank):
+        os.environ["INSTEP_HOST"] = f"node{rank % 2}"
+        if rank == 2:
+            mock.patch(f"instep._comm.gloo.{moment}", lambda *_: die()).start()
+        with pytest.raises(instep.PeerLostError, match="rank 2 did not take part"):
+            wrap(mlp())
+
+    launch(run, 3, "sim", timeout=600, deadline=30, dying=[2])
+
+
+def test_a_rank_that_raises_between_two_tensors_of_a_state_dict_tells_the_others():
+    finished = flag()
+
+    def run(rank):
+        oss, train = _sharded_step(rank, mlp())
+        train()
+        if rank == 0:
+            with pytest.raises(instep.DesyncError, match="rank 1 stopped"):
+                oss.state_dict()
+            return finished.set()
+        mock.patch("instep._sharded.saving.all_gather_shards", side_effect=Preempted).start()
+        with pytest.raises(Preempted):
+            oss.state_dict()
+        return finished.wait()
+
+    launch(run, 2, timeout=600, deadline=30)
+
+
+def test_a_hook_that_raises_after_its_collective_is_not_run_again():
+    def run(rank):
+        calls = []
+
+        def hook(state, bucket):
+            calls.append(allreduce_hook(state, bucket))
+            if rank == 1 and len(calls) == before + 1:
+                calls[-1].wait()
+                raise Preempted
+            return calls[-1]
+
+        ddp, before = wrap(mlp()), -1
+        ddp.register_comm_hook(None, hook)
+        for _ in range(2):
+            ordinary(ddp, rank)
+        before = len(calls)
+        with pytest.raises(Preempted if rank else instep.Error, match=None if rank else "rank 1"):
+            ordinary(ddp, rank)
+        assert rank == 0 or len(calls) == before + 1
+
+    launch(run, 2, timeout=600, deadline=30)
 
 
 def test_a_signal_while_ranks_exit_holds_up_nobody(seed):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import time
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._comm import groups
@@ -14,12 +17,18 @@ from instep._comm.settings import Settings
 from instep._logger import Logger, raise_logged, record
 
 _CHECK_IN_AFTER_SECONDS = 0.25
+_LOOK_SECONDS = 1
+SET_UP = "the set-up of the wrapper"
 
 
 class StoreCheckIn:
     """A rank that has waited a moment checks in at the store. Those that have not are missing."""
 
-    def __init__(self, group: dist.ProcessGroup, what: str, log: Logger) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, what: str, log: Logger, check: Callable[[], object] = bool
+    ) -> None:
+        """``check`` is called while waiting, and may raise."""
+        self._check = check
         self._group = group
         self._what = what
         self._log = log
@@ -39,6 +48,7 @@ class StoreCheckIn:
         if waited < _CHECK_IN_AFTER_SECONDS:
             return
         self._check_in()
+        self._check()
         timeout = groups.timeout_of(self._group)
         if waited >= timeout:
             self.failed(f"timed out after {timeout:g} s")
@@ -52,12 +62,7 @@ class StoreCheckIn:
     def failed(self, what: str) -> NoReturn:
         self._check_in()
         time.sleep(2 * _CHECK_IN_AFTER_SECONDS)  # for the other ranks to check in
-        ranks, who = self._missing()
-        error = _C.PeerLostError(
-            f"{who} did not take part in {self._what}:\n  {what}\n"
-            "Every rank of the group must get there. Look for an error in that rank's own output."
-        )
-        raise_logged(self._log, error, "lost", ranks=ranks)
+        _raise_lost(self._log, *self._missing(), self._what, what)
 
     @staticmethod
     def _key(rank: int) -> str:
@@ -76,3 +81,42 @@ class StoreCheckIn:
             store = self._group.get_group_store()
             ranks = [r for r in range(self._group.size()) if not store.check([self._key(r)])]
         return ranks, _C.name_ranks(ranks) if ranks else "another rank"
+
+
+class ProcessCheck:
+    """Notices a death in the set-up on a group that is NCCL alone, where no connection closes.
+
+    ``processes`` has the pid and start of each rank that /proc shows. The store tells other hosts.
+    """
+
+    def __init__(
+        self, store: c10d.Store, processes: Mapping[int, tuple[int, int]], log: Logger
+    ) -> None:
+        self._store = store
+        self._processes = processes
+        self._log = log
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        self._ended: list[int] = []
+
+    def __call__(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        # A rank may end with an error that this one is about to find too, so look once more.
+        lost = self._ended
+        self._ended = [
+            r for r, (pid, start) in self._processes.items() if _C.process_start(pid) != start
+        ]
+        with contextlib.suppress(RuntimeError):  # the store may have ended with that rank
+            if lost or self._store.check(["lost"]):
+                lost = json.loads(self._store.compare_set("lost", "", json.dumps(lost)))
+        if lost:
+            _raise_lost(self._log, lost, _C.name_ranks(lost), SET_UP, "its process has ended")
+
+
+def _raise_lost(log: Logger, ranks: list[int], who: str, call: str, evidence: str) -> NoReturn:
+    error = _C.PeerLostError(
+        f"{who} did not take part in {call}:\n  {evidence}\n"
+        "Every rank of the group must get there. Look for an error in that rank's own output."
+    )
+    raise_logged(log, error, "lost", ranks=ranks)

@@ -131,11 +131,13 @@ def connect_on_new_addresses(
     gloo_store: c10d.Store,
     offers: Sequence[Offer],
     gather: Callable[[Any], list[Any]],
+    check: Callable[[], None],
     log: Logger,
 ) -> tuple[GlooFactory, dist.ProcessGroupGloo]:
     """The group's first Gloo backend, on addresses that nothing has tried yet. Collective.
 
-    If any two ranks cannot connect, every rank raises. ``gather`` is an all-gather of JSON values.
+    If any two ranks cannot connect, every rank raises. ``gather`` is an all-gather of JSON values,
+    and ``check`` raises if a rank has died.
     """
     mine = addresses.revise(offers[group.rank()], offers)
     offers = [Offer(**fields) for fields in gather(dataclasses.asdict(mine))]
@@ -161,7 +163,7 @@ def connect_on_new_addresses(
         return factory, factory.make(gloo_store, 1, group.rank(), group.size())
 
     attempt = _in_background(connect)
-    if problem := _await_all_ranks(attempt, store, group.rank(), group.size()):
+    if problem := _await_all_ranks(attempt, store, group, check):
         refuse(problem)
     return attempt.result()
 
@@ -181,14 +183,19 @@ def _in_background(function: Callable[[], _T]) -> concurrent.futures.Future[_T]:
 
 
 def _await_all_ranks(
-    attempt: concurrent.futures.Future[Any], store: c10d.Store, rank: int, size: int
+    attempt: concurrent.futures.Future[Any],
+    store: c10d.Store,
+    group: dist.ProcessGroup,
+    check: Callable[[], None],
 ) -> str:
     """The first problem that any rank has met, or nothing once all have connected."""
+    rank, size = group.rank(), group.size()
     limit = _CONNECT_SECONDS + size * _CONNECT_SECONDS_PER_RANK
     since = time.monotonic()
     has_counted, problem = False, ""
     try:
         while not store.check(["outcome"]):
+            check()
             waited = time.monotonic() - since
             if attempt.done() and (error := attempt.exception()):
                 problem = f"on rank {rank} {_quote(error)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -24,7 +25,7 @@ from instep._binary.sources import package_digest
 from instep._comm import descriptors, groups
 from instep._comm.addresses import Offer, make_offer
 from instep._comm.all_gather import all_gather, spent_keys
-from instep._comm.check_in import StoreCheckIn
+from instep._comm.check_in import SET_UP, ProcessCheck, StoreCheckIn
 from instep._comm.gloo import (
     OUTCOME_KEYS,
     connect_on_known_devices,
@@ -43,8 +44,8 @@ class GroupMonitor:
     """What the wrappers of one group share. Making it is collective."""
 
     def __init__(self, group: dist.ProcessGroup, host: str, log: Logger) -> None:
-        def gather(mine: object) -> list[Any]:
-            with StoreCheckIn(group, "the set-up of the wrapper", log) as check_in:
+        def gather(mine: object, check: Callable[[], object] = bool) -> list[Any]:
+            with StoreCheckIn(group, SET_UP, log, check) as check_in:
                 return all_gather(group, mine, check_in)
 
         store, devices = groups.store_of(group), groups.gloo_devices(group)
@@ -59,6 +60,15 @@ class GroupMonitor:
             )
             raise_logged(log, error, "mismatch")
 
+        def is_visible(member: dict[str, Any]) -> bool:
+            """/proc may hide other processes, which must not pass for dead ones."""
+            is_here = all(member[key] == mine[key] for key in ("host", "pid_space"))
+            return is_here and (
+                0 != _C.process_start(member["pid"]) == member["started"]
+                or _has_ended(member["pid"])
+            )
+
+        processes = [(m["host"], m["pid"], m["started"], is_visible(m)) for m in members]
         # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
         store = store or _new_store(group, members[0]["offer"]["addresses"], gather)
         self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", store)
@@ -71,16 +81,11 @@ class GroupMonitor:
             self.gloo, backend = connect_on_known_devices(group, gloo_store, devices, gather, log)
         else:
             offers = [Offer(**member["offer"]) for member in members]
+            seen = {r: (pid, start) for r, (_, pid, start, shown) in enumerate(processes) if shown}
+            check = ProcessCheck(store, seen, log)
             self.gloo, backend = connect_on_new_addresses(
-                group, store, gloo_store, offers, gather, log
+                group, store, gloo_store, offers, lambda mine: gather(mine, check), check, log
             )
-
-        def is_visible(member: dict[str, Any]) -> bool:
-            """/proc may hide other processes, which must not pass for dead ones."""
-            is_here = all(member[key] == mine[key] for key in ("host", "pid_space"))
-            return is_here and 0 != _C.process_start(member["pid"]) == member["started"]
-
-        processes = [(m["host"], m["pid"], m["started"], is_visible(m)) for m in members]
         self.peer_monitor = _C.PeerMonitor(backend, processes, self._sampler)
         _close_all_at_exit(self.pid)
         if group.rank() == 0:
@@ -134,6 +139,17 @@ def _new_store(
     store = c10d.TCPStore(address, 0, None, True, _STORE_TIMEOUT, wait_for_workers=False)
     gather(store.port)
     return store
+
+
+def _has_ended(pid: int) -> bool:
+    """Unlike /proc, a signal finds a hidden process too."""
+    with contextlib.suppress(OSError):
+        return _C.process_start(pid) == 0 and bool(Path(f"/proc/{pid}/stat").read_bytes())
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def _has_own_proc() -> bool:

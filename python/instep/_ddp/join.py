@@ -38,8 +38,16 @@ class DDPJoinHook(JoinHook):
             optimizer.notify_joined = functools.partial(announce, weakref.ref(ddp), serial)
 
     def main_hook(self) -> None:
+        self.follow(self.await_announcement() or 0)
+
+    def await_announcement(self) -> int | None:
+        """None if all ranks have joined."""
+        self._adapter.update(self._ddp)
+        kind, code = self._adapter.reducer.shadow(self._weight, True)
+        return None if kind == "all_joined" else code
+
+    def follow(self, code: int) -> None:
         adapter = self._adapter
-        adapter.update(self._ddp)
         if self._own_gradients is None:
             sharded = adapter.sharder.params if adapter.sharder else set()
             # Copies, since bucket views are about to be overwritten.
@@ -48,7 +56,6 @@ class DDPJoinHook(JoinHook):
                 for p in adapter.tracker.params
                 if p not in sharded
             ]
-        _, code = adapter.reducer.shadow(self._weight, True)
         if code >= OPTIMIZER:
             return self._optimizers[code // OPTIMIZER].shadow()
         if code & BUFFERS and adapter.buffer_hook is not None:
@@ -91,16 +98,31 @@ class DDPJoinHook(JoinHook):
 
 
 class DDPJoin(Join):
-    """The context that ``ddp.join()`` returns."""
+    """The context that ``ddp.join()`` returns.
+
+    torch's counts the active ranks with an all-reduce on the user's group, where a death or a wait
+    would go unexplained. With one joinable, the announcements say as much.
+    """
 
     def __init__(
         self, ddp: Wrapper, notifier: JoinNotifier, enable: bool, throw: bool, **kwargs: Any
     ):
         super().__init__([ddp], enable, throw, **kwargs)
         self._notifier = notifier
-        self._notifier.announces_evaluation = throw
+        notifier.announces_evaluation, notifier.is_only_joinable = throw, True
 
     def __exit__(self, type: Any, value: Any, traceback: Any) -> None:
-        if type is None:
-            self._notifier.settle()
-        super().__exit__(type, value, traceback)
+        if type is not None:
+            return
+        self._notifier.settle()
+        if not self._enable:
+            return
+        (hook,) = self._join_hooks
+        assert isinstance(hook, DDPJoinHook)
+        is_last_joiner = True
+        while (code := hook.await_announcement()) is not None:
+            if self._throw_on_early_termination:
+                raise RuntimeError(f"Rank {self._rank} exhausted all inputs.")
+            hook.follow(code)
+            is_last_joiner = False
+        hook.post_hook(is_last_joiner)

@@ -24,14 +24,15 @@ class JoinNotifier:
     def __init__(self, reducer: _C.Reducer) -> None:
         # A forward under no_grad needs announcing only for the sake of other joinables.
         self.announces_evaluation = False
+        # Under ddp.join(), where joined ranks listen for announcements and need no notice.
+        self.is_only_joinable = False
         self._reducer = reducer
         self._owes_step = False
         self._is_shadowed = False
 
     def before_forward(self, ddp: Wrapper, steps: bool, buffers: bool) -> None:
         self.settle()
-        Join.notify_join_context(ddp)
-        self._is_shadowed = self._reducer.announce(STEP * steps | BUFFERS * buffers)
+        self._is_shadowed = self._announce(ddp, STEP * steps | BUFFERS * buffers)
         self._owes_step = steps
 
     def before_step(self, ddp: Wrapper, sharder: GradientSharder | None) -> None:
@@ -46,9 +47,20 @@ class JoinNotifier:
 
     def before_optimizer(self, wrapper: weakref.ref[Wrapper], serial: int) -> None:
         if (ddp := wrapper()) is not None and ddp._join_config.enable:
-            if not self._owes_step:  # otherwise the joined ranks are listening already
-                Join.notify_join_context(ddp)
-            self._reducer.announce(OPTIMIZER * serial)
+            self._announce(ddp, OPTIMIZER * serial)
+
+    def _announce(self, ddp: Wrapper, code: int) -> bool:
+        """Returns whether any rank has joined."""
+        # While a step is owed, the joined ranks are listening already.
+        if not self.is_only_joinable and not self._owes_step:
+            Join.notify_join_context(ddp)
+        is_shadowed = self._reducer.announce(code)
+        if is_shadowed and self.is_only_joinable and ddp._join_config.throw_on_early_termination:
+            raise RuntimeError(
+                "Detected at least one rank that exhausted inputs, and join() was given "
+                "throw_on_early_termination=True."
+            )
+        return is_shadowed
 
     def settle(self) -> None:
         """Release joined ranks from waiting for a step that was announced and has not come."""

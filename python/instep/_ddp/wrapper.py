@@ -353,7 +353,8 @@ class DistributedDataParallel(TorchPrivate):
         )
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        self._adapter.start_announcing().announces_evaluation = True
+        notifier = self._adapter.start_announcing()
+        notifier.announces_evaluation, notifier.is_only_joinable = True, False
         return DDPJoinHook(self, self._adapter, kwargs.get("divide_by_initial_world_size", True))
 
     # Looking in.

@@ -56,7 +56,10 @@ class JoinSync:
     @contextlib.contextmanager
     def synced(self, active: list[int], with_wholes: bool) -> Iterator[None]:
         """Collective. Within it, joined ranks hold what the first active rank does."""
-        replaced = {} if len(active) == self._shards.world_size else self._sync(active, with_wholes)
+        replaced = {}
+        if len(active) < self._shards.world_size:
+            with self._shards.comm.moving_tensors():
+                replaced = self._sync(active, with_wholes)
         try:
             yield
         finally:

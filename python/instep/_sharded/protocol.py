@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ class OptimizerProtocol:
         self._bootstrap = Bootstrap(group, log)
         self._comm = _C.Communicator(_C.Holder.OPTIMIZER, self._bootstrap, handle_of(log))
         self._call = ""
+        self._gathers = 0
         self._layout: list[tuple[str, str]] = []
         self._devices: list[torch.device] = []
         self.digest = ""
@@ -88,8 +90,29 @@ class OptimizerProtocol:
     def _gather(self, mine: Any, encoded: bytes, decode: Callable[[bytes], Any]) -> list[Any]:
         if self._group.size() == 1:
             return [mine]
+        self._gathers += 1
         differing = self._comm.agree(self._call, self._devices, encoded)
         return list(map(decode, differing)) or [mine] * self._group.size()
+
+    def read(self, value: torch.Tensor) -> Any:
+        """``value.item()``, which may wait for a collective that a lost rank never ran."""
+        if not value.is_cpu and self._group.size() > 1:
+            self._comm.await_device(value.device)
+        return value.item()
+
+    @contextlib.contextmanager
+    def moving_tensors(self) -> Iterator[None]:
+        """Around a gather and the ``all_gather`` calls that follow from it.
+
+        Ranks do not compare those calls, so one that raises among them has to tell the others.
+        """
+        before = self._gathers
+        try:
+            yield
+        except BaseException:
+            if self._gathers != before:
+                self._comm.abort_call()
+            raise
 
     def all_gather(self, by_owner: Sequence[Sequence[torch.Tensor]]) -> None:
         """Overwrites each rank's list of tensors with that rank's values."""

@@ -85,7 +85,8 @@ def gather(shards: Shards, _: Any, recipient: int = -1) -> State | None:
         all_gather_shards(shards, [(sharded, [sharded.cut(whole, one) for one in sharded.ranges])])
         return whole if receives else None
 
-    state = _fill(shards, fetch)
+    with shards.comm.moving_tensors():
+        state = _fill(shards, fetch)
     return state if receives else None
 
 

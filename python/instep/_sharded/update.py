@@ -44,7 +44,7 @@ def clip_grad_norm(shards: Shards, _: Any, indices: list[int], order: float) -> 
     """Only the norm: the caller does the scaling."""
     parts = (own_gradient(shards.params[index]) for index in indices)
     mine = norm_of([part for part in parts if part is not None], order)
-    norms = shards.comm.gather(None if mine is None else mine.item())
+    norms = shards.comm.gather(None if mine is None else shards.comm.read(mine))
     known = [norm for norm in norms if norm is not None]
     return float(torch.tensor(known, dtype=torch.float64).norm(order)) if known else 0.0
 
@@ -62,7 +62,7 @@ def unscale(shards: Shards, inverses: list[float], indices: list[int]) -> bool:
         found.append(torch.zeros(1, device=device))
         inverse = torch.full((1,), inverses[0], device=device)
         torch._amp_foreach_non_finite_check_and_unscale_(parts, found[-1], inverse)
-    return any(shards.comm.gather(any(flag.item() for flag in found)))
+    return any(shards.comm.gather(any(map(shards.comm.read, found))))
 
 
 def step(shards: Shards, requests: list[tuple[bool, Any]], **options: Any) -> None:
@@ -77,11 +77,12 @@ def step(shards: Shards, requests: list[tuple[bool, Any]], **options: Any) -> No
     except Exception as raised:
         error = raised
     has_gradient = bytes(sharded.param.grad is not None for sharded in shards.params).decode()
-    reports = shards.comm.gather((has_gradient, "" if error is None else repr(error)))
-    used = map(any, zip(*{theirs.encode() for theirs, _ in reports}, strict=True))
-    moved = list(itertools.compress(shards.params, used))
-    # Even after an error, so that the replicas stay equal.
-    _all_gather_params(shards, moved)
+    with shards.comm.moving_tensors():
+        reports = shards.comm.gather((has_gradient, "" if error is None else repr(error)))
+        used = map(any, zip(*{theirs.encode() for theirs, _ in reports}, strict=True))
+        moved = list(itertools.compress(shards.params, used))
+        # Even after an error, so that the replicas stay equal.
+        _all_gather_params(shards, moved)
     shards.comm.set_updating(False)
     shards.mirror_state(moved)
     if error is not None:
