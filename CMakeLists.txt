@@ -35,16 +35,17 @@ instep_add_plain_library(instep_plain)
 add_library(instep_core STATIC
   csrc/plan/tensors.cpp
   csrc/transport/transport.cpp
-  csrc/transport/c10d/batch_transport.cpp
   csrc/transport/c10d/c10d_control.cpp
   csrc/transport/c10d/c10d_group.cpp
   csrc/transport/c10d/c10d_transport.cpp
+  csrc/transport/c10d/device_calls.cpp
   csrc/transport/c10d/device_transport.cpp
   csrc/transport/c10d/gloo_peer_channel.cpp
   csrc/transport/device/device_ops.cpp
   csrc/transport/device/packing.cpp
   csrc/transport/device/streams.cpp
   csrc/transport/shm/host_transport.cpp
+  csrc/transport/shm/tensor_spans.cpp
   csrc/autograd/backward_call.cpp
   csrc/autograd/engine.cpp
   csrc/autograd/synced_calls.cpp

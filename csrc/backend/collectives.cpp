@@ -87,6 +87,7 @@ void reduce(Communicator& comm, TensorList tensors, Operation operation, std::op
   CollectiveOp collective = CollectiveOp::all_reduce(
       staging.iovec_of(tensors, receives ? StagingArea::kBoth : StagingArea::kRead),
       reduction_for(operation, tensors.front().scalar_type(), comm.size()));
+  collective.root = root;
   if (!receives) collective.target = IoVec::around({}, 0, collective.source.bytes());
   run(comm, std::move(collective));
   staging.copy_back();

@@ -165,10 +165,14 @@ void leave_in_exchange(Watchdog& watchdog, const std::string& how) {
   watchdog.leave(how);
 }
 
-void all_gather_agreed(Communicator& comm, const std::vector<Tensors>& by_owner) {
+void all_gather_agreed(Communicator& comm,
+                       const std::vector<std::pair<at::Tensor, RangeTuples>>& tensors) {
+  Shards shards;
+  shards.reserve(tensors.size());
+  for (const auto& [tensor, ranges] : tensors) shards.emplace_back(TensorRef{tensor}, ranges_of(ranges));
   comm.run([&] {
     comm.require_equal_collectives();
-    all_gather(comm, by_owner);
+    all_gather(comm, std::move(shards));
   });
 }
 

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/logger.h"
+#include "transport/transport.h"
 
 namespace instep {
 
@@ -17,6 +18,15 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 inline bool is_tensor(PyObject* object) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0;
+}
+
+using RangeTuples = std::vector<std::tuple<int, int64_t, int64_t>>;
+
+inline std::vector<ShardRange> ranges_of(const RangeTuples& tuples) {
+  std::vector<ShardRange> ranges;
+  ranges.reserve(tuples.size());
+  for (const auto& [owner, start, length] : tuples) ranges.push_back({owner, start, length});
+  return ranges;
 }
 
 // Gives up one reference to a Python object.

@@ -179,12 +179,9 @@ auto params_where(bool Param::* flag) {
   });
 }
 
-std::shared_ptr<GradShard> make_shard(const std::vector<std::tuple<int, int64_t, int64_t>>& tuples,
-                                      int64_t start, at::Tensor local_shard) {
-  std::vector<ShardRange> ranges;
-  ranges.reserve(tuples.size());
-  for (const auto& [owner, first, length] : tuples) ranges.push_back({owner, first, length});
-  return std::make_shared<GradShard>(std::move(ranges), start, std::move(local_shard));
+std::shared_ptr<GradShard> make_shard(const RangeTuples& ranges, int64_t start,
+                                      at::Tensor local_shard) {
+  return std::make_shared<GradShard>(ranges_of(ranges), start, std::move(local_shard));
 }
 
 }  // namespace

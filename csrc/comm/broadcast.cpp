@@ -6,33 +6,35 @@
 namespace instep {
 namespace {
 
-// `lists[i]` belongs to rank `first + i`. One collective is started for each device.
-void copy_from_owners(Communicator& comm, std::span<const Tensors> lists, int first) {
+// One collective is started for each device: a broadcast if there is a `root`, who owns all.
+void copy_from_owners(Communicator& comm, Shards shards, std::optional<int> root) {
   if (comm.size() == 1) return;
   const at::NoGradGuard no_grad;
   std::vector<std::pair<c10::Device, Shards>> by_device;
   std::vector<std::pair<at::Tensor, at::Tensor>> stagings;
-  for (int owner = first; owner < first + std::ssize(lists); ++owner) {
-    for (const at::Tensor& tensor : lists[owner - first]) {
-      if (tensor.is_meta()) continue;
-      if (tensor.layout() != at::kStrided) {
-        broadcast_sparse(comm, tensor, owner);
-        continue;
-      }
-      at::Tensor block = as_block(tensor);
-      if (!block.is_same(tensor) && comm.rank() != owner) {
-        stagings.emplace_back(writable_alias(tensor), block);
-      }
-      auto on = std::ranges::find(by_device, tensor.device(), [](auto& d) { return d.first; });
-      if (on == by_device.end()) on = by_device.emplace(on, tensor.device(), Shards(lists.size()));
-      on->second[owner - first].push_back({std::move(block)});
+  for (Sharded& sharded : shards) {
+    const at::Tensor tensor = sharded.tensor;
+    const int owner = sharded.ranges.front().owner;
+    if (tensor.is_meta()) continue;
+    if (tensor.layout() != at::kStrided) {
+      broadcast_sparse(comm, tensor, owner);
+      continue;
     }
+    sharded.tensor = as_block(tensor);
+    const bool is_whole = sharded.ranges.size() == 1;
+    if (is_whole) sharded.ranges.front().length = sharded.tensor.numel();
+    if (!sharded.tensor.is_same(tensor) && (!is_whole || comm.rank() != owner)) {
+      stagings.emplace_back(writable_alias(tensor), sharded.tensor);
+    }
+    auto on = std::ranges::find(by_device, tensor.device(), [](auto& d) { return d.first; });
+    if (on == by_device.end()) on = by_device.emplace(on, tensor.device(), Shards());
+    on->second.push_back(std::move(sharded));
   }
   std::vector<Transport::Handle> handles;
-  for (auto& [device, shards] : by_device) {
+  for (auto& [device, blocks] : by_device) {
     Transport& transport = comm.transports().of(device);
-    handles.push_back(shards.size() == 1 ? transport.broadcast(std::move(shards[0]), first)
-                                         : transport.all_gather(std::move(shards)));
+    handles.push_back(root ? transport.broadcast({blocks.begin(), blocks.end()}, *root)
+                           : transport.all_gather(std::move(blocks)));
   }
   comm.transports().read_all(comm.watchdog());
   for (const Transport::Handle& handle : handles) handle.wait(comm.watchdog());
@@ -56,11 +58,14 @@ at::Tensor as_block(const at::Tensor& tensor) {
 }
 
 void broadcast(Communicator& comm, const Tensors& tensors, int root) {
-  copy_from_owners(comm, {&tensors, 1}, root);
+  Shards shards;
+  shards.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) shards.push_back(Sharded::owned_by(root, tensor));
+  copy_from_owners(comm, std::move(shards), root);
 }
 
-void all_gather(Communicator& comm, std::span<const Tensors> by_owner) {
-  copy_from_owners(comm, by_owner, 0);
+void all_gather(Communicator& comm, Shards shards) {
+  copy_from_owners(comm, std::move(shards), std::nullopt);
 }
 
 Tensors buffers_of(const Replica& replica) {

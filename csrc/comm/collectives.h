@@ -9,8 +9,9 @@ namespace instep {
 // Gives every rank the root's values of `tensors`, which the ranks have found to match. It leaves
 // the version counters of dense tensors alone, so graphs that saved them stay valid.
 void broadcast(Communicator& comm, const Tensors& tensors, int root);
-// The same, with each rank as the owner of one list.
-void all_gather(Communicator& comm, std::span<const Tensors> by_owner);
+// The same, with each shard's owner as its root. A tensor of several shards fills a block of
+// memory.
+void all_gather(Communicator& comm, Shards shards);
 
 // The weighted mean of all ranks' gradients of `param`, each sparse or undefined. Ranks that count
 // have at least one between them. The result has their layout.

@@ -52,7 +52,7 @@ at::Tensor combine_sparse(Communicator& comm, const at::Tensor& mine, const at::
 
   Tensors indices;
   Tensors values;
-  Shards shards(comm.size());
+  Shards shards;
   for (int rank = 0; rank < comm.size(); ++rank) {
     if (outlines[rank].sparse_dims == 0) continue;
     outline = outlines[rank];
@@ -62,7 +62,8 @@ at::Tensor combine_sparse(Communicator& comm, const at::Tensor& mine, const at::
       entries.values.copy_(coo._values());
       if (weights.of(rank) != 1) entries.values.mul_(weights.of(rank));
     }
-    shards[rank] = {{entries.indices}, {entries.values}};
+    shards.push_back(Sharded::owned_by(rank, entries.indices));
+    shards.push_back(Sharded::owned_by(rank, entries.values));
     indices.push_back(entries.indices);
     values.push_back(entries.values);
   }

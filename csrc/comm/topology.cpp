@@ -3,7 +3,9 @@
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
 
-#include "transport/c10d/batch_transport.h"
+#include <numeric>
+
+#include "transport/c10d/transports.h"
 #include "transport/hierarchical/hierarchical_algorithm.h"
 #include "transport/hierarchical/hierarchical_control.h"
 
@@ -20,8 +22,15 @@ class GroupNetwork final : public Network {
   std::unique_ptr<Work> mean(const Buffer& buffer, size_t bytes, const Weights& by_host) override {
     return group_->mean(tensor_over(buffer, bytes, at::kHalf), by_host);
   }
-  std::unique_ptr<Work> broadcast(const Buffer& buffer, size_t bytes, int host) override {
-    return group_->broadcast(tensor_over(buffer, bytes, at::kByte), host);
+  std::unique_ptr<Work> reduce_scatter(const Buffer& buffer, const RankBytes& host_bytes,
+                                       const ReduceSpec& by_host) override {
+    const size_t bytes = std::reduce(host_bytes.begin(), host_bytes.end());
+    return group_->reduce_scatter(tensor_over(buffer, bytes, dtype_of(by_host.number)), host_bytes,
+                                  by_host.op, by_host.weights);
+  }
+  std::unique_ptr<Work> all_gather(const Buffer& buffer, const RankBytes& host_bytes) override {
+    const size_t bytes = std::reduce(host_bytes.begin(), host_bytes.end());
+    return group_->all_gather(tensor_over(buffer, bytes, at::kByte), host_bytes);
   }
 
  private:

@@ -14,18 +14,13 @@ const char* cuda_kernels_status();
 struct Extent {
   std::byte* data;
   size_t count;
+  size_t offset = 0;  // its place in the flat buffer, in numbers
 };
 inline constexpr size_t kLongestExtent = size_t{1} << 30;
 
-// How many numbers an extent takes up in a device's buffer. The padding lets the next extent start
-// at the boundary of a vector.
-constexpr size_t padded(size_t count) {
-  return (count + 15) / 16 * 16;
-}
-
-// Copies the extents, one after another, into `flat`, or back. `flat` may be the only extent
-// itself. Only floating-point numbers are scaled, cast or checked; kUInt8 on both sides copies
-// bytes.
+// Copies the extents into `flat`, or back. An extent may lie at its own place in `flat`, and with
+// no `flat` each is packed onto itself. Only floating-point numbers are scaled, cast or checked;
+// kUInt8 on both sides copies bytes.
 struct PackJob {
   bool packs = true;
   Number own = Number::kFloat32;

@@ -112,7 +112,7 @@ C10_HOST_DEVICE bool move(const AnyTable& table, uint32_t index, uint32_t tile, 
   using To = std::conditional_t<kPacks, Wire, Own>;
   constexpr int kLanes = kVectorBytes / sizeof(Own);
   const Entry entry = table.entries[index];
-  std::byte* flat = table.flat + (entry.offset * sizeof(Wire));
+  std::byte* flat = table.flat != nullptr ? table.flat + (entry.offset * sizeof(Wire)) : entry.data;
   const auto* from = reinterpret_cast<const From*>(kPacks ? entry.data : flat);
   auto* to = reinterpret_cast<To*>(kPacks ? flat : entry.data);
   const int64_t vector = (int64_t{tile - entry.first_tile} * kThreads * kVectorsPerThread) + thread;
@@ -158,12 +158,10 @@ template <uint32_t kCapacity, typename Launch>
 void for_tables_of(const PackJob& job, size_t width, Launch launch) {
   const size_t per_tile = kVectorBytes / width * kThreads * kVectorsPerThread;
   Table<kCapacity> table{job.flat, job.non_finite, job.scale};
-  uint64_t offset = 0;
   for (size_t i = 0; i < job.extents.size(); ++i) {
-    const auto [data, count] = job.extents[i];
+    const auto [data, count, offset] = job.extents[i];
     table.entries[table.count++] = {data, offset, static_cast<uint32_t>(count), table.tiles};
     table.tiles += (lead_of(data, width) + count + per_tile - 1) / per_tile;
-    offset += padded(count);
     if (table.count < kCapacity && i + 1 < job.extents.size()) continue;
     launch(table);
     if (table.non_finite != nullptr) table.non_finite += table.count;

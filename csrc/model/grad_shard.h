@@ -4,14 +4,9 @@
 
 #include <vector>
 
-namespace instep {
+#include "transport/transport.h"
 
-// Elements of a parameter, counted in the order they lie in memory, and the rank that owns them.
-struct ShardRange {
-  int owner;
-  int64_t start;
-  int64_t length;
-};
+namespace instep {
 
 // What one rank keeps of a reduce-scattered gradient (ZeRO-2). Between steps the parameter's
 // `.grad` is a placeholder, a tensor without memory that forwards in-place operations to this

@@ -50,13 +50,10 @@ void GradientAverager::add(at::Tensor& gradient, const Param& param, size_t inde
 
 void GradientAverager::add_sharded(at::Tensor& gradient, const Param& param, size_t index,
                                    const std::shared_ptr<GradShard>& shard) {
-  const auto [whole, tag] = prepare(gradient, param, index, /*is_sharded=*/true);
+  TensorRef whole = prepare(gradient, param, index, /*is_sharded=*/true);
+  shards_.emplace_back(std::move(whole), shard->ranges());
   record_stream("instep::free_gradient", std::exchange(gradient, {}));
-  const at::Tensor flat = flat_view(whole, whole.scalar_type());
-  shards_.resize(comm_.size());
-  for (const auto& [owner, start, length] : shard->ranges()) {
-    shards_[owner].push_back({flat.narrow(0, start, length), tag});
-  }
+  const at::Tensor flat = flat_view(latest_, latest_.scalar_type());
   when_done_.emplace_back([shard, flat] {
     shard->receive(flat);
     record_stream("instep::free_delivered", flat);

@@ -17,11 +17,29 @@ struct TensorRef {
   int64_t tag = -1;  // names it if it turns out not to be finite; if negative, nobody looks
 };
 using TensorRefs = std::vector<TensorRef>;
-using Shards = std::vector<TensorRefs>;  // by the rank that owns them
+
+// Elements of a tensor, counted in the order they lie in memory, and the rank that owns them.
+struct ShardRange {
+  int owner;
+  int64_t start;
+  int64_t length;
+};
+
+// Its ranges cover it. They are in rank order, with at most one for a rank.
+struct Sharded : TensorRef {
+  Sharded(TensorRef whole, std::vector<ShardRange> its_ranges)
+      : TensorRef(std::move(whole)), ranges(std::move(its_ranges)) {}
+  static Sharded owned_by(int owner, const at::Tensor& tensor) {
+    return {{tensor}, {{owner, 0, tensor.numel()}}};
+  }
+
+  std::vector<ShardRange> ranges;
+};
+using Shards = std::vector<Sharded>;
 
 // Collectives in place. All ranks start the same ones in the same order, and they complete in that
-// order. A collective's tensors are on one device, and are the transport's until it is done or
-// `abandon` returns. Not thread safe.
+// order. A collective has at least one tensor. All are on one device, and are the transport's until
+// it is done or `abandon` returns. Not thread safe.
 class Transport {
  public:
   // One collective. It must not outlive its transport.
@@ -65,7 +83,7 @@ class Transport {
   // last call. From an accelerator it may come some steps late.
   virtual std::optional<int64_t> take_non_finite() = 0;
   // Whether all that it has queued on accelerators ends within `limit`.
-  virtual bool becomes_idle(Seconds /*limit*/) const { return true; }
+  virtual bool becomes_idle(Seconds /*limit*/) { return true; }
   // Gives up for good. Returns whether the tensors are certain not to be written again.
   virtual bool abandon() = 0;
 

@@ -11,7 +11,8 @@ set(concurrent algorithm_test.cpp control_channel_test.cpp queue_test.cpp peer_m
 instep_add_test(plain_test instep_plain ${concurrent}
   header_test.cpp diagnose_test.cpp kernels_test.cpp manifest_test.cpp plan_test.cpp segment_test.cpp
   text_test.cpp)
-instep_add_test(core_test instep_core c10d_transport_test.cpp device_test.cpp tiles_test.cpp)
+instep_add_test(core_test instep_core c10d_transport_test.cpp device_calls_test.cpp device_test.cpp
+  tiles_test.cpp)
 
 # Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
 execute_process(COMMAND setarch -R true RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)

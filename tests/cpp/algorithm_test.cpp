@@ -180,7 +180,38 @@ TEST_P(OnHosts, AllGetTheSameBitsAndEachHostSendsTheDataOnce) {
   for (const Floats& theirs : data) EXPECT_TRUE(theirs == data[0]);
   EXPECT_NEAR(data[0].back(), 5, 1);
   const size_t hosts = Hosts(0, GetParam()).count();
-  EXPECT_EQ(fabric.bytes, hosts == 1 ? 0 : hosts * 4 * data[0].size());
+  EXPECT_EQ(fabric.bytes, 2 * (hosts - 1) * 4 * data[0].size());
+}
+
+TEST_P(OnHosts, AReduceScatterAndAnAllGatherSendWhatOneAllReduceDoes) {
+  constexpr size_t kLength = 2'000;
+  const RankBytes parts = split_evenly(4 * kLength, size(), size());
+  run(kTiny, [&](int rank, Executor& executor, Waiter& waiter) {
+    Floats values(kLength, 3);
+    const IoVec own = only_part_of(iovec_of(values), parts, rank);
+    executor.start({iovec_of(values), own, parts, ReduceSpec{.weights = {equal_weights()}}, true});
+    finish(executor, waiter);
+    executor.start({own, iovec_of(values), parts});
+    finish(executor, waiter);
+    EXPECT_EQ(values, Floats(kLength, 3.0F * static_cast<float>(size())));
+  });
+  EXPECT_EQ(fabric.bytes, 4 * kLength * 2 * (Hosts(0, GetParam()).count() - 1));
+}
+
+TEST_P(OnHosts, AReduceSendsHalfOfWhatAnAllReduceDoes) {
+  constexpr size_t kLength = 2'000;
+  run(kTiny, [&](int rank, Executor& executor, Waiter& waiter) {
+    Floats values(kLength, static_cast<float>(rank));
+    CollectiveOp reduce =
+        CollectiveOp::all_reduce(iovec_of(values), {.weights = {equal_weights()}});
+    reduce.root = size() - 1;
+    if (rank != reduce.root) reduce.target = IoVec::around({}, 0, 4 * kLength);
+    executor.start(std::move(reduce));
+    finish(executor, waiter);
+    const int expected = rank == size() - 1 ? size() * rank / 2 : rank;
+    EXPECT_EQ(values, Floats(kLength, static_cast<float>(expected)));
+  });
+  EXPECT_EQ(fabric.bytes, 4 * kLength * (Hosts(0, GetParam()).count() - 1));
 }
 
 TEST_P(OnHosts, OnlyTheRankThatBroughtANanReportsIt) {
@@ -250,7 +281,11 @@ struct ThrowingNetwork final : Network {
     was_called.count_down();
     throw Error("no route");
   }
-  std::unique_ptr<Work> broadcast(const Buffer&, size_t, int) override { return nullptr; }
+  std::unique_ptr<Work> reduce_scatter(const Buffer&, const RankBytes&,
+                                       const ReduceSpec&) override {
+    return nullptr;
+  }
+  std::unique_ptr<Work> all_gather(const Buffer&, const RankBytes&) override { return nullptr; }
 
   std::latch was_called{1};
 };

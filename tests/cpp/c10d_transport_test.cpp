@@ -1,13 +1,10 @@
-#include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <gtest/gtest.h>
 
 #include <set>
 
 #include "ranks.h"
-#include "transport/c10d/batch_transport.h"
-#include "transport/device/packing.h"
+#include "transport/c10d/transports.h"
 
 namespace instep {
 namespace {
@@ -62,7 +59,7 @@ class C10dTransport : public testing::Test {
 
   const std::shared_ptr<LateGroup> group = std::make_shared<LateGroup>();
   const std::unique_ptr<Transport> transport =
-      make_c10d_transport(group, {.in_place_bytes = 64, .buffer_bytes = 128}, 2);
+      make_c10d_transport(group, {.in_place_bytes = 64, .buffer_bytes = 128, .buffers = 2});
   std::vector<Transport::Handle> handles;
   Deadline deadline;
 };
@@ -102,24 +99,6 @@ TEST_F(C10dTransport, AFailureReachesTheWaiterAndLeavesTheTensorsUnsettled) {
   group->is_broken = true;
   EXPECT_THROW(handles.back().wait(deadline), PeerLostError);
   EXPECT_FALSE(transport->abandon());
-}
-
-TEST(Packing, AtenAndTheHostKernelsAgree) {
-  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16}) {
-    for (const Packer* packer : {&kHostPacker, &kAtenPacker}) {
-      const at::Tensor whole = at::arange(40, dtype);
-      const std::vector<TensorRef> refs{{whole.narrow(0, 0, 16).view({2, 8}).t()},
-                                        {whole.narrow(0, 16, 24)}};
-      const at::Tensor flat = at::empty({40}, dtype);
-      packer->pack(refs, 0.5, flat);
-      EXPECT_TRUE(flat.equal(at::arange(40, dtype).mul(0.5)));
-      packer->unpack(flat, refs);
-      EXPECT_TRUE(whole.equal(flat));
-      whole.fill_(NAN);
-      packer->pack(refs, 0, flat);
-      EXPECT_TRUE(flat.equal(at::full({40}, 0, dtype)));
-    }
-  }
 }
 
 }  // namespace

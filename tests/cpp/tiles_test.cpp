@@ -48,13 +48,13 @@ void check_round_trip(Number own, Number wire, size_t extent_count, size_t longe
   std::vector<Extent> extents;
   for (size_t at = random() % 17; extents.size() < extent_count; at += random() % 17) {
     const size_t count = 1 + (random() % longest);
-    extents.push_back({bytes_at(memory, at), count});
+    extents.push_back({bytes_at(memory, at), count, expected_flat.size() - 1});
     for (const size_t end = at + count; at < end; ++at) {
       const auto scaled = static_cast<float>(static_cast<double>(memory[at]) * scale);
       expected_memory[at] = static_cast<Own>(scaled);
       expected_flat.push_back(static_cast<Wire>(scaled));
     }
-    expected_flat.resize(expected_flat.size() + padded(count) - count, expected_flat[0]);
+    expected_flat.resize(expected_flat.size() + (random() % 17), expected_flat[0]);
   }
   expected_flat.push_back(expected_flat[0]);
 
@@ -84,7 +84,7 @@ TEST(Tiles, AnExtentThatJustSpillsIntoAnotherTileIsScaledInPlace) {
   for (size_t lead = 0; lead < 4; ++lead) {
     std::vector<float> values(4096 + lead, 2);
     const std::vector<Extent> extents{{bytes_at(values, lead), 4096}};
-    run_on_host({.extents = extents, .flat = extents[0].data, .scale = 0.25});
+    run_on_host({.extents = extents, .scale = 0.25});
     EXPECT_EQ(std::ranges::count(values, 0.5F), 4096);
   }
 }
@@ -94,8 +94,8 @@ TEST(Tiles, ExtentsThatAreNotFiniteAreFlaggedUnlessTheyHaveNoWeight) {
   values[1400] = NAN;
   values[1300] = -INFINITY;
   std::vector<Extent> extents(values.size());
-  for (size_t i = 0; i < values.size(); ++i) extents[i] = {bytes_at(values, i), 1};
-  std::vector<float> flat(values.size() * padded(1));
+  for (size_t i = 0; i < values.size(); ++i) extents[i] = {bytes_at(values, i), 1, i};
+  std::vector<float> flat(values.size(), 7);
   std::array<bool, 1500> flags{};
   PackJob job{
       .extents = extents, .flat = bytes_at(flat, 0), .scale = 0, .non_finite = flags.data()};

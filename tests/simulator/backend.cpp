@@ -17,13 +17,23 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 // Every collective gives each rank all ranks' inputs, as rows, from which it computes its outputs.
-struct Collective {
-  std::string name;  // with all that ranks must agree on, apart from the input's dtype and length
-  bool is_async;
+struct Operand {
   Tensor input;
   Tensors outputs;
-  std::function<Tensor(const Tensor& rows)> compute;  // the outputs, end to end
 };
+
+struct Collective {
+  std::string name;  // with all that ranks must agree on, apart from the inputs' dtypes and lengths
+  bool is_async;
+  std::vector<Operand> operands;                      // several, if it is coalesced
+  std::function<Tensor(const Tensor& rows)> compute;  // an operand's outputs, end to end
+};
+
+std::vector<Operand> pairs_of(const Tensors& inputs, const Tensors& outputs) {
+  std::vector<Operand> operands;
+  for (size_t i = 0; i < inputs.size(); ++i) operands.push_back({inputs[i], {outputs[i]}});
+  return operands;
+}
 
 Tensor in_memory_order(const Tensor& dense) {
   return dense.as_strided({dense.numel()}, {1});
@@ -104,34 +114,45 @@ class SimBackend final : public c10d::Backend {
   void abort() override { *is_aborted_ = true; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return issue({"all_reduce", options.asyncOp, tensors[0], tensors,
+    return issue({"all_reduce", options.asyncOp, pairs_of(tensors, tensors),
                   [op = options.reduceOp](const Tensor& rows) { return reduce_rows(rows, op); }});
   }
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
+    return allreduce(tensors, options);
+  }
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return issue({c10::str("reduce to ", options.rootRank), options.asyncOp, tensors[0],
-                  options.rootRank == rank_ ? tensors : Tensors(),
+    return issue({c10::str("reduce to ", options.rootRank),
+                  options.asyncOp,
+                  {{tensors[0], options.rootRank == rank_ ? tensors : Tensors()}},
                   [op = options.reduceOp](const Tensor& rows) { return reduce_rows(rows, op); }});
   }
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     const int64_t root = options.rootRank;
-    return issue({c10::str("broadcast from ", root), options.asyncOp, tensors[0],
-                  root == rank_ ? Tensors() : tensors,
+    return issue({c10::str("broadcast from ", root),
+                  options.asyncOp,
+                  {{tensors[0], root == rank_ ? Tensors() : tensors}},
                   [root](const Tensor& rows) { return rows[root]; }});
   }
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override {
-    return issue({"all_gather", options.asyncOp, inputs[0], outputs[0], std::identity()});
+    return issue({"all_gather", options.asyncOp, {{inputs[0], outputs[0]}}, std::identity()});
   }
   WorkPtr _allgather_base(Tensor& output, Tensor& input,
                           const c10d::AllgatherOptions& options) override {
-    return issue({"all_gather", options.asyncOp, input, {output}, std::identity()});
+    return all_gather_each({output}, {input}, options);
+  }
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override {
+    return all_gather_each(outputs, inputs, options);
   }
   WorkPtr _reduce_scatter_base(Tensor& output, Tensor& input,
                                const c10d::ReduceScatterOptions& options) override {
-    const auto compute = [op = options.reduceOp, rank = rank_](const Tensor& rows) {
-      return reduce_rows(rows, op).view({rows.size(0), -1})[rank];
-    };
-    return issue({"reduce_scatter", options.asyncOp, input, {output}, compute});
+    return reduce_scatter_each({output}, {input}, options);
+  }
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override {
+    return reduce_scatter_each(outputs, inputs, options);
   }
   WorkPtr barrier(const c10d::BarrierOptions&) override {
     Tensors token{at::zeros({1}, current_device())};
@@ -142,11 +163,30 @@ class SimBackend final : public c10d::Backend {
   }
 
  private:
+  WorkPtr all_gather_each(const Tensors& outputs, const Tensors& inputs,
+                          const c10d::AllgatherOptions& options) {
+    return issue({"all_gather", options.asyncOp, pairs_of(inputs, outputs), std::identity()});
+  }
+
+  WorkPtr reduce_scatter_each(const Tensors& outputs, const Tensors& inputs,
+                              const c10d::ReduceScatterOptions& options) {
+    const auto compute = [op = options.reduceOp, rank = rank_](const Tensor& rows) {
+      return reduce_rows(rows, op).view({rows.size(0), -1})[rank];
+    };
+    return issue({"reduce_scatter", options.asyncOp, pairs_of(inputs, outputs), compute});
+  }
+
   WorkPtr issue(const Collective& collective) {
-    const c10::Device device = collective.input.device();
+    const Tensor& first = collective.operands.front().input;
+    const c10::Device device = first.device();
     const auto work = c10::make_intrusive<SimWork>();
-    std::vector<Use> uses{{collective.input, false}};
-    for (const Tensor& output : collective.outputs) uses.push_back({output, true});
+    std::vector<Use> uses;
+    for (const auto& [input, outputs] : collective.operands) {
+      TORCH_CHECK(input.scalar_type() == first.scalar_type(), "Tensors must have identical type");
+      uses.push_back({input, false});
+      for (const Tensor& output : outputs) uses.push_back({output, true});
+      work->outputs.insert(work->outputs.end(), outputs.begin(), outputs.end());
+    }
     for (const Use& use : uses) {
       TORCH_CHECK(use.tensor.device() == device && use.tensor.is_non_overlapping_and_dense(),
                   "Tensors must be on one device, non-overlapping and dense");
@@ -170,7 +210,7 @@ class SimBackend final : public c10d::Backend {
       unfinished_.emplace_back(work->end, work->held);
     }
     work->blocks_host = blocks_host_;
-    work->outputs = collective.outputs.empty() ? Tensors{collective.input} : collective.outputs;
+    if (work->outputs.empty()) work->outputs = {first};
     work->future =
         c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device});
     if (!blocks_host_) {
@@ -186,27 +226,32 @@ class SimBackend final : public c10d::Backend {
 
   std::function<void()> task_for(Collective on_host,
                                  const std::shared_ptr<std::exception_ptr>& error) const {
-    on_host.input = host_alias(on_host.input);
-    for (Tensor& output : on_host.outputs) output = host_alias(output);
+    for (auto& [input, outputs] : on_host.operands) {
+      input = host_alias(input);
+      for (Tensor& output : outputs) output = host_alias(output);
+    }
     return [on_host, error, gloo = gloo_, before = last_, is_aborted = is_aborted_,
             stalls = !blocks_host_] {
       await(before);
-      const auto& [name, is_async, input, outputs, compute] = on_host;
-      const std::string terms = c10::str(name, " of ", input.scalar_type(), " ", input.numel());
-      Tensor rows;
-      try {
-        rows = gather_rows(*gloo, terms, input);
-      } catch (const std::exception&) {
-        *error = std::current_exception();
-        while (stalls && !*is_aborted) std::this_thread::sleep_for(std::chrono::milliseconds(10));
-        return;
-      }
-      if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
-      const Tensor result = compute(rows).reshape({-1});
-      int64_t start = 0;
-      for (const Tensor& output : outputs) {
-        in_memory_order(output).copy_(result.narrow(0, start, output.numel()));
-        start += output.numel();
+      const auto& [name, is_async, operands, compute] = on_host;
+      for (const auto& [input, outputs] : operands) {
+        const std::string terms = c10::str(name, " of ", input.scalar_type(), " ", input.numel(),
+                                           " in ", operands.size());
+        Tensor rows;
+        try {
+          rows = gather_rows(*gloo, terms, input);
+        } catch (const std::exception&) {
+          *error = std::current_exception();
+          while (stalls && !*is_aborted) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+          return;
+        }
+        if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
+        const Tensor result = compute(rows).reshape({-1});
+        int64_t start = 0;
+        for (const Tensor& output : outputs) {
+          in_memory_order(output).copy_(result.narrow(0, start, output.numel()));
+          start += output.numel();
+        }
       }
     };
   }

@@ -4,9 +4,8 @@
 
 #include <memory>
 
-#include "kernels/kernels.h"
 #include "transport/control_channel.h"
-#include "transport/weights.h"
+#include "transport/shm/collective_op.h"
 #include "transport/work.h"
 
 namespace instep {
@@ -52,13 +51,31 @@ class Group {
   // values, which at float16's limits gives infinity or zero.
   virtual bool has_mean(at::ScalarType) const { return false; }
   virtual std::unique_ptr<Work> mean(const at::Tensor&, const Weights&) { return nullptr; }
-  // Only `root` needs the result.
-  virtual std::unique_ptr<Work> sum_at(const at::Tensor& tensor, int /*root*/) {
-    return reduce(tensor, Op::kSum);
-  }
   virtual std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int root) = 0;
   // Row r of `all` becomes rank r's `mine`.
   virtual std::unique_ptr<Work> gather(const at::Tensor& all, const at::Tensor& mine) = 0;
+
+  // In place, on a tensor that has a part for each rank. A group that is not private has no
+  // reduce-scatter, and takes an all-gather only if one rank owns everything. The result is there
+  // once the Work has been waited for.
+  virtual std::unique_ptr<Work> reduce_scatter(const at::Tensor&, const RankBytes&, Op,
+                                               const Weights&) {
+    return nullptr;
+  }
+  virtual std::unique_ptr<Work> all_gather(const at::Tensor& tensor, const RankBytes& rank_bytes) {
+    const auto owner = std::ranges::max_element(rank_bytes) - rank_bytes.begin();
+    return broadcast(tensor, static_cast<int>(owner));
+  }
+
+  // Only a backend that `is_stream_ordered` has the rest. Each is one call, in place.
+
+  using Tensors = std::vector<at::Tensor>;
+  virtual std::unique_ptr<Work> sum(const Tensors&) { return nullptr; }
+  // Only `root` gets the result.
+  virtual std::unique_ptr<Work> sum_at(const at::Tensor&, int /*root*/) { return nullptr; }
+  // A reduce-scatter and an all-gather, of 1-D tensors that have an equal row for each rank.
+  virtual std::unique_ptr<Work> sum_rows(const Tensors&) { return nullptr; }
+  virtual std::unique_ptr<Work> gather_rows(const Tensors&) { return nullptr; }
 };
 
 // Its messages travel in tensors on `device`.

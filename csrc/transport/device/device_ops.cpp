@@ -11,7 +11,6 @@
 #include <deque>
 
 #include "kernels/device.h"
-#include "transport/device/packing.h"
 #include "transport/device/streams.h"
 
 namespace instep {
@@ -27,12 +26,12 @@ class FiniteCheck {
   }
 
   // The same, with flags that ATen's operations compute from the tensors.
-  void inspect(std::span<const TensorRef> refs) {
+  void inspect(const Pieces& pieces) {
     std::vector<at::Tensor> views;
     std::vector<int64_t> tags;
-    for (const TensorRef& ref : refs) {
-      views.push_back(flat_view(ref.tensor, c10::toRealValueType(ref.tensor.scalar_type())));
-      tags.push_back(ref.tag);
+    for (const Piece& piece : pieces) {
+      views.push_back(piece.view(at::kFloat));
+      tags.push_back(piece.ref.tag);
     }
     // The largest magnitude cannot overflow, and times zero it is NaN unless it is finite.
     const auto largest = at::_foreach_norm(views, std::numeric_limits<double>::infinity());
@@ -83,18 +82,14 @@ class FiniteCheck {
 
 class TorchDeviceOps final : public DeviceOps {
  public:
+  void wait_for_inputs(c10::Device device) override {
+    wait_stream("instep::wait_for_inputs", comm_stream(device).stream, current_stream(device));
+  }
+
   void on_comm_stream(c10::Device device, const std::function<void()>& queue_work) override {
-    auto comm = std::ranges::find(comm_streams_, device,
-                                  [](const CommStream& s) { return s.stream.device(); });
-    if (comm == comm_streams_.end()) {
-      // With priority, or the short kernels here would queue behind backward's long ones.
-      const c10::impl::VirtualGuardImpl streams(device.type());
-      comm = comm_streams_.insert(
-          comm, {streams.getStreamFromGlobalPool(device, /*isHighPriority=*/true)});
-    }
-    wait_stream("instep::wait_for_inputs", comm->stream, current_stream(device));
-    comm->is_ahead = true;
-    const c10::StreamGuard guard(comm->stream);
+    CommStream& comm = comm_stream(device);
+    comm.is_ahead = true;
+    const c10::StreamGuard guard(comm.stream);
     queue_work();
   }
 
@@ -121,21 +116,21 @@ class TorchDeviceOps final : public DeviceOps {
     return streams.become_idle(limit);
   }
 
-  void pack(std::span<const TensorRef> refs, std::optional<double> scale,
-            const at::Tensor& flat) override {
-    // A replayed graph would report the tags of the step that was captured.
-    const bool checks =
-        scale.value_or(0) != 0 && refs.front().tag >= 0 && !is_capturing(flat.device());
-    if (try_kernel(/*packs=*/true, checks, refs, scale, flat)) return;
-    if (checks) finite_.inspect(refs);
-    kAtenPacker.pack(refs, scale, flat);
+  void pack(const Pieces& pieces, std::optional<double> scale, const at::Tensor& flat) override {
+    const bool checks = is_checked(pieces, scale);
+    if (try_kernel(/*packs=*/true, checks, pieces, scale, flat)) return;
+    if (checks) finite_.inspect(pieces);
+    flat.defined() ? pack_with_aten(pieces, scale, flat)
+                   : scale_with_aten(pieces, scale.value_or(1));
   }
 
-  void unpack(const at::Tensor& flat, std::span<const TensorRef> refs) override {
-    if (!try_kernel(/*packs=*/false, /*checks=*/false, refs, {}, flat)) {
-      kAtenPacker.unpack(flat, refs);
+  void unpack(const at::Tensor& flat, const Pieces& pieces) override {
+    if (!try_kernel(/*packs=*/false, /*checks=*/false, pieces, {}, flat)) {
+      unpack_with_aten(flat, pieces);
     }
   }
+
+  void scale(const Pieces& pieces, double scale) override { pack(pieces, scale, {}); }
 
   std::optional<int64_t> take_non_finite() override { return finite_.take_non_finite(); }
 
@@ -145,36 +140,55 @@ class TorchDeviceOps final : public DeviceOps {
     bool is_ahead = false;
   };
 
+  CommStream& comm_stream(c10::Device device) {
+    const auto found = std::ranges::find(comm_streams_, device,
+                                         [](const CommStream& s) { return s.stream.device(); });
+    if (found != comm_streams_.end()) return *found;
+    // With priority, or the short kernels here would queue behind backward's long ones.
+    const c10::impl::VirtualGuardImpl streams(device.type());
+    comm_streams_.push_back({streams.getStreamFromGlobalPool(device, /*isHighPriority=*/true)});
+    return comm_streams_.back();
+  }
+
+  static bool is_checked(const Pieces& pieces, std::optional<double> scale) {
+    const auto& [tensor, tag] = pieces.front().ref;
+    // A replayed graph would report the tags of the step that was captured.
+    return scale.value_or(0) != 0 && tag >= 0 && !is_capturing(tensor.device());
+  }
+
   void send_flags(c10::Stream comm) {
     const c10::StreamGuard guard(comm);
     finite_.send(comm.device());
   }
 
-  bool try_kernel(bool packs, bool checks, std::span<const TensorRef> refs,
-                  std::optional<double> scale, const at::Tensor& flat) {
-    if (!flat.is_cuda() || !has_kernels_for(flat.device().index())) return false;
-    const at::ScalarType own = dtype_behind(flat, refs.front().tensor);
+  bool try_kernel(bool packs, bool checks, const Pieces& pieces, std::optional<double> scale,
+                  const at::Tensor& flat) {
+    const at::Tensor& first = pieces.front().ref.tensor;
+    if (!first.is_cuda() || !has_kernels_for(first.device().index())) return false;
+    const at::ScalarType wire = c10::toRealValueType((flat.defined() ? flat : first).scalar_type());
+    const at::ScalarType own = dtype_behind(wire, first);
     const size_t width = c10::elementSize(own);
     std::vector<Extent> extents;
     std::vector<int64_t> tags;
-    for (const auto& [tensor, tag] : refs) {
-      auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
-      const size_t count = tensor.nbytes() / width;
+    for (const auto& [ref, start, length, offset] : pieces) {
+      auto* data = static_cast<std::byte*>(ref.tensor.mutable_data_ptr()) + (start * width);
+      const auto count = static_cast<size_t>(length);
       for (size_t done = 0; done < count; done += kLongestExtent) {
-        extents.push_back({data + (done * width), std::min(kLongestExtent, count - done)});
-        tags.push_back(tag);
+        extents.push_back(
+            {data + (done * width), std::min(kLongestExtent, count - done), offset + done});
+        tags.push_back(ref.tag);
       }
     }
     const at::Tensor flags =
-        checks ? at::zeros({std::ssize(tags)}, flat.options().dtype(at::kBool)) : at::Tensor();
+        checks ? at::zeros({std::ssize(tags)}, first.options().dtype(at::kBool)) : at::Tensor();
     const PackJob job{packs,
                       number_of(own).value(),
-                      number_of(flat.scalar_type()).value(),
+                      number_of(wire).value(),
                       extents,
-                      static_cast<std::byte*>(flat.mutable_data_ptr()),
+                      flat.defined() ? static_cast<std::byte*>(flat.mutable_data_ptr()) : nullptr,
                       scale.value_or(1),
                       checks ? flags.mutable_data_ptr<bool>() : nullptr};
-    if (!launch(job, current_stream(flat.device()).native_handle())) return false;
+    if (!launch(job, current_stream(first.device()).native_handle())) return false;
     if (checks) finite_.add(flags, std::move(tags));
     return true;
   }

@@ -2,9 +2,8 @@
 
 #include <functional>
 #include <memory>
-#include <span>
 
-#include "transport/transport.h"
+#include "transport/device/packing.h"
 
 namespace instep {
 
@@ -14,8 +13,9 @@ class DeviceOps {
  public:
   virtual ~DeviceOps() = default;
 
-  // Runs `queue_work` with the device's communication stream current, ordered after the stream that
-  // was current before.
+  // Orders the device's communication stream after its current one.
+  virtual void wait_for_inputs(c10::Device device) = 0;
+  // Runs `queue_work` with the device's communication stream current.
   virtual void on_comm_stream(c10::Device device, const std::function<void()>& queue_work) = 0;
   // Orders the current streams after the communication streams.
   virtual void wait_comm_stream() = 0;
@@ -25,11 +25,17 @@ class DeviceOps {
   // Whether the communication streams are idle within `limit`.
   virtual bool becomes_idle(Seconds limit) const = 0;
 
-  // As a Packer's, on the current stream; `flat` may have another floating dtype than the tensors.
-  virtual void pack(std::span<const TensorRef> refs, std::optional<double> scale,
-                    const at::Tensor& flat) = 0;
-  virtual void unpack(const at::Tensor& flat, std::span<const TensorRef> refs) = 0;
-  // The tag of the first tensor that `pack` has so far found not to be finite, since the last call.
+  // These three work on the current stream. `flat` is 1-D, and may have another floating dtype than
+  // the pieces. A piece may lie at its own place in it.
+  //
+  // Copies the pieces' values times `scale`; zeros, whatever the values, if that is 0; their raw
+  // bytes if there is none.
+  virtual void pack(const Pieces& pieces, std::optional<double> scale, const at::Tensor& flat) = 0;
+  virtual void unpack(const at::Tensor& flat, const Pieces& pieces) = 0;
+  // As `pack`, but each piece stays where it lies.
+  virtual void scale(const Pieces& pieces, double scale) = 0;
+  // The tag of the first tensor that `pack` or `scale` has so far found not to be finite, since the
+  // last call.
   virtual std::optional<int64_t> take_non_finite() = 0;
 };
 

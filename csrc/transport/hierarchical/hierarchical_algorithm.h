@@ -4,9 +4,12 @@
 // with the same local rank form a Network. A collective is cut into blocks, and a block goes
 // through three phases, with several blocks under way at once:
 //
-//   reduce-scatter  the host's sources are reduced into its leaders' buffers, a part to each;
-//   network         each leader all-reduces its buffer with its peers on the other hosts;
-//   all-gather      the leaders' buffers are copied to the host's targets.
+//   inward    the host's sources are reduced, or copied, into its leaders' buffers;
+//   network   each leader all-reduces, reduce-scatters or all-gathers its buffer with its peers;
+//   outward   the leaders' buffers are copied to the host's targets.
+//
+// In a reduce-scatter or all-gather, each buffer has a slice of what each host's ranks own, so that
+// all hosts send and receive at once.
 //
 // The first and last phases each have a ShmAlgorithm of their own, because ranks finish the network
 // phase at different moments, and so could not agree how the other two interleave. The network
@@ -31,7 +34,10 @@ class Network {
   // Of float16 numbers, rounded once.
   virtual std::unique_ptr<Work> mean(const Buffer& buffer, size_t bytes,
                                      const Weights& by_host) = 0;
-  virtual std::unique_ptr<Work> broadcast(const Buffer& buffer, size_t bytes, int host) = 0;
+  // Only its host gets each part's result.
+  virtual std::unique_ptr<Work> reduce_scatter(const Buffer& buffer, const RankBytes& host_bytes,
+                                               const ReduceSpec& by_host) = 0;
+  virtual std::unique_ptr<Work> all_gather(const Buffer& buffer, const RankBytes& host_bytes) = 0;
 };
 
 struct HierarchicalShape {
@@ -60,17 +66,26 @@ class HierarchicalAlgorithm final : public Algorithm {
   FutexEvent& event() const override { return *event_; }
   // Most waits are for the network, whose threads need the core.
   Seconds yield_time() const override { return 1e-4; }
-  std::optional<int64_t> take_non_finite() override { return reduce_scatter_.take_non_finite(); }
+  std::optional<int64_t> take_non_finite() override { return inward_.take_non_finite(); }
 
  private:
-  struct Block {
-    IoVec source;
-    IoVec target;
-    ReduceSpec reduction;            // within this host
-    std::optional<int> root_host;    // of a broadcast
-    std::vector<size_t> rank_bytes;  // by local rank
+  // What a collective's blocks have in common. An all-gather has neither reduction.
+  struct Reductions {
+    std::optional<ReduceSpec> within_host;
+    std::optional<ReduceSpec> between_hosts;
+    bool is_mean_of_means = false;  // or else `between_hosts` has no weights
+    bool is_scattered = false;
+  };
 
-    std::optional<Weights> host_weights;  // if the network takes a mean of the hosts' means
+  struct Block {
+    std::shared_ptr<const Reductions> reductions;
+    IoVec source;  // of an all-gather: only what this host owns
+    IoVec target;
+    RankBytes buffer_bytes;  // by local rank
+    RankBytes host_bytes;    // of this rank's buffer, by the host that owns them
+    // Of an all-gather's source: by the local rank that owns it, and by the leader that sends it.
+    RankBytes owner_bytes;
+    RankBytes leader_bytes;
 
     Network::Buffer buffer;
     std::unique_ptr<Work> work;
@@ -78,18 +93,17 @@ class HierarchicalAlgorithm final : public Algorithm {
     bool is_last = false;  // of its collective
   };
 
-  void cut(const CollectiveOp& collective, size_t start, size_t bytes, const ReduceSpec& reduction,
-           std::optional<int> root_host);
-  void cut_reduction(const CollectiveOp& collective);
+  Reductions reductions_for(const CollectiveOp& collective) const;
+  CollectiveOp by_host(CollectiveOp collective) const;
   IoVec buffer_of(const Block& block) const;
 
-  bool can_start_reduce_scatter() const;
+  bool can_start_inward() const;
   bool can_start_network() const;
-  bool can_start_all_gather() const;
+  bool can_start_outward() const;
   bool can_retire() const;
-  void start_reduce_scatter(Block& block);
+  void start_inward(Block& block);
   void start_network(Block& block);
-  void start_all_gather(Block& block);
+  void start_outward(Block& block);
   void retire();
 
   const Hosts hosts_;
@@ -99,14 +113,14 @@ class HierarchicalAlgorithm final : public Algorithm {
   const std::unique_ptr<Network> network_;
   const std::shared_ptr<FutexEvent> event_;
 
-  ShmAlgorithm reduce_scatter_;
-  ShmAlgorithm all_gather_;
+  ShmAlgorithm inward_;
+  ShmAlgorithm outward_;
   std::deque<Block> blocks_;
   size_t pending_ = 0;
   // How many blocks, from the front, have begun each phase.
-  size_t began_reduce_scatter_ = 0;
+  size_t began_inward_ = 0;
   size_t began_network_ = 0;
-  size_t began_all_gather_ = 0;
+  size_t began_outward_ = 0;
   std::vector<Network::Buffer> spare_;
   std::optional<std::string> failure_;
 };

@@ -8,9 +8,9 @@ size_t divide_up(size_t value, size_t unit) {
   return (value + unit - 1) / unit;
 }
 
-std::vector<size_t> split_evenly(size_t bytes, size_t owners, size_t size) {
+RankBytes split_evenly(size_t bytes, size_t owners, size_t size) {
   const size_t most = divide_up(bytes, kCutUnit * owners) * kCutUnit;
-  std::vector<size_t> rank_bytes(size);
+  RankBytes rank_bytes(size);
   for (size_t& part_bytes : rank_bytes) {
     part_bytes = std::min(most, bytes);
     bytes -= part_bytes;
@@ -18,17 +18,46 @@ std::vector<size_t> split_evenly(size_t bytes, size_t owners, size_t size) {
   return rank_bytes;
 }
 
-IoVec only_part_of(const Span& span, const std::vector<size_t>& rank_bytes, int owner) {
-  return IoVec::around(span, std::reduce(rank_bytes.begin(), rank_bytes.begin() + owner),
+size_t start_of(const RankBytes& rank_bytes, int owner) {
+  return std::reduce(rank_bytes.begin(), rank_bytes.begin() + owner);
+}
+
+RankBytes overlaps(const RankBytes& rank_bytes, size_t start, size_t bytes) {
+  RankBytes result;
+  result.reserve(rank_bytes.size());
+  size_t first = 0;
+  for (const size_t length : rank_bytes) {
+    result.push_back(std::clamp(first + length, start, start + bytes) -
+                     std::clamp(first, start, start + bytes));
+    first += length;
+  }
+  return result;
+}
+
+IoVec only_part_of(const Span& span, const RankBytes& rank_bytes, int owner) {
+  return IoVec::around(span, start_of(rank_bytes, owner),
                        std::reduce(rank_bytes.begin(), rank_bytes.end()));
 }
 
-IoVec only_part_of(const IoVec& whole, const std::vector<size_t>& rank_bytes, int owner) {
+IoVec only_part_of(const IoVec& whole, const RankBytes& rank_bytes, int owner) {
   IoVec result;
-  result.append({.bytes = std::reduce(rank_bytes.begin(), rank_bytes.begin() + owner)});
-  whole.visit(result.bytes(), rank_bytes[owner],
-              [&](const Span& span, size_t) { result.append(span); });
+  result.append({.bytes = start_of(rank_bytes, owner)});
+  result.append(whole, result.bytes(), rank_bytes[owner]);
   result.append({.bytes = whole.bytes() - result.bytes()});
+  return result;
+}
+
+CollectiveOp CollectiveOp::slice(size_t index, size_t count) const {
+  CollectiveOp result;
+  size_t start = 0;
+  for (const size_t bytes : rank_bytes) {
+    const size_t most = divide_up(bytes, kCutUnit * count) * kCutUnit;
+    const size_t before = std::min(bytes, most * index);
+    const size_t length = result.rank_bytes.emplace_back(std::min(most, bytes - before));
+    result.source.append(source, start + before, length);
+    result.target.append(target, start + before, length);
+    start += bytes;
+  }
   return result;
 }
 
@@ -40,7 +69,7 @@ CollectiveOp CollectiveOp::all_reduce(IoVec data, ReduceSpec reduction) {
 }
 
 CollectiveOp CollectiveOp::broadcast(IoVec data, int root, int rank, int size) {
-  CollectiveOp collective{.rank_bytes = std::vector<size_t>(size)};
+  CollectiveOp collective{.rank_bytes = RankBytes(size)};
   collective.rank_bytes[root] = data.bytes();
   (rank == root ? collective.target : collective.source).append({.bytes = data.bytes()});
   (rank == root ? collective.source : collective.target) = std::move(data);

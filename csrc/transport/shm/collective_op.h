@@ -18,6 +18,9 @@ namespace instep {
 // Parts and chunks are cut at multiples of this, so that no cache line or number is split.
 inline constexpr size_t kCutUnit = 64;
 
+// The length of each owner's part. The parts lie end to end.
+using RankBytes = std::vector<size_t>;
+
 struct ReduceSpec {
   Number number = Number::kFloat32;
   Op op = Op::kSum;
@@ -32,9 +35,14 @@ struct ReduceSpec {
 struct CollectiveOp {
   IoVec source;
   IoVec target;
-  std::vector<size_t> rank_bytes;  // each owner's part; together as long as source and target
+  RankBytes rank_bytes;  // together as long as source and target
   std::optional<ReduceSpec> reduction;
   bool is_reduce_scatter = false;  // a promise that no target has more than its own part
+  std::optional<int> root;         // a promise that no other rank has a target
+
+  // The memory and parts of one of `count` collectives that together do this one's work. Each has
+  // a slice of every part, which is at most kCutUnit above an even share.
+  CollectiveOp slice(size_t index, size_t count) const;
 
   static CollectiveOp all_reduce(IoVec data, ReduceSpec reduction);
   static CollectiveOp broadcast(IoVec data, int root, int rank, int size);
@@ -43,12 +51,16 @@ struct CollectiveOp {
 size_t divide_up(size_t value, size_t unit);
 
 // `bytes` shared evenly among the first `owners` of `size` ranks.
-std::vector<size_t> split_evenly(size_t bytes, size_t owners, size_t size);
+RankBytes split_evenly(size_t bytes, size_t owners, size_t size);
+
+size_t start_of(const RankBytes& rank_bytes, int owner);
+// How much of each part lies within `bytes` from `start`.
+RankBytes overlaps(const RankBytes& rank_bytes, size_t start, size_t bytes);
 
 // An IoVec over all parts that is a gap, except in the part of `owner`. There it is `span`, or what
 // `whole` is.
-IoVec only_part_of(const Span& span, const std::vector<size_t>& rank_bytes, int owner);
-IoVec only_part_of(const IoVec& whole, const std::vector<size_t>& rank_bytes, int owner);
+IoVec only_part_of(const Span& span, const RankBytes& rank_bytes, int owner);
+IoVec only_part_of(const IoVec& whole, const RankBytes& rank_bytes, int owner);
 
 // Runs collectives, which all ranks push in the same order, in small moves that never wait. Not
 // thread safe, except for `event`.

@@ -1,46 +1,30 @@
 #include "transport/shm/host_transport.h"
 
+#include "transport/shm/tensor_spans.h"
+
 namespace instep {
 
 Transport::Handle HostTransport::all_reduce(TensorRefs refs, const Weights& weights,
                                             at::ScalarType wire) {
   ReduceSpec mean{number_of(wire).value(), Op::kSum, weights, refs.front().tag >= 0};
-  IoVec data;
-  hold(std::move(refs), data);
-  return start(CollectiveOp::all_reduce(std::move(data), std::move(mean)));
+  CollectiveOp collective = CollectiveOp::all_reduce(iovec_of(refs), std::move(mean));
+  return start_holding(std::move(collective), std::move(refs));
 }
 
 Transport::Handle HostTransport::reduce_scatter(Shards shards, const Weights& weights,
                                                 at::ScalarType wire) {
-  ReduceSpec mean{number_of(wire).value(), Op::kSum, weights};
-  CollectiveOp collective{.is_reduce_scatter = true};
-  for (TensorRefs& refs : shards) {
-    mean.checks_finite |= !refs.empty() && refs.front().tag >= 0;
-    const size_t before = collective.source.bytes();
-    hold(std::move(refs), collective.source);
-    collective.rank_bytes.push_back(collective.source.bytes() - before);
-  }
-  collective.target = only_part_of(collective.source, collective.rank_bytes, rank_);
-  collective.reduction = std::move(mean);
-  return start(std::move(collective));
+  CollectiveOp collective = reduce_scatter_of(shards, rank_, size_);
+  collective.reduction = {number_of(wire).value(), Op::kSum, weights, shards.front().tag >= 0};
+  return start_holding(std::move(collective), {shards.begin(), shards.end()});
 }
 
 Transport::Handle HostTransport::all_gather(Shards shards) {
-  CollectiveOp collective;
-  for (int owner = 0; owner < size_; ++owner) {
-    IoVec& present = owner == rank_ ? collective.source : collective.target;
-    IoVec& absent = owner == rank_ ? collective.target : collective.source;
-    hold(std::move(shards[owner]), present);
-    collective.rank_bytes.push_back(present.bytes() - absent.bytes());
-    absent.append({.bytes = collective.rank_bytes.back()});
-  }
-  return start(std::move(collective));
+  return start_holding(all_gather_of(shards, rank_, size_), {shards.begin(), shards.end()});
 }
 
 Transport::Handle HostTransport::broadcast(TensorRefs refs, int root) {
-  IoVec data;
-  hold(std::move(refs), data);
-  return start(CollectiveOp::broadcast(std::move(data), root, rank_, size_));
+  CollectiveOp collective = CollectiveOp::broadcast(iovec_of(refs), root, rank_, size_);
+  return start_holding(std::move(collective), std::move(refs));
 }
 
 void HostTransport::poll() {
@@ -59,12 +43,9 @@ void HostTransport::complete(uint64_t number, Waiter& waiter, bool /*on_host*/) 
   release_completed();
 }
 
-void HostTransport::hold(TensorRefs refs, IoVec& iovec) {
-  iovec.reserve(refs.size());
-  for (const auto& [tensor, tag] : refs) {
-    iovec.append({static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes(), tag});
-  }
-  if (iovec.bytes() > 0) held_.emplace_back(executor_.started() + 1, std::move(refs));
+Transport::Handle HostTransport::start_holding(CollectiveOp collective, TensorRefs refs) {
+  if (collective.source.bytes() > 0) held_.emplace_back(executor_.started() + 1, std::move(refs));
+  return start(std::move(collective));
 }
 
 void HostTransport::release_completed() {

@@ -32,7 +32,7 @@ class HostTransport final : public Transport {
   void complete(uint64_t number, Waiter& waiter, bool on_host) override;
 
  private:
-  void hold(TensorRefs refs, IoVec& iovec);
+  Handle start_holding(CollectiveOp collective, TensorRefs refs);
   void release_completed();
 
   const int rank_;

@@ -39,9 +39,14 @@ class IoVec {
     }
   }
 
+  // Appends that range of `other`.
+  void append(const IoVec& other, size_t start, size_t length) {
+    other.visit(start, length, [&](const Span& span, size_t) { append(span); });
+  }
+
   IoVec part(size_t start, size_t length) const {
     IoVec result;
-    visit(start, length, [&](const Span& span, size_t) { result.append(span); });
+    result.append(*this, start, length);
     return result;
   }
 

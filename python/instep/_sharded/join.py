@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from instep._sharded.optimizer_traits import settings_of
 from instep._sharded.sharded_grad import ShardedGrad
 from instep._sharded.sharded_param import ShardedParam
+from instep._sharded.partition import ShardRange
 from instep._sharded.shards import Shards
 
 
@@ -116,6 +117,5 @@ class JoinSync:
             whole = sharded.new_whole(dtype, param.device)
         if self._shards.rank == leader and (source := _whole_of(sharded)) is not None:
             whole.copy_(source.detach())
-        ranks = range(self._shards.world_size)
-        self._shards.comm.all_gather([[whole] * (rank == leader) for rank in ranks])
+        self._shards.comm.all_gather([(whole, [ShardRange(leader, 0, whole.numel())])])
         return whole

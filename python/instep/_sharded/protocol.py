@@ -15,6 +15,7 @@ import torch.distributed as dist
 from instep import _C
 from instep._comm.bootstrap import Bootstrap
 from instep._logger import Logger, handle_of, raise_logged
+from instep._sharded.partition import ShardRange
 from instep._sharded.sharded_param import ShardedParam
 
 _MOST_NAMES = 6
@@ -114,10 +115,10 @@ class OptimizerProtocol:
                 self._comm.abort_call()
             raise
 
-    def all_gather(self, by_owner: Sequence[Sequence[torch.Tensor]]) -> None:
-        """Overwrites each rank's list of tensors with that rank's values."""
+    def all_gather(self, tensors: Sequence[tuple[torch.Tensor, Sequence[ShardRange]]]) -> None:
+        """Overwrites each range of each tensor with its owner's values."""
         if self._group.size() > 1:
-            self._comm.all_gather(by_owner)
+            self._comm.all_gather(tensors)
 
     def _report_layouts(self) -> None:
         layouts = self.gather(self._layout)

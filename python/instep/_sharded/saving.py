@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from instep._sharded.scattered import Scattered
 from instep._sharded.sharded_param import ShardedParam
 from instep._sharded.shards import Shards
-from instep._sharded.update import all_gather_shards
 
 State = dict[torch.Tensor, dict[str, Any]]
 
@@ -82,7 +81,7 @@ def gather(shards: Shards, _: Any, recipient: int = -1) -> State | None:
             whole = torch.empty(spec.shape, dtype=spec.dtype)
         if mine is not None:
             sharded.mine_of(whole).copy_(mine.detach())
-        all_gather_shards(shards, [(sharded, [sharded.cut(whole, one) for one in sharded.ranges])])
+        shards.comm.all_gather([(sharded.flatten(whole), sharded.ranges)])
         return whole if receives else None
 
     with shards.comm.moving_tensors():

@@ -29,7 +29,7 @@ class ShardedParam:
     """``own`` is what the inner optimizer updates: the parameter, a flat view of it, or None."""
 
     order: tuple[int, ...]
-    views: list[torch.Tensor]
+    flat: torch.Tensor  # the parameter's memory, as `flatten` gives it
 
     def __init__(self, param: torch.Tensor, name: str, ranges: tuple[ShardRange, ...], rank: int):
         self.param = param
@@ -68,16 +68,26 @@ class ShardedParam:
             self.placeholder = self.remainder = None
         self._form, self._address = form, param.data_ptr()
         self.order = order or tuple(range(param.dim()))
-        self.views = [self.cut(param.detach(), one) for one in self.ranges]
+        self.flat = self.flatten(param.detach())
         if self.is_split and self.own is not None:
             self.own.data = self.mine_of(param.detach())
 
-    def cut(self, whole: torch.Tensor, where: ShardRange) -> torch.Tensor:
-        """One range of a tensor of the parameter's shape. A view, if it has its layout too."""
+    def flatten(self, whole: torch.Tensor) -> torch.Tensor:
+        """A tensor of the parameter's shape, in the order that the ranges count.
+
+        It is a view if it has the parameter's layout too. Unless split, it keeps its shape.
+        """
         if not self.is_split:
             return whole
         dense = whole if whole.layout == torch.strided else whole.to_dense()
-        return dense.permute(self.order).reshape(-1).narrow(0, where.start, where.length)
+        return dense.permute(self.order).reshape(-1)
+
+    def cut(self, whole: torch.Tensor, where: ShardRange) -> torch.Tensor:
+        """One range of a tensor of the parameter's shape."""
+        return self.range_of(self.flatten(whole), where)
+
+    def range_of(self, flat: torch.Tensor, where: ShardRange) -> torch.Tensor:
+        return flat.narrow(0, where.start, where.length) if self.is_split else flat
 
     def mine_of(self, whole: torch.Tensor) -> torch.Tensor:
         assert self.own_range is not None

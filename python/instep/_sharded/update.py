@@ -150,21 +150,10 @@ def _all_gather_params(shards: Shards, params: list[ShardedParam]) -> None:
     if shards.world_size > 1:
         halved = [p for p in params if shards.broadcasts_fp16 and p.param.dtype == torch.float32]
         others = set(params).difference(halved)
-        all_gather_shards(shards, [(p, p.views) for p in params if p in others])
+        shards.comm.all_gather([(p.flat, p.ranges) for p in params if p in others])
         for batch in _batches(halved):
             _all_gather_fp16(shards, batch)
     torch.autograd.graph.increment_version([sharded.param for sharded in params])
-
-
-def all_gather_shards(
-    shards: Shards, tensors_by_param: Sequence[tuple[ShardedParam, Sequence[torch.Tensor]]]
-) -> None:
-    """Each parameter's tensors, one for each of its ranges, are overwritten with their owners'."""
-    by_owner: list[list[torch.Tensor]] = [[] for _ in range(shards.world_size)]
-    for sharded, tensors in tensors_by_param:
-        for one, tensor in zip(sharded.ranges, tensors, strict=True):
-            by_owner[one.owner].append(tensor)
-    shards.comm.all_gather(by_owner)
 
 
 def _batches(params: list[ShardedParam]) -> Iterator[list[ShardedParam]]:
@@ -176,10 +165,9 @@ def _batches(params: list[ShardedParam]) -> Iterator[list[ShardedParam]]:
 
 def _all_gather_fp16(shards: Shards, params: list[ShardedParam]) -> None:
     """Owners round too, so that replicas are equal, and carry the difference to the next step."""
-    halves = [(sharded, [view.half() for view in sharded.views]) for sharded in params]
-    all_gather_shards(shards, halves)
-    for sharded, rounded in halves:
-        for one, view, half in zip(sharded.ranges, sharded.views, rounded, strict=True):
-            if one.owner == shards.rank and sharded.remainder is None:
-                sharded.remainder = view - half
-            view.copy_(half)
+    halves = [(sharded.flat.half(), sharded.ranges) for sharded in params]
+    shards.comm.all_gather(halves)
+    for sharded, (half, _) in zip(params, halves, strict=True):
+        if (own := sharded.own_range) is not None and sharded.remainder is None:
+            sharded.remainder = sharded.range_of(sharded.flat, own) - sharded.range_of(half, own)
+        sharded.flat.copy_(half)
