@@ -58,6 +58,7 @@ add_library(instep_core STATIC
   csrc/comm/topology.cpp
   csrc/reducer/agreement.cpp
   csrc/reducer/gradient_averager.cpp
+  csrc/reducer/order_guard.cpp
   csrc/reducer/pending_buffers.cpp
   csrc/reducer/planner.cpp
   csrc/reducer/reducer.cpp

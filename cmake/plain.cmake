@@ -26,7 +26,6 @@ function(instep_add_plain_library name)
     ${src}/monitor/watchdog.cpp
     ${src}/model/manifest.cpp
     ${src}/comm/header.cpp
-    ${src}/reducer/order_guard.cpp
     ${src}/reducer/stats.cpp
     ${src}/backend/queue.cpp)
   target_link_libraries(${name} PUBLIC Threads::Threads)

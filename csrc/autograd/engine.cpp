@@ -7,6 +7,7 @@
 #include <map>
 
 #include "autograd/backward_call.h"
+#include "base/digest.h"
 #include "base/errors.h"
 
 namespace instep {
@@ -352,6 +353,55 @@ task::PythonCode task::find_python_code() {
     found.functions = found.functions || is_python_function(*node);
   }
   return found;
+}
+
+std::optional<task::GraphDigest> task::digest_graph() {
+  const auto* in_graph = ag::get_current_graph_task_nodes_in_graph();
+  if (in_graph == nullptr || in_graph->empty() || !accumulates_everywhere()) return std::nullopt;
+  // The engine runs the newest node that is ready, and an accumulator as soon as it is ready.
+  const auto is_leaf = [](const ag::Node& node) { return node.num_outputs() == 0; };
+  std::vector<ag::Node*> nodes;
+  for (ag::Node* node : *in_graph) {
+    if (node->device() != (*in_graph->begin())->device()) return std::nullopt;
+    if (!is_leaf(*node)) nodes.push_back(node);
+  }
+  std::ranges::sort(nodes, std::greater(), &ag::Node::sequence_nr);
+
+  GraphDigest digest;
+  std::optional<uint64_t> last_serial;
+  const auto add_node = [&](ag::Node& node) {
+    const size_t hooks =
+        node.tensor_pre_hooks().size() + node.pre_hooks().size() + node.post_hooks().size();
+    digest.graph = mix(mix(digest.graph, reinterpret_cast<uintptr_t>(&typeid(node))), hooks);
+  };
+  const auto add_leaf = [&](ag::Node& leaf) {
+    add_node(leaf);
+    for (const auto& hook : leaf.post_hooks()) {
+      const auto* ours = dynamic_cast<const AfterGradient*>(hook.get());
+      const auto listener = ours != nullptr ? ours->listener.lock() : nullptr;
+      if (!listener) continue;
+      const uint64_t serial = listener->serial();
+      digest.graph = mix(mix(digest.graph, serial), ours->param);
+      digest.is_joint |= last_serial.value_or(serial) != serial;
+      if (std::exchange(last_serial, serial) != serial)
+        digest.turns = mix(digest.turns, serial + 1);
+    }
+  };
+  for (ag::Node* node : nodes) {
+    add_node(*node);
+    for (const ag::Edge& edge : node->next_edges()) {
+      if (!edge.is_valid()) continue;
+      if (is_leaf(*edge.function)) {
+        add_leaf(*edge.function);
+        continue;
+      }
+      const auto next = std::ranges::lower_bound(nodes, edge.function->sequence_nr(),
+                                                 std::greater(), &ag::Node::sequence_nr);
+      digest.graph = mix(digest.graph, next - nodes.begin());
+    }
+  }
+  if (!digest.is_joint) digest.turns = 0;
+  return digest;
 }
 
 void task::then(std::function<void()> callback) {

@@ -6,6 +6,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -90,6 +91,14 @@ struct PythonCode {
   bool functions = false;
 };
 PythonCode find_python_code();
+// What decides the order in which the task reaches the listeners' hooks.
+struct GraphDigest {
+  uint64_t graph = 0;     // comparable only within a process
+  uint64_t turns = 0;     // of the order in which listeners take turns; comparable between ranks
+  bool is_joint = false;  // whether there are several listeners
+};
+// Nothing if the graph does not decide it: nodes of several devices run on several threads.
+std::optional<GraphDigest> digest_graph();
 // Runs `callback` when this task ends, unless it fails.
 void then(std::function<void()> callback);
 

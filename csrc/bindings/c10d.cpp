@@ -169,7 +169,8 @@ void all_gather_agreed(Communicator& comm,
                        const std::vector<std::pair<at::Tensor, RangeTuples>>& tensors) {
   Shards shards;
   shards.reserve(tensors.size());
-  for (const auto& [tensor, ranges] : tensors) shards.emplace_back(TensorRef{tensor}, ranges_of(ranges));
+  for (const auto& [tensor, ranges] : tensors)
+    shards.emplace_back(TensorRef{tensor}, ranges_of(ranges));
   comm.run([&] {
     comm.require_equal_collectives();
     all_gather(comm, std::move(shards));

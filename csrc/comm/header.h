@@ -63,6 +63,8 @@ struct Header {
     kEvaluated = 1024,    // kBuffers: a forward under no_grad has taken the root's already
     kTentative = 2048,    // kBegin: see has_withdrawals
     kStrict = 4096,       // kEnd: drift is an error
+    kPredicted = 8192,    // kBegin: `detail` is the sequence that it expects; kEnd: that came true
+    kViews = 16384,       // kBegin: this rank's gradients are views of flat buckets
   };
 
   OpKind kind = OpKind::kShadow;

@@ -1,5 +1,7 @@
 #include "plan/arrivals.h"
 
+#include <algorithm>
+
 namespace instep {
 
 void Arrivals::begin_step(const Plan& plan) {
@@ -14,6 +16,10 @@ void Arrivals::arrived(const Plan& plan, size_t param) {
   ParamHistory& history = histories_[param];
   history.ready_order = next_ready_order_++;
   if (++history.count == history.expected) --missing_[plan.bucket_of[param]];
+}
+
+bool Arrivals::expects_repeats() const {
+  return std::ranges::any_of(histories_, [](const ParamHistory& h) { return h.expected > 1; });
 }
 
 void Arrivals::end_step() {

@@ -15,6 +15,8 @@ class Arrivals {
   void begin_step(const Plan& plan);
   void arrived(const Plan& plan, size_t param);
   bool is_full(size_t bucket) const { return missing_[bucket] == 0; }
+  // Whether some bucket is full only once a gradient has arrived several times.
+  bool expects_repeats() const;
   // Call only for a step that ran to its end.
   void end_step();
 

@@ -1,5 +1,7 @@
 #include "reducer/gradient_averager.h"
 
+#include <ATen/ops/empty.h>
+
 #include "transport/device/packing.h"
 #include "transport/device/streams.h"
 
@@ -73,6 +75,28 @@ void GradientAverager::start() {
                             : transport.reduce_scatter(std::move(shards), weights_, wire_);
   }
   started_.push_back({handle, std::exchange(when_done_, {})});
+}
+
+void GradientAverager::start_flat(const std::vector<Param>& params, std::span<const size_t> members,
+                                  at::Tensor flat) {
+  start();
+  for (const size_t index : members) add(params[index].outgoing(), params[index], index);
+  const at::Tensor last = std::exchange(latest_, {});
+  const at::ScalarType wire = c10::toRealValueType(wire_);
+  const Pieces pieces = end_to_end(std::exchange(refs_, {}));
+  if (pieces.empty()) return when_done_.clear();
+  if (flat.defined()) {
+    flat = flat_view(flat, wire);
+  } else {
+    flat = at::empty({pieces.back().offset + pieces.back().count}, last.options().dtype(wire));
+    when_done_.emplace(when_done_.begin(), [flat, pieces] {
+      unpack_with_aten(flat, pieces);
+      record_stream("instep::free_temporary", flat);
+    });
+  }
+  Transport& transport = *comm_.transports().accelerator;
+  started_.push_back(
+      {transport.all_reduce_into(flat, pieces, weights_), std::exchange(when_done_, {})});
 }
 
 void GradientAverager::poll() {

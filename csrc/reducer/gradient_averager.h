@@ -29,6 +29,10 @@ class GradientAverager {
                    const std::shared_ptr<GradShard>& shard);
   // Starts a collective on what was added.
   void start();
+  // Starts an all-reduce of these parameters' gradients, on an accelerator, as one tensor. The
+  // means go to `flat` if it is defined, and otherwise to the gradients.
+  void start_flat(const std::vector<Param>& params, std::span<const size_t> members,
+                  at::Tensor flat);
   // Moves what can move, and frees the temporaries of the collectives that are done.
   void poll();
   // Completes all collectives, as Transport::Handle's `synchronize` or `wait` does.

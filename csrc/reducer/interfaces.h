@@ -23,6 +23,12 @@ class BucketReduction {
   // the communicator's could.
   virtual DeviceKinds shared_kinds(DeviceKinds communicators) const { return communicators; }
 
+  // Whether its collectives are issued only when a bucket starts, so that Step::check_order can
+  // tell where they fell among the user's.
+  virtual bool checks_order() const { return false; }
+
+  // For this rank's Begin header.
+  virtual uint16_t begin_flags() const { return 0; }
   // Returns why this rank wants buckets held, if it does.
   virtual Hold begin(Step&) { return Hold::kNone; }
   // All ranks have begun, and want `hold`. Returns what applies, which all must find alike.

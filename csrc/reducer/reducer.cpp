@@ -253,7 +253,8 @@ Headers Reducer::shadow(double weight, uint16_t flags, bool expects_finalize) {
     if (leader.kind != OpKind::kBegin && leader.kind != OpKind::kShadow) return;
     if (have_all_joined(headers)) return;
     weight_.reset();
-    context_.order_guard.begin_step();
+    Header unsent;
+    context_.order_guard.begin_step(unsent, /*may_predict=*/false);
     for (const auto& observer : context_.observers) observer->on_shadow(context_.replica, leader);
     step_.emplace(context_, header, headers).open();
     step_->launch();

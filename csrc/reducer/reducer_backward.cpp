@@ -139,12 +139,13 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shar
   Param& owner = context_.replica.params()[param];
   if (!incoming.defined() && store_->classify() != Backward::kPlain) return;
   if (!store_->update(owner, [&](at::Tensor& gradient) { unshare(gradient, incoming); })) return;
-  if (!incoming.defined() && !owner.grad().defined()) return;
-  owner.is_dirty = has_local_gradients_ = true;
+  const bool has_none = !incoming.defined() && !owner.grad().defined();
+  if (!has_none) owner.is_dirty = has_local_gradients_ = true;
   if (!step_) return;
   // torch ends a step after the callbacks that were queued before its last gradient.
-  if (python_code_.hooks || python_code_.functions) postpone_end();
-  if (!owner.grad().defined() && owner.tensor().requires_grad() && !shared_by_wrappers) {
+  if (!has_none && (python_code_.hooks || python_code_.functions)) postpone_end();
+  if (!has_none && !owner.grad().defined() && owner.tensor().requires_grad() &&
+      !shared_by_wrappers) {
     report_cleared_gradient(owner);
   }
   try {
@@ -192,7 +193,10 @@ void Reducer::begin_step(bool is_tentative) {
 
 void Reducer::open_step(bool is_tentative) {
   Header begin = header_for(OpKind::kBegin);
-  begin.hold = context_.order_guard.begin_step();
+  const bool may_predict = !is_tentative && context_.reduction->checks_order() &&
+                           !context_.planner.arrivals().expects_repeats();
+  context_.order_guard.begin_step(begin, may_predict);
+  begin.flags |= context_.reduction->begin_flags();
   if (is_tentative) {
     begin.hold = Hold::kTentative;
     begin.flags |= Header::kTentative;

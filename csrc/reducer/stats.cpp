@@ -22,11 +22,12 @@ constexpr HoldWords kHoldWords[] = {
      "a communication hook may see a bucket only once, and a reentrant checkpoint may reach a "
      "parameter twice. Pass use_reentrant=False"},
     {"collective_in_forward",
-     "the forward issued a collective, as SyncBatchNorm's does, and buckets must keep out of the "
-     "way of its backward"},
+     "the forward issued a collective, as SyncBatchNorm's does, and ranks are not known to reach "
+     "those of its backward at the same points"},
     {"collective_in_backward",
-     "a backward issued a collective (one of yours, or another wrapper's bucket), and buckets must "
-     "keep out of its way from now on"},
+     "a backward issued a collective (one of yours, or another wrapper's bucket), and ranks are "
+     "not "
+     "known to reach it at the same point"},
     {"dropped_forward",
      "a forward that got no backward has armed one under no_sync(). Run that forward under "
      "no_grad"},

@@ -47,13 +47,24 @@ void Step::after_gradient(size_t param, bool may_leave) {
   const size_t bucket = plan().bucket_of[param];
   if (bucket == Plan::kNoBucket) return;
   const at::Tensor& gradient = params()[param].grad();
-  if (!gradient.defined() || gradient.layout() != at::kStrided) return;
-  if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
+  if (gradient.defined()) {
+    if (gradient.layout() != at::kStrided) return;
+    if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
+  }
   if (overlapping_.contains(param)) return;
   may_leave = may_leave && !params()[param].is_delayed;
-  if (may_leave) context_.planner.arrivals().arrived(plan(), param);
-  if (bucket >= started_ && !gradient.requires_grad()) context_.reduction->receive(*this, param);
-  if (may_leave) pump();
+  if (may_leave) context_.order_guard.arrived(param);
+  if (!gradient.defined()) {
+    // A backward function returned None, as SyncBatchNorm's does for an empty batch. The bucket
+    // must start where the other ranks' do all the same.
+    if (!may_leave || !begin_header_.has(Header::kPredicted) || bucket < started_) return;
+    without_gradient_.insert(param);
+  } else if (bucket >= started_ && !gradient.requires_grad()) {
+    context_.reduction->receive(*this, param);
+  }
+  if (!may_leave) return;
+  context_.planner.arrivals().arrived(plan(), param);
+  pump();
 }
 
 void Step::post_begin() {
@@ -77,6 +88,7 @@ void Step::collect_begin(Waiter& waiter) {
 void Step::run() {
   averager_.emplace(comm(), weights_of(begin_headers_), context_.options.wire_dtype);
   Hold hold = std::ranges::max(begin_headers_, {}, &Header::hold).hold;
+  hold = std::max(hold, context_.order_guard.agree(begin_headers_));
   if (!all_equal(begin_headers_, &Header::collectives)) hold = std::max(hold, Hold::kUnequal);
   if (hold < Hold::kTentative && !context_.reduction->shared_kinds(comm().shared_kinds()).any()) {
     hold = Hold::kNone;

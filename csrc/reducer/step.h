@@ -12,6 +12,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "reducer/agreement.h"
 #include "reducer/gradient_averager.h"
@@ -110,6 +111,7 @@ class Step {
   bool is_shared(size_t bucket) const;
   // Whether a copy of each gradient should be averaged, and replace it only at the end.
   bool wants_snapshots() const;
+  const std::set<size_t>& without_gradient() const { return without_gradient_; }
   size_t started() const { return started_; }  // buckets
   // Whether the next bucket is full, and waits at most for the peers' headers.
   bool next_may_start() const;
@@ -179,9 +181,10 @@ class Step {
   // wait for the end of backward. Copies are then averaged in their place, and this holds the
   // originals.
   std::map<size_t, at::Tensor> overlapping_;
+  std::set<size_t> without_gradient_;  // parameters that filled their buckets all the same
   bool is_watched_ = false;
   bool has_taken_back_ = false;
-  bool is_interleaved_ = false;
+  uint16_t order_flags_ = 0;  // for the End header
   std::vector<uint8_t> states_;
 };
 

@@ -37,7 +37,7 @@ void Step::end_backward() {
   context_.record.backward_end = now();
   take_back_gradients();
   wait_for_producers();
-  is_interleaved_ = context_.order_guard.end_backward();
+  order_flags_ = context_.order_guard.end_backward();
 }
 
 bool Step::open() {
@@ -75,7 +75,7 @@ void Step::note_states() {
       context_.record.unused.push_back(i);
     }
     // A full bucket's gradients were dense, though its reduction may have freed them since.
-    if (plan().bucket_of[i] < started_full_) states_[i] |= kDense;
+    if (plan().bucket_of[i] < started_full_ && !without_gradient_.contains(i)) states_[i] |= kDense;
     if (const at::Tensor& gradient = params()[i].outgoing(); counts && gradient.defined()) {
       states_[i] |= gradient.layout() == at::kStrided ? kDense : kSparse;
     }
@@ -91,7 +91,7 @@ void Step::post_end(size_t owed, bool failed) {
                     .buffers = context_.replica.buffer_digest(),
                     .detail = digest_of(states_)};
   if (failed) end_header.flags |= Header::kFailed;
-  if (is_interleaved_) end_header.flags |= Header::kInterleaved;
+  end_header.flags |= order_flags_;
   for (const auto& observer : context_.observers) observer->on_end_header(*this, end_header);
   comm().post_header(end_header);
 }
@@ -110,14 +110,23 @@ void Step::collect_end() {
 void Step::check_order() {
   comm().require_equal_collectives(end_headers_);
   if (hold_ != Hold::kNone || ranks_with(end_headers_, Header::kInterleaved).empty()) return;
-  const auto positions = comm().gather(context_.order_guard.positions());
-  if (std::ranges::count(positions, positions.front()) == std::ssize(positions)) return;
+  const auto is_predicted = [&](const Headers& headers) {
+    return ranks_with(headers, Header::kPredicted).size() == headers.size();
+  };
+  if (is_predicted(begin_headers_) && is_predicted(end_headers_)) return;
+  if (are_alike(comm().gather(context_.order_guard.launch_order()))) return;
+  const uint64_t step = comm().progress().steps + 1;
   comm().log().raise<DesyncError>(
       "order",
-      cat("a collective ran during backward for the first time in step ",
-          comm().progress().steps + 1, ", on ranks whose graphs differ,\n",
-          "so it may have paired with a bucket of gradients. Restart the job, and have the first\n",
-          "backward run such a collective too: buckets then keep out of its way."));
+      is_predicted(begin_headers_)
+          ? cat("in step ", step,
+                " ranks issued a collective at different points of a backward whose graph had not\n"
+                "changed, so it may have paired with a bucket of gradients. Restart the job, and "
+                "issue\nit at the same point on every rank, or after backward.")
+          : cat("a collective ran during backward for the first time in step ", step,
+                ", on ranks whose graphs differ,\n"
+                "so it may have paired with a bucket of gradients. Restart the job, and have the "
+                "first\nbackward run such a collective too: buckets then keep out of its way."));
 }
 
 // Runs the End round, and catches up with the furthest rank.

@@ -1,6 +1,7 @@
 #include "comm/collectives.h"
 #include "reductions/flat_buckets.h"
 #include "reductions/reductions.h"
+#include "transport/device/streams.h"
 
 namespace instep {
 namespace {
@@ -9,19 +10,35 @@ class AllReduceInViews final : public AllReduce {
  public:
   void replan(const Plan& plan) override { flat_.replan(plan); }
 
-  // Copies at once, so that autograd's own tensor is freed before the next is made.
+  uint16_t begin_flags() const override { return Header::kViews; }
+
+  // Copies at once, so that autograd's own tensor is freed before the next is made. An accelerator
+  // leaves that to the pass that scales, if the bucket is the next to start.
   void receive(Step& step, size_t param) override {
-    flat_.load(step, param);
+    const size_t bucket = step.plan().bucket_of[param];
+    const bool starts_soon = bucket == step.started() && !step.device_of(bucket).is_cpu();
+    if (!starts_soon || step.wants_snapshots()) flat_.load(step, param);
     AllReduce::receive(step, param);
   }
 
   void launch(Step& step, std::span<const size_t> members) override {
+    const bool is_flat = goes_flat(step, members);
+    bool has_snapshots = false;
+    for (const size_t index : members) has_snapshots |= step.params()[index].snapshot.defined();
     for (const size_t index : members) {
       if (step.params()[index].snapshot.defined()) continue;
+      if (is_flat && !has_snapshots && flat_.may_load_later(step, index)) continue;
       flat_.load(step, index);
       flat_.store(step, index);
     }
-    AllReduce::launch(step, members);
+    if (!is_flat) return AllReduce::launch(step, members);
+    step.averager().start_flat(step.params(), members,
+                               has_snapshots ? at::Tensor() : flat_.buffer(step.started()));
+    if (has_snapshots) return;
+    for (const size_t index : members) {
+      record_stream("instep::free_copied", step.params()[index].grad());
+      flat_.store(step, index);
+    }
   }
 
   void end(Step& step) override {
@@ -30,6 +47,19 @@ class AllReduceInViews final : public AllReduce {
   }
 
  private:
+  // Whether the bucket travels as one tensor. All ranks find the same.
+  static bool goes_flat(Step& step, std::span<const size_t> members) {
+    const Headers& headers = step.begin_headers();
+    const auto is_plain = [&](size_t index) {
+      return is_plain_block(step.params()[index].tensor());
+    };
+    return !step.device_of(step.started()).is_cpu() && !step.context().options.wire_dtype &&
+           number_of(step.params()[members.front()].grad_dtype()) &&
+           std::ranges::all_of(members, is_plain) &&
+           members.size() == step.plan().buckets[step.started()].members.size() &&
+           ranks_with(headers, Header::kViews).size() == headers.size();
+  }
+
   FlatBuckets flat_{/*as_gradients=*/true};
 };
 
@@ -68,8 +98,10 @@ size_t AllReduce::buckets_owed(Step& step) const {
 void AllReduce::close(Step& step, bool failed) {
   const size_t owed = step.averager().weights().nobody_counts() ? 0 : buckets_owed(step);
   step.post_end(owed, failed);
-  // No peer waits for held buckets, so send those only after the order has been checked.
-  const bool is_held = owed > 0 && step.hold() != Hold::kNone && step.is_shared(0);
+  // No peer waits for held buckets, so send those only after the order has been checked. So too
+  // after a failure that may have cut off collectives of the user's, which would pair with them.
+  const bool is_cut_off = failed && step.begin_header().has(Header::kPredicted);
+  const bool is_held = owed > 0 && (step.hold() != Hold::kNone || is_cut_off) && step.is_shared(0);
   if (owed > 0 && !is_held) send_owed_buckets(step, owed, failed);
   step.collect_end();
   step.check_order();
@@ -102,6 +134,7 @@ void AllReduce::send_owed_buckets(Step& step, size_t owed, bool failed) {
 void AllReduce::finish(Step& step) {
   std::vector<Param>& params = step.params();
   for (const Param& param : params) param.put_back_snapshot();
+  for (const size_t index : step.without_gradient()) maybe_unused_[index] = at::Tensor();
   // A parameter that no rank used keeps the gradient that it had, as if its bucket had not gone.
   for (const auto& [index, before] : maybe_unused_) {
     if (step.has_state(index, kDirty | kDense)) continue;

@@ -42,7 +42,7 @@ at::Tensor FlatBuckets::make_view(const at::Tensor& param, size_t bucket, int64_
   return view.variable_data();
 }
 
-void FlatBuckets::load(const Step& step, size_t param) {
+void FlatBuckets::require_view(const Step& step, size_t param) {
   const size_t bucket = step.plan().bucket_of[param];
   if (!buffers_[bucket].defined()) allocate(step, bucket);
   // `grad.data = ...`, which Module.to() does too, makes a view point outside the bucket.
@@ -50,6 +50,18 @@ void FlatBuckets::load(const Step& step, size_t param) {
       !views_[param].is_alias_of(buffers_[bucket])) {
     views_[param] = make_view(step.params()[param].tensor(), bucket, offsets_[param]);
   }
+}
+
+bool FlatBuckets::may_load_later(const Step& step, size_t param) {
+  require_view(step, param);
+  const Param& owner = step.params()[param];
+  const at::Tensor& gradient = owner.grad();
+  return gradient.defined() && gradient.layout() == at::kStrided && owner.is_laid_out(gradient) &&
+         gradient.scalar_type() == owner.grad_dtype() && !gradient.is_alias_of(views_[param]);
+}
+
+void FlatBuckets::load(const Step& step, size_t param) {
+  require_view(step, param);
   at::Tensor& gradient = step.params()[param].outgoing();
   if (gradient.is_same(views_[param])) return;
   fill_from(views_[param], gradient);

@@ -20,11 +20,15 @@ class FlatBuckets {
 
   // Brings the parameter's gradient (zeros, if it has none), or its snapshot, into its view.
   void load(const Step& step, size_t param);
+  // Whether the gradient lies outside the bucket, laid out as its view is, so that copying its
+  // memory would load it.
+  bool may_load_later(const Step& step, size_t param);
   // Makes the view's values the parameter's gradient.
   void store(const Step& step, size_t param) const;
 
  private:
   void release();
+  void require_view(const Step& step, size_t param);
   void allocate(const Step& step, size_t bucket);
   at::Tensor make_view(const at::Tensor& param, size_t bucket, int64_t offset) const;
 

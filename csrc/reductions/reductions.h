@@ -12,6 +12,7 @@ namespace instep {
 // backward, and every rank owes all of them, used or not, before it waits for the End round.
 class AllReduce : public BucketReduction {
  public:
+  bool checks_order() const override { return true; }
   Hold agree(Step& step, Hold hold) override;
   void receive(Step& step, size_t param) override;
   size_t launch_limit(const Step& step) const override;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/errors.h"
 #include "kernels/kernels.h"
 #include "transport/waiter.h"
 #include "transport/weights.h"
@@ -36,6 +37,7 @@ struct Sharded : TensorRef {
   std::vector<ShardRange> ranges;
 };
 using Shards = std::vector<Sharded>;
+struct Piece;
 
 // Collectives in place. All ranks start the same ones in the same order, and they complete in that
 // order. A collective has at least one tensor. All are on one device, and are the transport's until
@@ -65,7 +67,13 @@ class Transport {
   // The weighted mean. The tensors share a floating or complex dtype, and some rank's weight is not
   // 0. They travel as `wire`, which on the CPU is their own dtype.
   virtual Handle all_reduce(TensorRefs refs, const Weights& weights, at::ScalarType wire) = 0;
-  // The same, but only its owner gets each shard's mean. Other copies are left in any state.
+  // Only on an accelerator: the same, with the result in `flat`. The pieces fill it, and may lie at
+  // their own places in it. They are read at once, on the current stream, and not written.
+  virtual Handle all_reduce_into(const at::Tensor& /*flat*/, const std::vector<Piece>&,
+                                 const Weights&) {
+    throw Error("this transport reduces only in place.");
+  }
+  // As `all_reduce`, but only its owner gets each shard's mean. Other copies are left in any state.
   virtual Handle reduce_scatter(Shards shards, const Weights& weights, at::ScalarType wire) = 0;
   // Gives every rank the owner's bytes of each shard.
   virtual Handle all_gather(Shards shards) = 0;

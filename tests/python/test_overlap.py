@@ -55,14 +55,20 @@ def tally(*_):
     dist.all_reduce(torch.ones(1, device=here()))
 
 
+def in_opposite_orders(ddp):
+    order = [0, 2, 4][:: 1 if dist.get_rank() else -1]
+    ddp.module.forward = lambda x: nn.Sequential(*(ddp.module[i] for i in order))(x)
+    return ordinary
+
+
 def in_forward(ddp):
     ddp.module[0].register_forward_hook(tally)
-    return ordinary
+    return in_opposite_orders(ddp)
 
 
 def in_backward(ddp):
     ddp.module[0].weight.register_hook(tally)
-    return ordinary
+    return in_opposite_orders(ddp)
 
 
 def reentrant(ddp):

@@ -18,7 +18,9 @@ from ranks import gathered, on_simulator
 from sharded import sharded
 
 SOURCES = [path.read_text() for path in (Path(__file__).parents[2] / "csrc").rglob("*.cpp")]
-SCOPES = sorted({s for text in SOURCES for s in re.findall(r'"(instep::(?:wait|free)_\w+)"', text)})
+NAMES = {s for text in SOURCES for s in re.findall(r'"(instep::(?:wait|free)_\w+)"', text)}
+# These order nothing on the device: one is for headers, and one goes before torch's own wait.
+SCOPES = sorted(NAMES - {"instep::wait_for_ranks", "instep::wait_for_device"})
 
 
 def kinds_of_findings():
@@ -136,6 +138,10 @@ def copied_into_views(rank):
     train_on_three_streams(ddp, rank, forward)
 
 
+def packed_into_views(rank):
+    train_on_three_streams(wrap(mlp(), gradient_as_bucket_view=True), rank)
+
+
 def with_transposed_gradients():
     def transpose(param):
         param.grad = param.grad.t().contiguous().t()
@@ -199,6 +205,7 @@ PROGRAMS = {
     "instep::wait_on_host": to_owners,
     "instep::free_bucket": replanned,
     "instep::free_copied": copied_into_views,
+    "instep::free_flags": packed_into_views,
     "instep::free_temporary": with_temporaries,
     "instep::free_snapshot": with_snapshots,
     "instep::free_buffers": evaluating,

@@ -1,5 +1,6 @@
 Python_add_library(_simulator MODULE WITH_SOABI
-  allocator.cpp backend.cpp device.cpp findings.cpp module.cpp operators.cpp streams.cpp)
+  allocator.cpp backend.cpp device.cpp findings.cpp module.cpp operators.cpp streams.cpp
+  timeline.cpp)
 target_link_libraries(_simulator PRIVATE torch::core Threads::Threads)
 target_compile_options(_simulator PRIVATE -O1 $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 set_target_properties(_simulator PROPERTIES

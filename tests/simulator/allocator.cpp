@@ -7,6 +7,7 @@
 
 #include "device.h"
 #include "findings.h"
+#include "timeline.h"
 
 namespace sim {
 namespace {
@@ -97,7 +98,7 @@ class Allocator final : public c10::Allocator {
     if (size == 0) return {nullptr, device};
     if (!pins_) make_context(device);
     void* bytes = std::aligned_alloc(64, (size + 63) / 64 * 64);
-    std::memset(bytes, 0xff, size);
+    if (!is_left_out(size)) std::memset(bytes, 0xff, size);
     auto* block = new Block{{bytes, std::free}, size, pins_ ? kPinned : current_stream(device)};
     hand_out(*block);
     return {bytes, block, free_block, device};
@@ -162,7 +163,16 @@ at::Tensor host_alias(const at::Tensor& tensor) {
 Event enqueue_checked(StreamId stream, const std::string& name, const std::vector<Use>& uses,
                       std::function<void()> task) {
   const std::scoped_lock lock(memory().mutex);
+  TimelineEntry entry{stream, 0, name};
+  for (const auto& [tensor, writes] : uses) {
+    (writes ? entry.bytes_written : entry.bytes_read) += tensor.nbytes();
+    entry.tensors += writes ? 0 : 1;
+  }
+  // A broadcast's root writes nothing, and all ranks must decide alike.
+  if (is_left_out(std::max(entry.bytes_read, entry.bytes_written))) task = [] {};
   const Event end = enqueue(stream, std::move(task));
+  entry.tick = end.clock[stream];
+  add_to_timeline(std::move(entry));
   for (const auto& [tensor, writes] : uses) {
     Block* block = tensor.numel() > 0 ? block_of(tensor.storage().data_ptr()) : nullptr;
     if (block == nullptr || block->home == kPinned) continue;

@@ -7,6 +7,7 @@
 
 #include "allocator.h"
 #include "findings.h"
+#include "timeline.h"
 
 namespace sim {
 namespace {
@@ -65,7 +66,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return before;
   }
   bool queryStream(const c10::Stream& stream) const override {
-    return is_in_ignored_scope || query(sim::record(id_of(stream)));
+    if (is_in_ignored_scope) return true;
+    const Event end = sim::record(id_of(stream));
+    if (!query(end)) return false;
+    add_wait_to_timeline(kHost, 0, end);  // a host that asks about a stream is waiting for it
+    return true;
   }
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Winconsistent-missing-override"

@@ -8,6 +8,7 @@
 #include "device.h"
 #include "findings.h"
 #include "operators.h"
+#include "timeline.h"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
@@ -31,6 +32,11 @@ void hold_stream() {
   });
 }
 
+// Stands on the timeline for a kernel of the model's.
+void mark_stream(const std::string& name) {
+  enqueue_checked(current_stream(current_device()), name, {}, [] {});
+}
+
 }  // namespace
 }  // namespace sim
 
@@ -52,4 +58,16 @@ PYBIND11_MODULE(_simulator, module) {
   module.def("set_capturing", set_capturing);
   module.def("is_capturing", is_capturing);
   module.def("ignore_ordering_in", ignore_ordering_in);
+  module.def("start_timeline", start_timeline);
+  module.def("mark_stream", mark_stream);
+  module.def("take_timeline", take_timeline);
+  pybind11::class_<TimelineEntry>(module, "TimelineEntry")
+      .def_readonly("stream", &TimelineEntry::stream)
+      .def_readonly("tick", &TimelineEntry::tick)
+      .def_readonly("name", &TimelineEntry::name)
+      .def_readonly("bytes_read", &TimelineEntry::bytes_read)
+      .def_readonly("bytes_written", &TimelineEntry::bytes_written)
+      .def_readonly("tensors", &TimelineEntry::tensors)
+      .def_readonly("after", &TimelineEntry::after)
+      .def_readonly("kernel", &TimelineEntry::kernel);
 }

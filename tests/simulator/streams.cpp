@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "findings.h"
+#include "timeline.h"
 
 namespace sim {
 namespace {
@@ -109,7 +110,9 @@ Event record(StreamId stream) {
 }
 
 void wait_event(StreamId stream, const Event& event) {
-  if (stream != event.stream) enqueue_after(&event, stream, [event] { await(event); });
+  if (stream == event.stream) return;
+  const Event end = enqueue_after(&event, stream, [event] { await(event); });
+  add_wait_to_timeline(stream, end.clock[stream], event);
 }
 
 bool host_has_seen(StreamId stream, uint32_t tick) {
@@ -125,6 +128,7 @@ bool query(const Event& event) {
 
 void synchronize(const Event& event) {
   count("host waits");
+  add_wait_to_timeline(kHost, 0, event);
   await(event);
   show_to_host(event);
 }

@@ -54,6 +54,17 @@ class DeviceTransport final : public Transport {
   Handle all_reduce(TensorRefs refs, const Weights& weights, at::ScalarType wire) override {
     return queue(planner_for(refs.front()).all_reduce(refs, weights.of(group_->rank()), wire));
   }
+  // It packs on the caller's stream, because the allocator could not reuse what another stream
+  // reads until the host had seen that stream pass.
+  Handle all_reduce_into(const at::Tensor& flat, const Pieces& pieces,
+                         const Weights& weights) override {
+    device_ops_->pack(pieces, weights.of(group_->rank()), flat);
+    DeviceCalls calls(1);
+    calls[0].dtype = flat.scalar_type();
+    calls[0].device = flat.device();
+    calls[0].in_place = end_to_end({TensorRef{flat}});
+    return queue(std::move(calls));
+  }
   Handle reduce_scatter(Shards shards, const Weights& weights, at::ScalarType wire) override {
     const double share = weights.of(group_->rank());
     return queue(planner_for(shards.front()).reduce_scatter(shards, share, wire));

@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -38,7 +39,7 @@ class FiniteCheck {
     add(at::stack(largest).mul_(0).isnan(), std::move(tags));
   }
 
-  // Copies that device's flags to the host. The stream that computed them must be current.
+  // Copies that device's flags to the host. The current stream must be ordered after them.
   void send(c10::Device device) {
     std::vector<at::Tensor> flags;
     std::vector<int64_t> tags;
@@ -49,6 +50,7 @@ class FiniteCheck {
       return true;
     });
     if (!flags.empty()) sent_.emplace_back(at::cat(flags), std::move(tags));
+    for (const at::Tensor& part : flags) record_stream("instep::free_flags", part);
   }
 
   std::optional<int64_t> take_non_finite() {
@@ -117,6 +119,7 @@ class TorchDeviceOps final : public DeviceOps {
   }
 
   void pack(const Pieces& pieces, std::optional<double> scale, const at::Tensor& flat) override {
+    RECORD_USER_SCOPE("instep::pack");
     const bool checks = is_checked(pieces, scale);
     if (try_kernel(/*packs=*/true, checks, pieces, scale, flat)) return;
     if (checks) finite_.inspect(pieces);
@@ -125,6 +128,7 @@ class TorchDeviceOps final : public DeviceOps {
   }
 
   void unpack(const at::Tensor& flat, const Pieces& pieces) override {
+    RECORD_USER_SCOPE("instep::unpack");
     if (!try_kernel(/*packs=*/false, /*checks=*/false, pieces, {}, flat)) {
       unpack_with_aten(flat, pieces);
     }

@@ -41,6 +41,17 @@ at::Tensor Piece::view(at::ScalarType wire) const {
   return view_of(ref.tensor, dtype_behind(wire, ref.tensor), start, count);
 }
 
+Pieces end_to_end(const TensorRefs& refs) {
+  Pieces pieces;
+  int64_t offset = 0;
+  for (const TensorRef& ref : refs) {
+    const int64_t count = ref.tensor.numel() * (ref.tensor.is_complex() ? 2 : 1);
+    if (count > 0) pieces.push_back({ref, 0, count, offset});
+    offset += count;
+  }
+  return pieces;
+}
+
 void pack_with_aten(const Pieces& pieces, std::optional<double> scale, const at::Tensor& flat) {
   if (scale == 0.0) return (void)flat.zero_();
   if (const auto [views, parts] = parts_of(pieces, flat); !views.empty()) {

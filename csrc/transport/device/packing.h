@@ -26,6 +26,9 @@ struct Piece {
 };
 using Pieces = std::vector<Piece>;
 
+// Floating or complex tensors, whole and with no padding between them. Empty ones are left out.
+Pieces end_to_end(const TensorRefs& refs);
+
 // As DeviceOps' methods of these names, on ATen's operations and so for any device. They do not
 // look for values that are not finite.
 void pack_with_aten(const Pieces& pieces, std::optional<double> scale, const at::Tensor& flat);

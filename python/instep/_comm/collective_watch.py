@@ -37,6 +37,10 @@ class _Subject:
     has_accelerator: bool
     log: weakref.ref[Logger]
 
+    @property
+    def tick(self) -> float:
+        return min(self.patience / 4, _LONGEST_TICK_SECONDS)
+
 
 @dataclasses.dataclass
 class _Standstill:
@@ -61,7 +65,9 @@ class _Watch:
         with self._lock:
             self._subjects[monitor] = subject
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="instep-look", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._run, args=[subject.tick], name="instep-look", daemon=True
+                )
                 self._thread.start()
 
     def stop(self) -> None:
@@ -69,9 +75,9 @@ class _Watch:
         if (thread := self._thread) is not None:
             thread.join()
 
-    def _run(self) -> None:
-        while (tick := self._look()) is not None and not self._is_stopping.wait(tick):
-            pass
+    def _run(self, tick: float | None) -> None:
+        while tick is not None and not self._is_stopping.wait(tick):
+            tick = self._look()
 
     def _look(self) -> float | None:
         """Returns the time until the next look, or None if there is nothing left to watch."""
@@ -92,7 +98,7 @@ class _Watch:
             if waited >= subject.patience:
                 self._standstill.is_explained = True
                 self._explain(peers, subject, place, waited)
-        return min(subject.patience / 4, _LONGEST_TICK_SECONDS)
+        return subject.tick
 
     def _explain(
         self, peers: _C.PeerMonitor, subject: _Subject, place: object, waited: float
@@ -110,17 +116,15 @@ class _Watch:
 
 def _place_of_wait(thread: int, has_accelerator: bool) -> object:
     """None unless the thread may be waiting for a collective. Equal as long as it has not moved."""
-    frames = stack_sampler.frames_working_for(thread)
-    if not frames:
-        return None
-    frame = frames[-1]
     try:
-        call, group = stack_sampler.collective_at(frame)
-        if not call and not _may_wait_at(frame, has_accelerator):
-            return None
-        issued = stack_sampler.count_issued()
+        issued = stack_sampler.count_issued()  # first, since the thread may run on meanwhile
+        frames = stack_sampler.frames_working_for(thread)
+        call, group = stack_sampler.collective_at(frames[-1]) if frames else ("", "")
     except (RuntimeError, KeyError):  # another thread is making or destroying a group
         return None
+    if not frames or not (call or _may_wait_at(frames[-1], has_accelerator)):
+        return None
+    frame = frames[-1]
     # A frame's address is used again by the next call. Holding the frame prevents that, but keeps
     # its tensors alive, so it is done only where the backend does not count its calls.
     return frame if call and group not in issued else id(frame), frame.f_lasti, issued

@@ -58,16 +58,23 @@ def count_issued() -> dict[str, int]:
     }
 
 
+def _frames_of_other_threads() -> dict[int, FrameType]:
+    """This thread's would make a cycle, and keep every frame's tensors until it is collected."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
 def frames_working_for(thread: int) -> list[FrameType]:
     """The thread's innermost frame and, if it waits for backward, those of the device threads."""
-    frames = sys._current_frames()
+    frames = _frames_of_other_threads()
     if (own := frames.get(thread) or frames.get(threading.main_thread().ident or 0)) is None:
         return []
     if own.f_code.co_name != "_engine_run_backward":
         return [own]
     # A thread that Python did not start is unknown to it, or known as a dummy.
     known = {t.ident for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
-    known |= {thread, threading.get_ident()}
+    known.add(thread)
     return [own, *(frame for ident, frame in frames.items() if ident not in known)]
 
 
@@ -89,7 +96,7 @@ def collective_at(frame: FrameType) -> tuple[str, str]:
 
 def _has_other_threads(thread: int) -> bool:
     """Whether one is busy that Python would wait for at exit. Daemons are taken for helpers."""
-    frames = sys._current_frames()
+    frames = _frames_of_other_threads()
     if thread not in frames:
         return True
     others = (t.ident for t in threading.enumerate() if not t.daemon and t.ident != thread)

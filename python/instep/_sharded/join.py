@@ -14,9 +14,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from instep._sharded.optimizer_traits import settings_of
+from instep._sharded.partition import ShardRange
 from instep._sharded.sharded_grad import ShardedGrad
 from instep._sharded.sharded_param import ShardedParam
-from instep._sharded.partition import ShardRange
 from instep._sharded.shards import Shards
 
 
