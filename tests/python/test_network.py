@@ -69,18 +69,59 @@ def test_a_rank_killed_on_the_other_host(hosts):
     launch(run, 4, before=lambda rank: hosts.enter(rank // 2), dying=[3], timeout=600, deadline=60)
 
 
+def bytes_from_this_host(hosts, host, action):
+    dist.barrier()
+    before = hosts.bytes_sent(host)
+    dist.barrier()
+    action()
+    dist.barrier()
+    return hosts.bytes_sent(host) - before
+
+
 @pytest.mark.parametrize("host_of", [(0, 1), (0, 0, 1, 1), (0, 1, 1, 0, 1)])
 def test_each_host_sends_the_gradients_once(hosts, host_of):
     def run(rank):
         ddp = wrap(nn.Linear(2000, 2000), bucket_cap_mb=None)
-        dist.barrier()
-        before = hosts.bytes_sent(host_of[rank])
-        dist.barrier()
-        ddp(torch.ones(2000)).sum().backward()
-        dist.barrier()
-        assert 0.99 < (hosts.bytes_sent(host_of[rank]) - before) / ddp.stats()["bytes"] < 1.1
+        loss = ddp(torch.ones(2000)).sum()
+        sent = bytes_from_this_host(hosts, host_of[rank], loss.backward)
+        assert 0.99 < sent / ddp.stats()["bytes"] < 1.1
 
     launch(run, len(host_of), before=lambda rank: hosts.enter(host_of[rank]))
+
+
+@pytest.mark.parametrize("host_of", [(0, 1), (0, 0, 1, 1), (0, 1, 1, 0)])
+def test_a_sharded_step_sends_no_more_than_that(hosts, host_of):
+    def run(rank):
+        module = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(4)))
+        oss = instep.OSS(module.parameters(), lr=0.1)
+        model = instep.ShardedDataParallel(module, oss)
+
+        def step():
+            oss.zero_grad()
+            model(torch.ones(1000)).sum().backward()
+            oss.step()
+
+        step()
+        size = sum(param.nbytes for param in module.parameters())
+        assert 0.99 < bytes_from_this_host(hosts, host_of[rank], step) / size < 1.1
+
+    launch(run, len(host_of), before=lambda rank: hosts.enter(host_of[rank]))
+
+
+@pytest.mark.parametrize("host_of", [(0, 1), (0, 0, 1, 1)])
+def test_the_backends_reductions_cross_the_network_once(hosts, host_of):
+    def run(rank):
+        whole = torch.ones(4_000_000)
+        part = torch.empty(len(whole) // len(host_of))
+
+        def share_sent(action):
+            return bytes_from_this_host(hosts, host_of[rank], action) / whole.nbytes
+
+        scattered = share_sent(lambda: dist.reduce_scatter(part, list(whole.chunk(len(host_of)))))
+        assert scattered == pytest.approx(0.5, abs=0.05)
+        assert share_sent(lambda: dist.reduce(whole, 0)) == pytest.approx(host_of[rank], abs=0.05)
+
+    launch(run, len(host_of), backend="instep", before=lambda rank: hosts.enter(host_of[rank]))
 
 
 # A group that is NCCL alone, on hosts whose own names resolve to 127.0.1.1.

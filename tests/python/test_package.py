@@ -41,6 +41,15 @@ def test_the_gpu_benchmark_runs_to_its_end():
     assert "No packing kernel was seen" in result.stdout
 
 
+@pytest.mark.sim
+def test_the_model_of_steps_runs_to_its_end():
+    options = ["--models", "ResNet-50", "--caps", "25", "--contention", "0"]
+    result = python(ROOT / "benchmarks" / "virtual_clock.py", *options)
+    assert result.returncode == 0, result.stderr
+    rows = re.findall(r"\| ResNet-50 \|.*\| (\d+) / (\d+) \| \d+ \|", result.stdout)
+    assert len(rows) == 2 and all(0 < int(ours) <= int(theirs) for ours, theirs in rows)
+
+
 def test_the_stubs_name_what_the_module_has():
     stubs = pathlib.Path(instep.__file__).with_name("_C.pyi").read_text()
     declared = set(re.findall(r"^(?:class |def )?([A-Za-z]\w+)[(:]", stubs, re.MULTILINE))

@@ -1,7 +1,9 @@
 """A rank that is long blocked in one of torch's collectives is told what every rank is doing."""
 
+import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -130,6 +132,19 @@ def test_the_watching_thread_ends_with_the_last_group(rank):
     dist.destroy_process_group(group)
     del ddp, group
     wait_until(lambda: not is_watching())
+
+
+@on_ranks(2, INSTEP_PATIENCE=PATIENCE)
+def test_a_frame_that_was_looked_at_frees_its_tensors_when_it_returns(rank):
+    def linger():
+        tensor = torch.ones(1)
+        time.sleep(2 * PATIENCE)
+        return weakref.ref(tensor)
+
+    wrap(mlp())
+    gc.disable()
+    freed = linger()
+    wait_until(lambda: freed() is None, seconds=20)
 
 
 @pytest.mark.parametrize("is_main_busy", [False, True])
