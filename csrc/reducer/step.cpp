@@ -59,12 +59,12 @@ void Step::after_gradient(size_t param, bool may_leave) {
     // must start where the other ranks' do all the same.
     if (!may_leave || !begin_header_.has(Header::kPredicted) || bucket < started_) return;
     without_gradient_.insert(param);
-  } else if (bucket >= started_ && !gradient.requires_grad()) {
+  }
+  if (may_leave) context_.planner.arrivals().arrived(plan(), param);
+  if (gradient.defined() && bucket >= started_ && !gradient.requires_grad()) {
     context_.reduction->receive(*this, param);
   }
-  if (!may_leave) return;
-  context_.planner.arrivals().arrived(plan(), param);
-  pump();
+  if (may_leave) pump();
 }
 
 void Step::post_begin() {
