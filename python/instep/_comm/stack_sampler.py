@@ -1,4 +1,4 @@
-"""Tells another rank what this one's training thread is doing. Runs on the monitor's thread."""
+"""Tells another rank what this one's training thread is doing. Runs on any thread."""
 
 from __future__ import annotations
 
@@ -66,7 +66,12 @@ def _frames_of_other_threads() -> dict[int, FrameType]:
 
 
 def frames_working_for(thread: int) -> list[FrameType]:
-    """The thread's innermost frame and, if it waits for backward, those of the device threads."""
+    """The thread's innermost frame and, if it waits for backward, those of the device threads.
+
+    A thread that asks about itself gets none.
+    """
+    if thread == threading.get_ident():
+        return []
     frames = _frames_of_other_threads()
     if (own := frames.get(thread) or frames.get(threading.main_thread().ident or 0)) is None:
         return []
@@ -97,7 +102,7 @@ def collective_at(frame: FrameType) -> tuple[str, str]:
 def _has_other_threads(thread: int) -> bool:
     """Whether one is busy that Python would wait for at exit. Daemons are taken for helpers."""
     frames = _frames_of_other_threads()
-    if thread not in frames:
+    if thread not in frames and thread != threading.get_ident():
         return True
     others = (t.ident for t in threading.enumerate() if not t.daemon and t.ident != thread)
     return any(not _is_idle(frames[ident]) for ident in others if ident in frames)
