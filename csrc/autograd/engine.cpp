@@ -370,9 +370,9 @@ std::optional<task::GraphDigest> task::digest_graph() {
   GraphDigest digest;
   std::optional<uint64_t> last_serial;
   const auto add_node = [&](ag::Node& node) {
-    const size_t hooks =
-        node.tensor_pre_hooks().size() + node.pre_hooks().size() + node.post_hooks().size();
-    digest.graph = mix(mix(digest.graph, reinterpret_cast<uintptr_t>(&typeid(node))), hooks);
+    digest.graph = mix(digest.graph, reinterpret_cast<uintptr_t>(&typeid(node)));
+    const size_t before = node.tensor_pre_hooks().size() + node.pre_hooks().size();
+    digest.hooks = mix(mix(digest.hooks, before), node.post_hooks().size());
   };
   const auto add_leaf = [&](ag::Node& leaf) {
     add_node(leaf);

@@ -94,6 +94,7 @@ PythonCode find_python_code();
 // What decides the order in which the task reaches the listeners' hooks.
 struct GraphDigest {
   uint64_t graph = 0;     // comparable only within a process
+  uint64_t hooks = 0;     // of where in it hooks are; comparable between ranks
   uint64_t turns = 0;     // of the order in which listeners take turns; comparable between ranks
   bool is_joint = false;  // whether there are several listeners
 };

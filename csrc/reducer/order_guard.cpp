@@ -8,7 +8,7 @@
 namespace instep {
 namespace {
 
-constexpr size_t kMostGraphs = 256;
+constexpr size_t kMostGraphs = 512;
 
 }  // namespace
 
@@ -31,10 +31,13 @@ void CollectiveOrderGuard::begin_step(Header& begin, bool may_predict) {
 
   const std::optional<task::GraphDigest> digest = task::digest_graph();
   if (!digest) return;
-  sequence_ = {task::id(), digest->graph, digest->turns};
-  const auto known = sequences_.find(digest->graph);
+  sequence_ = {task::id(), digest->graph, mix(digest->graph, digest->hooks), digest->turns};
+  const bool has_new_hooks = !sequences_.contains(sequence_->with_hooks);
+  const auto known = sequences_.find(has_new_hooks ? digest->graph : sequence_->with_hooks);
   if (known == sequences_.end() || begin.hold == Hold::kFirstStep) return;
-  begin.detail = prediction_ = known->second;
+  prediction_ = known->second;
+  // A new hook may issue a collective, which does no harm if all ranks have it at the same place.
+  begin.detail = has_new_hooks ? mix(prediction_, digest->hooks) : prediction_;
   // A rank that predicts waits for its peers' headers at its first full bucket. With several
   // wrappers, ranks could then wait in different ones, unless these take turns alike on all.
   if (digest->is_joint && agreed_graph != digest->graph) return;
@@ -73,6 +76,7 @@ void CollectiveOrderGuard::arrived(size_t param) {
   // A nested backward's graph is made on the way, so the outer one does not predict it.
   if (sequence_ && sequence_->task != task::id()) {
     sequences_.erase(sequence_->graph);
+    sequences_.erase(sequence_->with_hooks);
     sequence_.reset();
   }
   note(param + 1);
@@ -101,8 +105,8 @@ uint16_t CollectiveOrderGuard::end_backward() {
 
 void CollectiveOrderGuard::end_step(const Headers& end_headers) {
   if (sequence_ && ranks_with(end_headers, Header::kFailed).empty()) {
-    if (sequences_.size() == kMostGraphs) sequences_.clear();
-    sequences_[sequence_->graph] = sequence_->digest;
+    if (sequences_.size() >= kMostGraphs) sequences_.clear();
+    sequences_[sequence_->graph] = sequences_[sequence_->with_hooks] = sequence_->digest;
   }
   if (!ranks_with(end_headers, Header::kInterleaved).empty()) {
     learnt_hold_ = Hold::kInBackward;

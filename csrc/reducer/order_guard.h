@@ -74,6 +74,7 @@ class CollectiveOrderGuard {
   struct Sequence {
     int task;
     uint64_t graph;
+    uint64_t with_hooks;
     uint64_t digest;
   };
 
@@ -86,7 +87,7 @@ class CollectiveOrderGuard {
   const std::function<std::optional<CollectiveCounts>()> count_;
   uint64_t call_began_ = 0;
   bool has_seen_in_call_ = false;
-  std::unordered_map<uint64_t, uint64_t> sequences_;  // by graph
+  std::unordered_map<uint64_t, uint64_t> sequences_;  // by graph, with and without its hooks
   std::optional<uint64_t> agreed_graph_;  // the last step's, if all ranks expected one sequence
 
   // The counts when the step began, plus the wrapper's own since. Nothing if they were not counted.

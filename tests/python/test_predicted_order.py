@@ -146,6 +146,22 @@ def test_a_collective_that_moves_on_one_rank_is_an_error_and_never_silent(rank):
     assert all(finding.startswith("mismatch") for finding in torch.sim.take_findings())
 
 
+@on_accelerators(2)
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_a_new_hook_with_a_collective_overlaps_at_once_if_ranks_put_it_alike(rank, is_alike):
+    ddp = wrap(Layers())
+    check_steps(ddp, chain)
+    weight = ddp.module.layers[1 if is_alike else 1 + rank].weight
+
+    def turn(model, rank):
+        if model is ddp:
+            weight.register_hook(tally)
+        chain(model, rank)
+
+    check(ddp, turn)
+    assert overlapped(ddp) == is_alike
+
+
 def two_wrappers():
     both = nn.ModuleList([mlp(2), mlp(2)])
     return both, [wrap(part) for part in both]
