@@ -121,7 +121,7 @@ TEST(DeviceCalls, ALargeBucketIsOneCallAndOneBuffer) {
 TEST(DeviceCalls, ShardedCallsDoNotGrowWithTheRanks) {
   for (const int size : {2, 7, 64, 1024}) {
     Shards shards{{mebibytes(16), even_ranges(16 << 18, 0, size)}};
-    for (int i = 0; i < 8; ++i) shards.push_back({mebibytes(1), even_ranges(1 << 18, 0, size)});
+    for (int i = 0; i < 8; ++i) shards.emplace_back(mebibytes(1), even_ranges(1 << 18, 0, size));
     shards.push_back(Sharded::owned_by(1, at::empty({100}, at::kMeta)));
     const CallPlanner planner{{}, 0, size, true};
     EXPECT_EQ(planner.reduce_scatter(shards, 1, at::kFloat).size(), 1);

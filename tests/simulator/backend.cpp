@@ -31,6 +31,7 @@ struct Collective {
 
 std::vector<Operand> pairs_of(const Tensors& inputs, const Tensors& outputs) {
   std::vector<Operand> operands;
+  operands.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) operands.push_back({inputs[i], {outputs[i]}});
   return operands;
 }

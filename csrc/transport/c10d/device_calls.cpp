@@ -93,7 +93,7 @@ class CallBuilder {
   std::vector<bool> choose_in_place(const Pieces& pieces, const std::vector<bool>& may_stay) const {
     std::vector<size_t> by_size(pieces.size());
     std::iota(by_size.begin(), by_size.end(), 0);
-    std::ranges::stable_sort(by_size, std::greater(), [&](size_t i) { return pieces[i].count; });
+    std::ranges::sort(by_size, {}, [&](size_t i) { return std::pair(-pieces[i].count, i); });
     int64_t left = 0;
     for (const Piece& piece : pieces) left += room_for(piece.count);
     std::vector<bool> stays(pieces.size());
