@@ -224,7 +224,8 @@ def test_a_rank_that_raises_between_two_tensors_of_a_state_dict_tells_the_others
             with pytest.raises(instep.DesyncError, match="rank 1 stopped"):
                 oss.state_dict()
             return finished.set()
-        mock.patch("instep._sharded.protocol.OptimizerProtocol.all_gather", side_effect=Preempted).start()
+        all_gather = "instep._sharded.protocol.OptimizerProtocol.all_gather"
+        mock.patch(all_gather, side_effect=Preempted).start()
         with pytest.raises(Preempted):
             oss.state_dict()
         return finished.wait()
