@@ -65,8 +65,12 @@ def join(rank, size):
 
 
 def comm_hook(rank, size):
+    def hook(state, bucket):
+        # With no `then`: torch makes a RuntimeError of what a signal handler raises in a callback.
+        return dist.all_reduce(bucket.buffer().div_(size), async_op=True).get_future()
+
     ddp = wrap(Ramp(LENGTH))
-    ddp.register_comm_hook(None, allreduce_hook)
+    ddp.register_comm_hook(None, hook)
     return lambda turn: checked_step(ddp, rank, size, turn)
 
 
@@ -133,14 +137,22 @@ def prepare_for(number):
     sys.unraisablehook = send_again
 
 
+def naming(victim):
+    """What the other ranks may be told, depending on where the signal found it."""
+    before_name = "lost |backward raised on |.*earlier error: (lost )?"
+    return (
+        rf"(?m)^({before_name})?rank {victim} (in|stopped|did not take)"
+        rf"|the optimizer raised on another rank.\n  rank {victim}: Preempted"
+    )
+
+
 def test_a_signal_in_any_call_reaches_its_rank_and_every_other_is_told(seed, call, where):
     rng, number = random.Random(seed), SIGNALS[seed % 4]
     size = rng.choice([2, 3, 4])
     victim, moment, pause = rng.randrange(size), rng.uniform(0, 0.1), rng.uniform(0.01, 1.2)
     pid, struck = multiprocessing.RawValue("i", 0), multiprocessing.RawValue("d", 0)
     told = multiprocessing.RawArray("b", size)
-    before_name = "lost |backward raised on |.*earlier error: (lost )?"
-    names_it = rf"(?m)^({before_name})?rank {victim} (in|stopped|did not take)"
+    names_it = naming(victim)
 
     def strike():
         wait_until(lambda: pid.value)
@@ -254,6 +266,44 @@ def test_a_hook_that_raises_after_its_collective_is_not_run_again():
         assert rank == 0 or len(calls) == before + 1
 
     launch(run, 2, timeout=600, deadline=30)
+
+
+def test_a_signal_just_after_a_hook_returned_a_complete_future_is_not_dropped():
+    def run(rank):
+        def signal_in_any_callback(frame, event, _):
+            """Or, if no Python code is called back, right afterwards."""
+            caller = {"call": frame.f_back, "return": frame}.get(event)
+            if caller and caller.f_code.co_name == "add_done_callback":
+                signal.raise_signal(signal.SIGTERM)
+
+        def hook(state, bucket):
+            future = torch.futures.Future()
+            future.set_result(bucket.buffer())
+            sys.setprofile(signal_in_any_callback)
+            return future
+
+        prepare_for(signal.SIGTERM)
+        ddp = wrap(mlp())
+        ddp.register_comm_hook(None, hook)
+        with pytest.raises(Preempted):
+            ordinary(ddp, rank)
+
+    launch(run, 1, deadline=30)
+
+
+def test_a_signal_in_the_inner_optimizer_names_its_rank_and_keeps_the_replicas_equal():
+    def run(rank):
+        prepare_for(signal.SIGTERM)
+        oss, train = _sharded_step(rank, model := mlp())
+        if rank == 0:
+            oss.optim.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(instep.Error if rank else Preempted) as raised:
+            train()
+        assert rank == 0 or re.search(naming(0), str(raised.value)), raised.value
+        return [param.tolist() for param in model.parameters()]
+
+    first, second = launch(run, 2, deadline=30)
+    assert first == second
 
 
 def test_a_signal_while_ranks_exit_holds_up_nobody(seed):

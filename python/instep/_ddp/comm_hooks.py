@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import inspect
-import threading
+import queue
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +65,7 @@ class HookRunner:
     def __init__(self, state: object, hook: Hook) -> None:
         self._state = state
         self._hook = hook
-        self._pending: collections.deque[tuple[Any, threading.Event]] = collections.deque()
+        self._pending: collections.deque[queue.SimpleQueue[Any]] = collections.deque()
 
     def start(self, bucket: c10d.GradBucket) -> None:
         future: Any = self._hook(self._state, bucket)
@@ -74,13 +74,16 @@ class HookRunner:
                 "the communication hook must return a torch.futures.Future, "
                 f"not {type(future).__name__}."
             )
-        done = threading.Event()
-        future.add_done_callback(lambda _: done.set())
-        self._pending.append((future, done))
+        # A future that is complete calls back at once, and drops what the callback raises. This one
+        # runs no Python code, so no signal handler can raise in it.
+        done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        future.add_done_callback(done.put)
+        self._pending.append(done)
 
     def take(self, limit: float) -> torch.Tensor | None:
-        future, done = self._pending[0]
-        if not done.wait(limit):
+        try:
+            future = self._pending[0].get(timeout=limit)
+        except queue.Empty:
             return None
         self._pending.popleft()
         result = future.wait()  # which orders the current stream after it
