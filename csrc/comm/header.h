@@ -65,6 +65,7 @@ struct Header {
     kStrict = 4096,       // kEnd: drift is an error
     kPredicted = 8192,    // kBegin: `detail` is the sequence that it expects; kEnd: that came true
     kViews = 16384,       // kBegin: this rank's gradients are views of flat buckets
+    kSent = 32768,        // kBuffers: see PendingBuffers::are_current
   };
 
   OpKind kind = OpKind::kShadow;

@@ -6,6 +6,8 @@
 #include <ATen/ops/where.h>
 
 #include <algorithm>
+#include <cstring>
+#include <utility>
 
 #include "comm/collectives.h"
 #include "transport/device/packing.h"
@@ -50,11 +52,34 @@ void PendingBuffers::receive(Communicator& comm, const Replica& replica, int roo
     flats_.push_back({own, travelling.back()});
   }
   broadcast(comm, travelling, root);
-  if (comm.rank() == root) clear();
+  is_root_ = comm.rank() == root;
+  if (root == 0 && flats_.size() == 1 && flats_[0].own.is_cpu()) digest_ = replica.buffer_digest();
+  if (is_root_ && !digest_) clear();
+}
+
+bool PendingBuffers::are_current(const Replica& replica) const {
+  if (digest_ != replica.buffer_digest()) return false;
+  const auto is_current = [this](const at::Tensor& buffer, const Entry& entry) {
+    if (!buffer.is_cpu() || !is_plain_block(buffer) ||
+        std::cmp_not_equal(buffer.nbytes(), entry.bytes))
+      return false;
+    const auto* sent = static_cast<const std::byte*>(flats_[0].roots.const_data_ptr());
+    return !is_root_ || std::memcmp(buffer.const_data_ptr(), sent + entry.first, entry.bytes) == 0;
+  };
+  return std::ranges::equal(buffers_of(replica), entries_, is_current);
+}
+
+void PendingBuffers::overwrite(const Replica& replica) {
+  if (is_root_) return;
+  const auto* sent = static_cast<const std::byte*>(flats_[0].roots.const_data_ptr());
+  const Tensors buffers = buffers_of(replica);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    std::memcpy(buffers[i].mutable_data_ptr(), sent + entries_[i].first, entries_[i].bytes);
+  }
 }
 
 void PendingBuffers::apply(const Replica& replica) {
-  if (entries_.empty()) return;
+  if (entries_.empty() || is_root_) return;
   const at::NoGradGuard no_grad;
   const Tensors buffers = strided_buffers(replica);
   for (size_t i = 0; i < std::min(buffers.size(), entries_.size()); ++i) {
@@ -79,6 +104,7 @@ void PendingBuffers::apply(const Replica& replica) {
 }
 
 void PendingBuffers::clear() {
+  digest_.reset();
   entries_.clear();
   flats_.clear();
 }

@@ -15,6 +15,12 @@ class PendingBuffers {
   void receive(Communicator& comm, const Replica& replica, int root);
   // Overwrites each buffer that nothing has changed since. The host does not wait for a device.
   void apply(const Replica& replica);
+  // Whether, as far as this rank can tell, the values that were sent are those that rank 0 has now.
+  // If all ranks say so, they need not travel again. Only on the CPU: a write through `.data` shows
+  // in nothing but the values, and to compare those the host would wait for its device.
+  bool are_current(const Replica& replica) const;
+  // Overwrites every buffer, once all ranks have found them current.
+  void overwrite(const Replica& replica);
   void clear();
 
  private:
@@ -31,6 +37,8 @@ class PendingBuffers {
     at::Tensor roots;
   };
 
+  bool is_root_ = false;
+  std::optional<uint32_t> digest_;  // of the buffers, if rank 0 sent them all from the CPU
   std::vector<Entry> entries_;
   std::vector<Flat> flats_;
 };

@@ -197,7 +197,10 @@ void Reducer::broadcast_buffers(const Headers& headers) {
   const auto is_due = [](const Header& header) {
     return header.kind == OpKind::kBuffers && !header.has(Header::kEvaluated);
   };
-  if (std::ranges::any_of(headers, is_due)) {
+  const bool any_is_due = std::ranges::any_of(headers, is_due);
+  if (any_is_due && ranks_with(headers, Header::kSent).size() == headers.size()) {
+    context_.buffers.overwrite(context_.replica);
+  } else if (any_is_due) {
     RECORD_USER_SCOPE("instep::broadcast_buffers");
     const Seconds start = now();
     broadcast(comm(), buffers_of(context_.replica), leader_of(headers));
@@ -212,6 +215,7 @@ void Reducer::share_buffers(bool has_evaluated) {
   refuse_if_unfinalized();
   Header header = header_for(OpKind::kBuffers);
   if (has_evaluated) header.flags |= Header::kEvaluated;
+  if (context_.buffers.are_current(context_.replica)) header.flags |= Header::kSent;
   communicate([&] { broadcast_buffers(meet_before_backward(header)); });
   context_.order_guard.begin_call();  // the module's own part of the call starts here
 }

@@ -207,6 +207,25 @@ def test_all_ranks_evaluate_with_the_same_buffers(rank):
     assert_same_everywhere({"output": evaluate(ddp)})
 
 
+@on_ranks(3)
+@pytest.mark.parametrize("editor", [None, 0, 1])
+def test_buffers_travel_once_a_step_unless_rank_0_edits_them(rank, editor):
+    ours, theirs = (
+        wrap(mlp(1, norm=True)),
+        nn.parallel.DistributedDataParallel(mlp(1, norm=True)),
+    )
+    theirs.load_state_dict(ours.state_dict())
+    for step in range(3):
+        for ddp in (theirs, ours):
+            if rank == editor:
+                ddp.module[1].running_mean.data += 1  # which no version counter shows
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as seen:
+                ordinary(ddp, rank, step)
+        is_sent_again = any(e.name == "instep::broadcast_buffers" for e in seen.events())
+        assert is_sent_again == (step == 0 or editor == 0)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
 @on_every_device(2)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_one_rank_may_evaluate_and_copy_alone(rank, mode):

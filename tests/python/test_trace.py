@@ -89,6 +89,7 @@ def test_a_slow_loader_is_its_own_ranks_time_and_the_others_wait(kind, where, tm
 def test_the_profiler_shows_waiting_apart_from_moving_data(rank):
     ddp = wrap(mlp(norm=True))
     ordinary(ddp, rank)
+    ddp.module[1].running_mean += 1  # or the step before has sent all that there is to send
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         ordinary(ddp, rank)
     waits = [event for event in profile.events() if event.name == "instep::wait_for_ranks"]
