@@ -27,12 +27,34 @@ def tuned_torch(module):
     return TorchDDP(module, **options)
 
 
+def lazy_torch(module):
+    return TorchDDP(module, lazy_bucket_allocation=True)
+
+
+class InLockstep(torch.nn.Module):
+    """Moves no data, but waits for the slowest rank in each step, as any wrapper has to."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+        self.group = dist.new_group(backend="instep")
+        self.blocking = dist.BarrierOptions()
+        self.blocking.asyncOp = False
+
+    def forward(self, batch):
+        self.group.barrier(self.blocking)
+        return self.module(batch)
+
+
 CONTENDERS = {
     "no sync": lambda module: module,
+    "barrier only": InLockstep,
     "instep": instep.DistributedDataParallel,
     "torch": TorchDDP,
     "torch tuned": tuned_torch,
 }
+if "lazy_bucket_allocation" in inspect.signature(TorchDDP).parameters:
+    CONTENDERS["torch lazy"] = lazy_torch
 
 
 def seconds_per_step(model, batch, steps):
@@ -66,12 +88,13 @@ def main():
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
 
-    row("ms per step", *CONTENDERS, "speed-up over torch's better", "share of no-sync speed")
+    row("ms per step", *CONTENDERS, "speed-up over torch's best", "share of no-sync speed")
     row(*["---"] * (len(CONTENDERS) + 3))
     gains, shares = [], []
     for name in options.models:
         times = measure(MODELS[name], options.rounds)
-        gains.append(min(times["torch"], times["torch tuned"]) / times["instep"])
+        best = min(seconds for who, seconds in times.items() if who.startswith("torch"))
+        gains.append(best / times["instep"])
         shares.append(min(times["no sync"] / times["instep"], 1))
         cells = [f"{1e3 * seconds:#.4g}".rstrip(".") for seconds in times.values()]
         row(name, *cells, f"{gains[-1]:.2f}x", f"{shares[-1]:.0%}")

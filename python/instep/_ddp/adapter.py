@@ -122,7 +122,9 @@ class ReducerAdapter:
 
     def update(self, ddp: Wrapper) -> None:
         shares_buffers = ddp.forward_sync_buffers and self.buffer_hook is None
-        self._follow_change(self.tracker.update(ddp._modules["module"], shares_buffers))
+        changed = self.tracker.update(ddp._modules["module"], shares_buffers)
+        if changed or not self.has_trained or self.tracker.is_unsettled or self.sharder:
+            self._follow_change(changed)
 
     def _follow_change(self, changed: bool) -> None:
         has_optimizers = (changed or not self.has_trained) and self._optimizers.take_over(

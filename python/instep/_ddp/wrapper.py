@@ -30,8 +30,22 @@ from instep._ddp.torch_private import TorchPrivate
 from instep._ddp.tracker import synced_params
 from instep._logger import Logger, raise_logged, record
 
-# The wrappers whose modules are running, on any thread, after None.
-_in_forward: list[Any] = [None]
+
+class _ActiveWrapper:
+    """Stands for torch's ``_active_ddp_module``, which has torch.compile split graphs at buckets.
+
+    Assigning to that in each forward would empty Python's caches for the class and its subclasses.
+    """
+
+    def __init__(self) -> None:
+        self.running: list[Any] = [None]  # then the wrappers in their modules' calls, on any thread
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self.running[-1]
+
+
+_active: Any = _ActiveWrapper()
+_torch_attributes = vars(TorchDDP)
 
 
 class DistributedDataParallel(TorchPrivate):
@@ -45,6 +59,7 @@ class DistributedDataParallel(TorchPrivate):
 
     lazy_bucket_allocation = False  # for wrappers that were pickled without it
     _has_shared_state = True
+    _is_replica = False  # zero_grad asks, and a failed look-up is slow
     _bucket_limits: list[int]
     _delay_all_reduce_params: list[torch.Tensor]
 
@@ -191,9 +206,9 @@ class DistributedDataParallel(TorchPrivate):
 
     @only_callees_compiled
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        # Seeing this, torch.compile splits the graph at buckets, so that they can start early.
-        _in_forward.append(self)
-        TorchDDP._active_ddp_module = self
+        _active.running.append(self)
+        if _torch_attributes["_active_ddp_module"] is not _active:  # torch's wrapper assigns to it
+            TorchDDP._active_ddp_module = _active
         try:
             return function(*args, **kwargs)
         except BaseException:
@@ -201,8 +216,9 @@ class DistributedDataParallel(TorchPrivate):
                 _mixed_precision.restore(self.module)
             raise
         finally:
-            _in_forward.remove(self)
-            TorchDDP._active_ddp_module = _in_forward[-1]
+            _active.running.remove(self)
+            if _torch_attributes["_active_ddp_module"] is self:
+                TorchDDP._active_ddp_module = _active
 
     @not_compiled
     def _prepare_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
