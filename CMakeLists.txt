@@ -41,6 +41,8 @@ add_library(instep_core STATIC
   csrc/transport/c10d/device_calls.cpp
   csrc/transport/c10d/device_transport.cpp
   csrc/transport/c10d/gloo_peer_channel.cpp
+  csrc/transport/c10d/gloo_control.cpp
+  csrc/transport/c10d/polling_store.cpp
   csrc/transport/device/device_ops.cpp
   csrc/transport/device/packing.cpp
   csrc/transport/device/streams.cpp
@@ -84,6 +86,7 @@ Python_add_library(_C MODULE WITH_SOABI
   csrc/bindings/c10d.cpp
   csrc/bindings/engine.cpp
   csrc/bindings/module.cpp
+  csrc/bindings/optimizer.cpp
   csrc/bindings/reducer.cpp
   csrc/bindings/walks.cpp)
 target_link_libraries(_C PRIVATE instep_core torch::python)

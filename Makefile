@@ -25,6 +25,7 @@ bench: $(VENV)/.extra-demo build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/checks.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/all_reduce.py
+	torchrun --standalone --nproc-per-node 2 benchmarks/functional.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/sharded_step.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/pipeline.py
 	python benchmarks/memory.py

@@ -13,7 +13,16 @@ import instep
 from models import small
 
 STEPS = 100
-LAYOUTS = [(2, 1), (8, 1), (16, 1), (32, 1), (32, 4)]  # ranks, and hosts to pretend
+LAYOUTS = [
+    (2, 1),
+    (8, 1),
+    (16, 1),
+    (32, 1),
+    (8, 4),
+    (32, 4),
+    (64, 4),
+    (64, 8),
+]  # ranks, and hosts to pretend
 
 
 def own_mib():
@@ -25,37 +34,41 @@ def own_mib():
     )
 
 
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
 def train(rank, ranks, hosts, store, results):
     os.environ["INSTEP_HOST"] = f"node{rank * hosts // ranks}"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     module, batch = small()
     module(batch).sum().backward()
     dist.barrier()
-    memory, begin = own_mib(), time.perf_counter()
+    memory, held, begin = own_mib(), descriptors(), time.perf_counter()
     model = instep.DistributedDataParallel(module)
     ready = time.perf_counter()
     for _ in range(STEPS):
         model.zero_grad()
         model(batch).square().mean().backward()
-    results.put((ready - begin, 1e3 * (time.perf_counter() - ready) / STEPS, own_mib() - memory))
+    step = 1e3 * (time.perf_counter() - ready) / STEPS
+    results.put((ready - begin, step, own_mib() - memory, descriptors() - held))
     dist.barrier()
 
 
 def main():
     torch.set_num_threads(1)
     fork = multiprocessing.get_context("fork")
-    print("| ranks | hosts | set-up, s | step, ms | step / ranks, ms | MiB added to a rank |")
+    print("| ranks | hosts | set-up, s | step, ms | MiB added | descriptors added |")
     print("| --- " * 6 + "|")
     for ranks, hosts in LAYOUTS:
         results = fork.SimpleQueue()
         with tempfile.TemporaryDirectory() as folder:
             arguments = (ranks, hosts, f"{folder}/store", results)
             torch.multiprocessing.start_processes(train, arguments, ranks, start_method="fork")
-        setup, step, memory = map(max, zip(*(results.get() for _ in range(ranks)), strict=True))
-        print(
-            f"| {ranks} | {hosts} | {setup:.2f} | {step:.2f} | {step / ranks:.2f} | {memory:.1f} |",
-            flush=True,
+        setup, step, memory, files = map(
+            max, zip(*(results.get() for _ in range(ranks)), strict=True)
         )
+        print(f"| {ranks} | {hosts} | {setup:.2f} | {step:.2f} | {memory:.1f} | {files} |")
 
 
 if __name__ == "__main__":

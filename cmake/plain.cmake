@@ -12,6 +12,7 @@ function(instep_add_plain_library name)
     ${src}/plan/plan.cpp
     ${src}/transport/control_channel.cpp
     ${src}/transport/weights.cpp
+    ${src}/transport/hierarchical/bruck_control.cpp
     ${src}/transport/hierarchical/hierarchical_algorithm.cpp
     ${src}/transport/hierarchical/hierarchical_control.cpp
     ${src}/transport/shm/collective_op.cpp
@@ -20,6 +21,7 @@ function(instep_add_plain_library name)
     ${src}/transport/shm/segment.cpp
     ${src}/transport/shm/shm_algorithm.cpp
     ${src}/transport/shm/shm_control.cpp
+    ${src}/transport/shm/shm_peer_channel.cpp
     ${src}/monitor/diagnose.cpp
     ${src}/monitor/peer_monitor.cpp
     ${src}/monitor/process.cpp

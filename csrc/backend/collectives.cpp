@@ -125,4 +125,22 @@ void reduce_scatter(Communicator& comm, const at::Tensor& output, TensorList inp
   average_integers(output, operation, comm.size());
 }
 
+void all_to_all(Communicator& comm, const at::Tensor& output, const at::Tensor& input,
+                const std::vector<size_t>& sent) {
+  StagingArea staging;
+  const Span received = staging.span_of(output, StagingArea::kWrite);
+  CollectiveOp collective;
+  size_t filled = 0;
+  for (const RankBytes& theirs : comm.gather(sent)) {
+    const size_t total = collective.rank_bytes.emplace_back(start_of(theirs, comm.size()));
+    const Span mine = received.part(filled, theirs[comm.rank()]);
+    if ((filled += mine.bytes) > received.bytes) throw Error("all_to_all's output is too small.");
+    collective.target.append(IoVec::around(mine, start_of(theirs, comm.rank()), total), 0, total);
+  }
+  collective.source =
+      only_part_of(staging.span_of(input, StagingArea::kRead), collective.rank_bytes, comm.rank());
+  run(comm, std::move(collective));
+  staging.copy_back();
+}
+
 }  // namespace instep

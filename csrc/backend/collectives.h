@@ -27,5 +27,9 @@ void broadcast(Communicator& comm, const at::Tensor& tensor, int root);
 void all_gather(Communicator& comm, TensorList outputs, const at::Tensor& input);
 void reduce_scatter(Communicator& comm, const at::Tensor& output, TensorList inputs,
                     Operation operation);
+// `sent` has the bytes of `input` for each rank, and `output` has room for what all send this one.
+// Only for ranks of one host: between hosts it would move as much as an all-gather.
+void all_to_all(Communicator& comm, const at::Tensor& output, const at::Tensor& input,
+                const std::vector<size_t>& sent);
 
 }  // namespace instep

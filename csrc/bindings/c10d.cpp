@@ -2,14 +2,15 @@
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
 #include "backend/backend.h"
+#include "backend/collectives.h"
 #include "bindings/python.h"
-#include "comm/collectives.h"
 #include "comm/topology.h"
 #include "monitor/diagnose.h"
 #include "monitor/process.h"
 #include "plan/tensors.h"
 #include "reductions/reductions.h"
 #include "transport/c10d/c10d_group.h"
+#include "transport/shm/shm_peer_channel.h"
 
 namespace instep {
 namespace {
@@ -99,25 +100,34 @@ std::vector<std::string> gather_over(const ProcessGroup& group, const std::strin
 
 using ProcessTuples = std::vector<std::tuple<std::string, int64_t, uint64_t, bool>>;
 
-std::shared_ptr<PeerMonitor> make_peer_monitor(const Backend& backend, const ProcessTuples& tuples,
-                                               py::handle sampler) {
+// `backend` links the ranks `on_gloo`, and `segment`, if there is one, the ranks `on_host`.
+std::shared_ptr<PeerMonitor> make_peer_monitor(const Backend& backend, std::vector<int> on_gloo,
+                                               const std::shared_ptr<Segment>& segment,
+                                               std::vector<int> on_host,
+                                               const ProcessTuples& tuples, py::handle sampler) {
   std::vector<ProcessInfo> processes;
   processes.reserve(tuples.size());
   for (const auto& [host, pid, started, is_local] : tuples)
     processes.push_back({host, pid, started, is_local});
-  auto* monitor = new std::shared_ptr(
-      PeerMonitor::start(backend->getRank(), std::move(processes), make_gloo_peer_channel(backend),
-                         std::make_shared<PythonInterpreter>(sampler)));
+  const int rank = on_gloo.at(backend->getRank());
+  std::vector<PeerLinks> links;
+  links.push_back({make_gloo_peer_channel(backend), std::move(on_gloo)});
+  if (segment) {
+    auto channel = std::make_unique<ShmPeerChannel>(
+        std::shared_ptr<std::byte>(segment, segment->data()),
+        std::ranges::find(on_host, rank) - on_host.begin(), on_host.size());
+    links.push_back({std::move(channel), std::move(on_host)});
+  }
+  auto* monitor = new std::shared_ptr(PeerMonitor::start(
+      rank, std::move(processes), std::move(links), std::make_shared<PythonInterpreter>(sampler)));
   return {guarded(monitor), monitor->get()};
 }
 
 bool have_answered(PeerMonitor& monitor, Seconds asked) {
   const auto is_due = [](const PeerStatus& peer) {
-    return peer.is_silent && !peer.is_gone && !peer.exit_notice;
+    return peer.is_linked && peer.is_silent && !peer.is_gone && !peer.exit_notice;
   };
-  // This rank's own entry is always silent.
-  return std::ranges::count_if(monitor.group_status(kEveryWrapper, asked, asked).peers, is_due) <=
-         1;
+  return std::ranges::none_of(monitor.group_status(kEveryWrapper, asked, asked).peers, is_due);
 }
 
 // From the answers to a question asked at `asked`. A stack may be cut within a character.
@@ -165,18 +175,6 @@ void leave_in_exchange(Watchdog& watchdog, const std::string& how) {
   watchdog.leave(how);
 }
 
-void all_gather_agreed(Communicator& comm,
-                       const std::vector<std::pair<at::Tensor, RangeTuples>>& tensors) {
-  Shards shards;
-  shards.reserve(tensors.size());
-  for (const auto& [tensor, ranges] : tensors)
-    shards.emplace_back(TensorRef{tensor}, ranges_of(ranges));
-  comm.run([&] {
-    comm.require_equal_collectives();
-    all_gather(comm, std::move(shards));
-  });
-}
-
 void await_device(Communicator& comm, c10::Device device) {
   comm.run(
       [&] { poll_stream("instep::wait_for_device", current_stream(device), comm.watchdog()); });
@@ -186,6 +184,27 @@ void abort_call(Communicator& comm) {
   if (!comm.is_connected()) return;
   const InExchange activity(comm.progress());
   comm.fail(std::make_exception_ptr(std::exception()));
+}
+
+// For the differentiable collectives, whose ranks have agreed on the call. Tensors are on the CPU.
+void bind_collectives(py::class_<Communicator, std::shared_ptr<Communicator>>& type) {
+  using Tensor = const at::Tensor&;
+  const auto add = [&](const char* name, auto method) { type.def(name, method, WithoutGil()); };
+  add("broadcast", [](Communicator& comm, Tensor tensor, int root) {
+    comm.run([&] { broadcast(comm, tensor, root); });
+  });
+  add("sum", [](Communicator& comm, Tensor tensor, std::optional<int> root) {
+    comm.run([&] { reduce(comm, {&tensor, 1}, {}, root); });
+  });
+  add("all_gather", [](Communicator& comm, Tensor output, Tensor input) {
+    comm.run([&] { all_gather(comm, {&output, 1}, input); });
+  });
+  add("reduce_scatter", [](Communicator& comm, Tensor output, Tensor input) {
+    comm.run([&] { reduce_scatter(comm, output, {&input, 1}, {}); });
+  });
+  add("all_to_all", [](Communicator& comm, Tensor output, Tensor input, const RankBytes& sent) {
+    comm.run([&] { all_to_all(comm, output, input, sent); });
+  });
 }
 
 std::pair<Backend, py::cpp_function> make_python_backend(std::shared_ptr<Communicator> comm,
@@ -241,6 +260,7 @@ void bind_connection(py::module_& module) {
     return state.life == ProcessState::kEnded ? 0 : state.started;
   });
 
+  module.def("polling_store", make_polling_store);
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create", Segment::create)
       .def_static("attach", Segment::attach)
@@ -248,6 +268,7 @@ void bind_connection(py::module_& module) {
 
   py::class_<PeerMonitor, std::shared_ptr<PeerMonitor>>(module, "PeerMonitor")
       .def(py::init(&make_peer_monitor))
+      .def_static("segment_bytes", ShmPeerChannel::bytes_for)
       .def("has_own_explanation", &PeerMonitor::has_own_explanation, WithoutGil())
       .def("training_thread", &PeerMonitor::training_thread, WithoutGil())
       .def(
@@ -277,7 +298,9 @@ void bind_connection(py::module_& module) {
         return Topology{{rank, std::move(host_of)}, std::move(segment), {}, {}, has_spare_core};
       }))
       .def("link_headers",
-           [](Topology& topology, Backend gloo) { topology.headers = own_group(std::move(gloo)); })
+           [](Topology& topology, const Backend& gloo) {
+             topology.make_control = [gloo] { return make_gloo_control(gloo); };
+           })
       .def("link_data",
            [](Topology& topology, Backend gloo, Backend in_order) {
              topology.data = own_group(std::move(gloo), std::move(in_order));
@@ -290,10 +313,14 @@ void bind_connection(py::module_& module) {
       .value("WRAPPER", Holder::kWrapper)
       .value("OPTIMIZER", Holder::kOptimizer)
       .value("BACKEND", Holder::kBackend);
-  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
-      .def(py::init(&make_communicator))
+  py::class_<Communicator, std::shared_ptr<Communicator>> communicator(module, "Communicator");
+  bind_collectives(communicator);
+  communicator.def(py::init(&make_communicator))
+      .def(
+          "connect", [](Communicator& comm) { comm.run([] {}); }, WithoutGil())
+      .def("set_timeout",
+           [](Communicator& comm, Seconds timeout) { comm.watchdog().set_timeout(timeout); })
       .def("agree", agree)
-      .def("all_gather", all_gather_agreed, WithoutGil())
       .def("await_device", await_device, WithoutGil())
       .def("abort_call", abort_call, WithoutGil())
       .def("set_updating", &Communicator::set_updating)

@@ -125,6 +125,7 @@ PYBIND11_MODULE(_C, module) {
   instep::bind_functions(module);
   instep::bind_connection(module);
   instep::bind_reducer(module);
+  instep::bind_optimizer(module);
   instep::bind_walks(module);
   instep::bind_engine(module);
   module.def("list_interfaces", instep::list_interfaces);

@@ -82,6 +82,7 @@ void bind_errors_and_logger(py::module_& module);
 void bind_functions(py::module_& module);
 void bind_connection(py::module_& module);
 void bind_reducer(py::module_& module);
+void bind_optimizer(py::module_& module);
 void bind_walks(py::module_& module);
 void bind_engine(py::module_& module);
 

@@ -61,7 +61,7 @@ std::shared_ptr<std::byte> private_zeros(size_t bytes) {
 
 std::unique_ptr<ControlChannel> make_control(const Topology& topology) {
   const Hosts& hosts = topology.hosts;
-  auto between_hosts = topology.headers ? make_c10d_control(topology.headers, c10::kCPU) : nullptr;
+  auto between_hosts = topology.make_control ? topology.make_control() : nullptr;
   if (!topology.segment) return between_hosts;
   const auto memory = memory_at(topology.segment, 0);
   if (hosts.count() == 1) return std::make_unique<ShmControl>(memory, hosts.rank(), hosts.size());

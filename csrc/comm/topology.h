@@ -12,9 +12,9 @@ struct Topology {
   // With no segment, every rank counts as a host.
   Hosts hosts;
   std::shared_ptr<Segment> segment;  // shared by this host's ranks
-  // Gloo groups between hosts. `headers` is null except on each host's first rank, and `data`
-  // except on the leaders (see HierarchicalAlgorithm).
-  std::shared_ptr<Group> headers;
+  // Between hosts. `make_control` is empty except on each host's first rank, and `data` except on
+  // the leaders (see HierarchicalAlgorithm).
+  std::function<std::unique_ptr<ControlChannel>()> make_control;
   std::shared_ptr<Group> data;
   bool has_spare_core = false;
 };

@@ -6,6 +6,7 @@ namespace instep {
 
 void GradShard::open(at::Tensor& gradient, const at::Tensor& placeholder) {
   if (openings_++ > 0) return;
+  is_claimed_ = false;
   has_local_shard_ = is_wanted_ = gradient.defined() && gradient.has_storage() &&  //
                                   gradient.is_alias_of(placeholder);
   if (has_local_shard_) gradient = unreduced;
@@ -20,7 +21,7 @@ void GradShard::close(at::Tensor& gradient, const at::Tensor& placeholder, bool 
 
 void GradShard::receive(const at::Tensor& flat) {
   const bool adds = std::exchange(has_local_shard_, true);
-  if (local_shard_.numel() == 0) return;
+  if (local_shard_.numel() == 0 || !flat.defined()) return;
   const at::Tensor mine = flat_view(local_shard_, local_shard_.scalar_type());
   const at::Tensor mean = flat.narrow(0, start_, mine.numel());
   if (adds) {

@@ -28,6 +28,9 @@ class GradShard {
   void close(at::Tensor& gradient, const at::Tensor& placeholder, bool was_used);
   // `flat` is a whole gradient, in which this rank's range has been averaged.
   void receive(const at::Tensor& flat);
+  // Whether the next mean may be written straight into the local shard. `receive` then gets an
+  // undefined tensor.
+  bool claim() { return !has_local_shard_ && !std::exchange(is_claimed_, true); }
   void clear() { has_local_shard_ = is_wanted_ = false; }
 
   // What was added to the placeholder on this rank, if anything. Whole, and not yet reduced.
@@ -40,7 +43,8 @@ class GradShard {
 
   int openings_ = 0;
   bool has_local_shard_ = false;
-  bool is_wanted_ = false;  // if false, no rank used the parameter and the shard holds only zeros
+  bool is_claimed_ = false;  // in this step
+  bool is_wanted_ = false;   // if false, no rank used the parameter and the shard holds only zeros
 };
 
 }  // namespace instep

@@ -14,7 +14,8 @@ constexpr size_t kMostStacksOfAll = 4;
 Ranks ranks_where(const GroupStatus& status, const std::function<bool(const PeerStatus&)>& holds) {
   Ranks ranks;
   for (int rank = 0; rank < std::ssize(status.peers); ++rank) {
-    if (rank != status.rank && holds(status.peers[rank])) ranks.push_back(rank);
+    const PeerStatus& peer = status.peers[rank];
+    if (rank != status.rank && peer.is_linked && holds(peer)) ranks.push_back(rank);
   }
   return ranks;
 }
@@ -121,7 +122,7 @@ std::string two_sides(const GroupStatus& status, const Ranks& ranks, const std::
 Diagnosis lost(const GroupStatus& status, const Ranks& ranks) {
   const std::string who = name_processes(status, ranks, [&](const PeerStatus& peer) {
     const std::string how = peer.exit_notice        ? peer.exit_notice->how
-                            : peer.process.is_local ? "ended without a word"
+                            : peer.process.is_local ? "its process ended"
                                                     : "closed its connection";
     return cat("was last seen ", last_seen(status, peer), ", then ", how);
   });
@@ -134,9 +135,12 @@ Diagnosis lost(const GroupStatus& status, const Ranks& ranks) {
 
 Diagnosis left(const GroupStatus& status, const Ranks& ranks) {
   const Progress mine = my_progress(status);
-  std::vector<std::string> fates(status.peers.size(),
-                                 cat("finished ", count_of(mine.steps, status.unit()),
-                                     ", and went on to ", name_my_step(status)));
+  std::vector<std::string> fates(status.peers.size());
+  fates[status.rank] = cat("finished ", count_of(mine.steps, status.unit()), ", and went on to ",
+                           name_my_step(status));
+  for (const int64_t rank : ranks_where(status, &PeerStatus::is_linked)) {
+    fates[rank] = fates[status.rank];
+  }
   for (const int64_t rank : ranks) {
     const ExitNotice& exit_notice = *status.peers[rank].exit_notice;
     fates[rank] =
@@ -203,9 +207,10 @@ bool lags_on(const GroupStatus& status, const PeerStatus& peer, const std::strin
   return theirs && theirs < issued_on(status.mine, group);
 }
 
-// Empty for a rank that is not in `group`.
+// Empty for a rank that is not in `group`, or not linked.
 std::string describe_call(const GroupStatus& status, const PeerStatus& peer,
                           const std::string& group) {
+  if (!peer.is_linked) return "";
   if (peer.exit_notice) return peer.exit_notice->how;
   if (peer.is_gone) return "has died";
   if (peer.is_stopped) return "is stopped (by a signal or a debugger)";
@@ -324,8 +329,12 @@ Diagnosis describe_delay(const GroupStatus& status, Seconds waited) {
   const std::string opening =
       cat(name_my_step(status), " has waited ", std::round(waited * 10) / 10, " s for ");
   if (ranks.empty()) {
-    return {true, "slow",
-            opening + "data. Every rank has arrived and answers, so suspect the network.\n", ranks};
+    const char* cause =
+        status.knows_all_ranks()
+            ? "data. Every rank has arrived and answers, so suspect the network.\n"
+            : "data. The ranks that this one asked have arrived. A late rank is\n"
+              "named in the output of those that asked it. If none is, suspect the network.\n";
+    return {true, "slow", opening + cause, ranks};
   }
   const std::string who = name_processes(status, ranks, [&](const PeerStatus& peer) {
     const char* state = peer.is_stopped  ? "is stopped (by a signal or a debugger); last seen "

@@ -37,26 +37,42 @@ struct Answer {
   Seconds heard = -1;
 };
 
+bool has_ended(const ProcessInfo& process, const ProcessState& state) {
+  return state.life == ProcessState::kEnded ||
+         (state.started != 0 && state.started != process.started);
+}
+
 // Its threads share it, because a garbage collection can make one of them the one that drops it.
 class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Monitor> {
  public:
-  Monitor(int rank, std::vector<ProcessInfo> processes, std::unique_ptr<PeerChannel> channel,
+  Monitor(int rank, std::vector<ProcessInfo> processes, std::vector<PeerLinks> links,
           std::shared_ptr<Interpreter> interpreter)
       : rank_(rank),
         processes_(std::move(processes)),
-        channel_(std::move(channel)),
+        links_(std::move(links)),
         interpreter_(std::move(interpreter)),
-        peers_(processes_.size()) {}
+        peers_(processes_.size()) {
+    for (const auto& [channel, ranks] : links_) {
+      for (int place = 0; place < std::ssize(ranks); ++place) {
+        if (ranks[place] == rank_) continue;
+        peers_[ranks[place]] = {.channel = channel.get(), .place = place};
+        linked_.push_back(ranks[place]);
+      }
+    }
+  }
 
-  int size() const override { return static_cast<int>(processes_.size()); }
+  int linked_ranks() const override { return static_cast<int>(linked_.size()); }
   Interpreter& interpreter() const override { return *interpreter_; }
 
   void start_serving() {
-    if (size() > 1) server_ = std::thread([self = shared_from_this()] { self->serve(); });
+    for (const PeerLinks& links : links_) {
+      if (links.ranks.size() == 1) continue;
+      servers_.emplace_back([self = shared_from_this(), &links] { self->serve(*links.channel); });
+    }
   }
 
   void poll_liveness() override {
-    if (size() == 1) return;
+    if (linked_.empty()) return;
     std::call_once(poller_started_, [this] {
       poller_ = std::thread([self = shared_from_this()] { self->look_for_lost_ranks(); });
     });
@@ -64,16 +80,18 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
 
   void close(const std::string& how, bool crashed) override {
     leave(kEveryWrapper, how, crashed);
-    for (std::thread* thread : {&server_, &poller_}) {
-      if (thread->get_id() == std::this_thread::get_id()) thread->detach();
-      if (thread->joinable()) thread->join();
-    }
+    const auto end = [](std::thread& thread) {
+      if (thread.get_id() == std::this_thread::get_id()) thread.detach();
+      if (thread.joinable()) thread.join();
+    };
+    std::ranges::for_each(servers_, end);
+    end(poller_);
   }
 
-  void serve() {
+  void serve(PeerChannel& channel) {
     pthread_setname_np(pthread_self(), "instep-watch");
     try {
-      while (const auto bytes = channel_->receive()) read(decode<Message>(*bytes));
+      while (const auto bytes = channel.receive()) read(decode<Message>(*bytes));
     } catch (const std::exception& error) {
       // Training can go on. To its peers, this rank is from now on one that does not answer.
       std::unique_lock lock(mutex_);
@@ -94,9 +112,12 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
             diagnoses_.contains(wrapper)) {
           continue;
         }
-        // Only a send reveals a closed connection, and one neighbour each covers everybody.
-        const int next = (rank_ + 1) % size();
-        if (peers_[next].listens()) send(next, {Message::kPing, rank_, 0, 0, {}});
+        // Only a send reveals a closed connection, and one to the next rank covers everybody.
+        for (const auto& [channel, ranks] : links_) {
+          const size_t place = std::ranges::find(ranks, rank_) - ranks.begin();
+          const int next = ranks[(place + 1) % ranks.size()];
+          if (peers_[next].listens()) send(next, {Message::kPing, rank_, 0, 0, {}});
+        }
         lock.unlock();
         if (const auto found = diagnose_absence(group_status(wrapper, now(), now()))) {
           announce(wrapper, *found);
@@ -120,7 +141,9 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     wrappers_.erase(wrapper);
     closed_ = wrapper == kEveryWrapper;
     await_acknowledgements(wrapper, lock);
-    if (closed_) channel_->close();
+    for (const PeerLinks& links : links_) {
+      if (closed_) links.channel->close();
+    }
     heard_.notify_all();
   }
 
@@ -132,9 +155,11 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
   GroupStatus group_status(WrapperId wrapper, Seconds since, Seconds heard_after) override {
     std::unique_lock lock(mutex_);
     GroupStatus group_status{rank_, wrapper, report(), {}};
-    for (int rank = 0; rank < size(); ++rank) {
+    group_status.peers.resize(peers_.size(), {.is_linked = false});
+    for (const int rank : linked_) {
       const Peer& peer = peers_[rank];
-      PeerStatus& status = group_status.peers.emplace_back();
+      PeerStatus& status = group_status.peers[rank];
+      status.is_linked = true;
       status.process = processes_[rank];
       status.is_gone = peer.is_gone;
       if (peer.latest.asked >= since) status.latest = peer.latest.report;
@@ -146,12 +171,11 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
       if (!status.process.is_local) continue;
       const ProcessState state = look_at_process(status.process.pid);
       status.is_stopped = state.life == ProcessState::kStopped;
-      status.is_gone |= state.life == ProcessState::kEnded ||
-                        (state.started != 0 && state.started != status.process.started);
+      status.is_gone |= has_ended(status.process, state);
     }
     // Read exit notices last: a rank delivers its notice before its process ends.
     lock.lock();
-    for (int rank = 0; rank < size(); ++rank) {
+    for (const int rank : linked_) {
       for (const WrapperId key : {kEveryWrapper, wrapper}) {
         const auto found = peers_[rank].exit_notices.find(key);
         if (found != peers_[rank].exit_notices.end())
@@ -192,13 +216,17 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
 
  private:
   struct Peer {
+    PeerChannel* channel = nullptr;  // if it is linked
+    int place = 0;                   // its rank in the channel
     bool is_gone = false;
     Answer latest;
     Answer previous;
     std::set<WrapperId> acknowledged;  // this rank's exit notices
     std::map<WrapperId, std::shared_ptr<const ExitNotice>> exit_notices;
 
-    bool listens() const { return !is_gone && !exit_notices.contains(kEveryWrapper); }
+    bool listens() const {
+      return channel != nullptr && !is_gone && !exit_notices.contains(kEveryWrapper);
+    }
   };
 
   void read(const Message& message) {
@@ -225,8 +253,11 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
   void accept(WrapperId wrapper, const Diagnosis& diagnosis) {
     std::unique_lock lock(mutex_);
     const auto found = wrappers_.find(wrapper);
-    if (!diagnoses_.emplace(wrapper, diagnosis).second || closed_ || found == wrappers_.end())
-      return;
+    if (!diagnoses_.emplace(wrapper, diagnosis).second || closed_) return;
+    if (linked_.size() + 1 < peers_.size()) {
+      send_to_all({Message::kDiagnosis, rank_, wrapper, 0, encode(diagnosis)});
+    }
+    if (found == wrappers_.end()) return;
     const std::shared_ptr<LiveProgress> progress = found->second;
     lock.unlock();
     // A rank that is stuck outside instep may never raise the diagnosis, so log it now.
@@ -283,31 +314,28 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     // Gloo aborts a process that receives more than its buffer holds. Senders cut their texts to
     // fit.
     if (bytes.size() > PeerChannel::kCapacity) return;
-    if (!peers_[rank].is_gone && !channel_->send(rank, bytes)) peers_[rank].is_gone = true;
+    Peer& peer = peers_[rank];
+    peer.is_gone = peer.is_gone || !peer.channel->send(peer.place, bytes);
   }
 
   void send_to_all(const Message& message) {
-    for (int rank = 0; rank < size(); ++rank) {
-      if (rank != rank_ && peers_[rank].listens()) send(rank, message);
+    for (const int rank : linked_) {
+      if (peers_[rank].listens()) send(rank, message);
     }
   }
 
   void await_acknowledgements(WrapperId wrapper, std::unique_lock<std::mutex>& lock) {
     const auto is_due = [&](int rank) {
-      return rank != rank_ && peers_[rank].listens() &&
-             !peers_[rank].acknowledged.contains(wrapper);
+      const ProcessInfo& process = processes_[rank];
+      return peers_[rank].listens() && !peers_[rank].acknowledged.contains(wrapper) &&
+             !(process.is_local && has_ended(process, look_at_process(process.pid)));
     };
-    const auto all_delivered = [&] {
-      for (int rank = 0; rank < size(); ++rank) {
-        if (is_due(rank)) return false;
-      }
-      return true;
-    };
+    const auto all_delivered = [&] { return std::ranges::none_of(linked_, is_due); };
     const Seconds deadline = now() + kDeliveryLimit;
     while (!heard_.wait_for(lock, std::chrono::milliseconds(20), all_delivered) &&
            now() < deadline) {
       // Only a send reveals that a connection has closed since.
-      for (int rank = 0; rank < size(); ++rank) {
+      for (const int rank : linked_) {
         if (is_due(rank)) send(rank, {Message::kPing, rank_, 0, 0, {}});
       }
     }
@@ -315,10 +343,11 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
 
   const int rank_;
   const std::vector<ProcessInfo> processes_;
-  const std::unique_ptr<PeerChannel> channel_;
+  const std::vector<PeerLinks> links_;
   const std::shared_ptr<Interpreter> interpreter_;
+  std::vector<int> linked_;  // the other ranks in `links_`
 
-  std::thread server_;
+  std::vector<std::thread> servers_;
   std::once_flag poller_started_;
   std::thread poller_;
 
@@ -334,9 +363,9 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
 }  // namespace
 
 std::shared_ptr<PeerMonitor> PeerMonitor::start(int rank, std::vector<ProcessInfo> processes,
-                                                std::unique_ptr<PeerChannel> channel,
+                                                std::vector<PeerLinks> links,
                                                 std::shared_ptr<Interpreter> interpreter) {
-  auto monitor = std::make_shared<Monitor>(rank, std::move(processes), std::move(channel),
+  auto monitor = std::make_shared<Monitor>(rank, std::move(processes), std::move(links),
                                            std::move(interpreter));
   monitor->start_serving();
   return {monitor.get(),

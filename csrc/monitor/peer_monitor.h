@@ -50,32 +50,42 @@ class InExchange {
   const Activity before_;
 };
 
-// One per process group. Its thread sleeps until another rank asks for this one's progress or sends
+// A channel to some of the group's ranks.
+struct PeerLinks {
+  std::unique_ptr<PeerChannel> channel;
+  std::vector<int> ranks;  // in the group, by the channel's own ranks
+};
+
+// One per process group. Its threads sleep until another rank asks for this one's progress or sends
 // a notice, so it costs a healthy step nothing and does not depend on the store. Thread safe.
+//
+// A rank asks, answers and takes leave of only those that it is linked to. In a large group these
+// are few, but the links connect all ranks. So if some ranks wait and others are late, one that
+// waits is linked to one that is late. Its diagnosis is passed on from link to link.
 class PeerMonitor {
  public:
   static std::shared_ptr<PeerMonitor> start(int rank, std::vector<ProcessInfo> processes,
-                                            std::unique_ptr<PeerChannel> channel,
+                                            std::vector<PeerLinks> links,
                                             std::shared_ptr<Interpreter> interpreter);
   virtual ~PeerMonitor() = default;
 
-  virtual int size() const = 0;
+  virtual int linked_ranks() const = 0;
   virtual Interpreter& interpreter() const = 0;
 
   // Registers the group's next wrapper.
   virtual std::pair<WrapperId, std::shared_ptr<LiveProgress>> register_wrapper(const Log& log) = 0;
-  // Tells the other ranks that this one is done with `wrapper`, and waits briefly for the news to
+  // Tells the linked ranks that this one is done with `wrapper`, and waits briefly for the news to
   // arrive, since the process may be about to end. Does nothing the second time.
   virtual void leave(WrapperId wrapper, const std::string& how, bool crashed) = 0;
-  // The same for all wrappers, present and future; then stops the thread. Dropping it does so too.
+  // The same for all wrappers, present and future; then stops the threads. Dropping it does so too.
   virtual void close(const std::string& how, bool crashed) = 0;
 
   // With NCCL, a rank whose peer dies is left waiting for its device, outside instep, until NCCL's
-  // watchdog ends it. So a second thread looks for lost ranks whenever a wrapper with
+  // watchdog ends it. So one more thread looks for lost ranks whenever a wrapper with
   // `polls_liveness` has not stepped for a second, and logs what it finds.
   virtual void poll_liveness() = 0;
 
-  // Asks every rank for its progress, without waiting for the answers.
+  // Asks every linked rank for its progress, without waiting for the answers.
   virtual void ask(WrapperId wrapper) = 0;
   // What is known now. Answers to questions from before `since` are left out, and a rank whose last
   // answer came before `heard_after` is silent.

@@ -1,6 +1,7 @@
 // What a waiting rank can find out about the others.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -86,6 +87,7 @@ struct ExitNotice {
 
 struct PeerStatus {
   ProcessInfo process;
+  bool is_linked = true;    // if not, nothing is known of it: see PeerMonitor
   bool is_gone = false;     // its process ended, or its connection closed
   bool is_stopped = false;  // by a signal or a debugger
   bool is_silent = true;    // it has not answered lately
@@ -104,6 +106,9 @@ struct GroupStatus {
   // are then collectives.
   std::string call;
 
+  bool knows_all_ranks() const {
+    return std::ranges::count(peers, false, &PeerStatus::is_linked) <= 1;  // this rank's own
+  }
   const char* unit() const { return call.empty() ? "step" : "collective"; }
 };
 

@@ -18,9 +18,9 @@ constexpr Seconds kGracePeriod = 1.5;
 // How long a signal's handler may be kept waiting. torchrun kills a rank 30 s after SIGTERM.
 constexpr Seconds kLongestDeferral = 20;
 
-// Every waiting rank asks every other, so large groups ask less often.
-Seconds question_interval(Deadlines deadlines, int size) {
-  return std::min(std::clamp(size / 64.0, 0.5, 10.0), std::max(deadlines.patience / 3, kTick));
+// A waiting rank with many links asks less often.
+Seconds question_interval(Deadlines deadlines, int links) {
+  return std::min(std::clamp(links / 64.0, 0.5, 10.0), std::max(deadlines.patience / 3, kTick));
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ Watchdog::Watchdog(std::shared_ptr<PeerMonitor> monitor, Deadlines deadlines, Lo
     : monitor_(std::move(monitor)),
       registration_(monitor_->register_wrapper(log)),
       patience_(deadlines.patience),
-      question_interval_(question_interval(deadlines, monitor_->size())),
+      question_interval_(question_interval(deadlines, monitor_->linked_ranks())),
       log_(std::move(log)),
       timeout_(deadlines.timeout) {
   progress().thread = pthread_self();
@@ -76,7 +76,8 @@ void Watchdog::diagnose(const GroupStatus& status, Seconds waited) {
   }
 
   // Nobody is called silent before having had time to answer.
-  const Seconds patience = std::max(patience_, question_interval_ + kAnswerTime);
+  const Seconds patience =
+      std::max(std::min(patience_, timeout_.load() / 2), question_interval_ + kAnswerTime);
   if ((waited >= patience || fail_fast_) && is_blocked_()) {
     if (auto diagnosis = diagnose_foreign_collective(with_own_stack(status))) {
       if (fail_fast_)
@@ -94,14 +95,16 @@ void Watchdog::diagnose(const GroupStatus& status, Seconds waited) {
                "order: ", delay.message, "Fix that error, or restart the job."),
            {status.rank}});
   }
-  if (waited >= timeout_.load()) {
+  // A rank that is not linked to the late ones leaves the word to those that are.
+  const bool is_unsure = delay.ranks.empty() && !status.knows_all_ranks();
+  if (waited >= timeout_.load() + (is_unsure ? kGracePeriod : 0)) {
     delay.cause = "timeout";
     delay.message +=
         "That is the process group's timeout. If the wait is expected, pass a longer timeout= to\n"
         "init_process_group. If a rank ran out of data, use `with ddp.join():`.";
     raise(delay);
   }
-  if (!std::exchange(wait_.has_warned, true)) {
+  if ((!is_unsure || status.rank == 0) && !std::exchange(wait_.has_warned, true)) {
     log_.warn(delay.cause,
               cat(delay.message, "Training goes on when it arrives, or fails after ",
                   timeout_.load(), " s. INSTEP_PATIENCE sets when this is said."),

@@ -55,6 +55,13 @@ void GradientAverager::add_sharded(at::Tensor& gradient, const Param& param, siz
   TensorRef whole = prepare(gradient, param, index, /*is_sharded=*/true);
   shards_.emplace_back(std::move(whole), shard->ranges());
   record_stream("instep::free_gradient", std::exchange(gradient, {}));
+  const at::Tensor& local = shard->local_shard();
+  if (comm_.size() > 1 && comm_.transports().of(latest_.device()).is_private() &&
+      local.dtype() == latest_.dtype() && shard->claim()) {
+    shards_.back().result = local;
+    when_done_.emplace_back([shard] { shard->receive({}); });
+    return;
+  }
   const at::Tensor flat = flat_view(latest_, latest_.scalar_type());
   when_done_.emplace_back([shard, flat] {
     shard->receive(flat);

@@ -13,7 +13,7 @@ class PeerChannel {
 
   virtual ~PeerChannel() = default;
 
-  // Never waits. Returns false if the connection to `rank` has closed.
+  // Never waits. Returns false if the connection to `rank` is known to have closed.
   virtual bool send(int rank, const std::string& message) = 0;
   // Blocks for the next message. Returns nothing once closed.
   virtual std::optional<std::string> receive() = 0;

@@ -35,6 +35,8 @@ struct Sharded : TensorRef {
   }
 
   std::vector<ShardRange> ranges;
+  // If defined, a private transport's reduce-scatter writes this rank's range here instead.
+  at::Tensor result;
 };
 using Shards = std::vector<Sharded>;
 struct Piece;

@@ -7,7 +7,8 @@ function(instep_add_test name library)
   add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${name}>)
 endfunction()
 
-set(concurrent algorithm_test.cpp control_channel_test.cpp queue_test.cpp peer_monitor_test.cpp)
+set(concurrent algorithm_test.cpp control_channel_test.cpp control_plane_test.cpp queue_test.cpp
+  peer_monitor_test.cpp)
 instep_add_test(plain_test instep_plain ${concurrent}
   header_test.cpp diagnose_test.cpp kernels_test.cpp manifest_test.cpp plan_test.cpp segment_test.cpp
   text_test.cpp)
@@ -27,7 +28,7 @@ instep_add_test(address_sanitizer_test instep_asan ${concurrent} kernels_test.cp
 # The reducer under each sanitizer. torch's headers take most of the time, so its sources are one
 # unoptimised file, and those that need c10d's or RPC's headers are left out.
 get_target_property(reducer_sources instep_core SOURCES)
-list(FILTER reducer_sources EXCLUDE REGEX "backend/|c10d_group|gloo_peer_channel|dist_autograd")
+list(FILTER reducer_sources EXCLUDE REGEX "backend/|c10d_group|gloo_|polling_store|dist_autograd")
 list(TRANSFORM reducer_sources PREPEND "${PROJECT_SOURCE_DIR}/")
 foreach(sanitizer IN ITEMS tsan asan)
   set(name reducer_${sanitizer}_test)

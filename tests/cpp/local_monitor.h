@@ -3,16 +3,17 @@
 
 #include <condition_variable>
 #include <deque>
+#include <numeric>
 
 #include "monitor/peer_monitor.h"
 
 namespace instep {
 
 struct Queues {
-  explicit Queues(int size) : boxes(size), closed(size) {}
+  explicit Queues(int size) : changed(size), boxes(size), closed(size) {}
 
   std::mutex mutex;
-  std::condition_variable changed;
+  std::vector<std::condition_variable> changed;
   std::vector<std::deque<std::string>> boxes;
   std::vector<bool> closed;
 };
@@ -24,13 +25,13 @@ class LocalChannel final : public PeerChannel {
   bool send(int rank, const std::string& message) override {
     const std::scoped_lock lock(post_->mutex);
     post_->boxes[rank].push_back(message);
-    post_->changed.notify_all();
+    post_->changed[rank].notify_all();
     return !post_->closed[rank];
   }
   std::optional<std::string> receive() override {
     std::unique_lock lock(post_->mutex);
     auto& box = post_->boxes[rank_];
-    post_->changed.wait(lock, [&] { return post_->closed[rank_] || !box.empty(); });
+    post_->changed[rank_].wait(lock, [&] { return post_->closed[rank_] || !box.empty(); });
     if (post_->closed[rank_]) return std::nullopt;
     std::string message = std::move(box.front());
     box.pop_front();
@@ -43,7 +44,7 @@ class LocalChannel final : public PeerChannel {
   void close() override {
     const std::scoped_lock lock(post_->mutex);
     post_->closed[rank_] = true;
-    post_->changed.notify_all();
+    post_->changed[rank_].notify_all();
   }
 
  private:
@@ -57,9 +58,11 @@ struct Saving final : Interpreter {
 };
 
 inline std::shared_ptr<PeerMonitor> local_monitor(const std::shared_ptr<Queues>& queues, int rank) {
+  std::vector<PeerLinks> links(1);
+  links[0] = {std::make_unique<LocalChannel>(queues, rank), std::vector<int>(queues->boxes.size())};
+  std::iota(links[0].ranks.begin(), links[0].ranks.end(), 0);
   return PeerMonitor::start(rank, std::vector<ProcessInfo>(queues->boxes.size(), {"node", 1}),
-                            std::make_unique<LocalChannel>(queues, rank),
-                            std::make_shared<Saving>());
+                            std::move(links), std::make_shared<Saving>());
 }
 
 }  // namespace instep

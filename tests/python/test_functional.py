@@ -424,8 +424,11 @@ def test_a_backward_that_one_rank_leaves_out_is_reported(rank, size):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "instep"])
-def test_a_dead_rank_is_named(backend):
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_a_dead_rank_is_named(backend, calls_before):
     def body(rank):
+        for _ in range(calls_before):
+            functional.all_reduce(torch.ones(1))
         meet()
         if rank == 1:
             die()
@@ -445,7 +448,7 @@ def test_a_late_rank_is_waited_for_and_an_absent_one_is_named():
             done.wait()
             return
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
-        with pytest.raises(instep.PeerLostError, match="rank 1 did not take part in all_gather"):
+        with pytest.raises(instep.PeerLostError, match=r"all_gather.* s for rank 1"):
             functional.all_gather(torch.ones(1))
         done.set()
 

@@ -19,7 +19,16 @@ std::shared_ptr<Group> own_group(c10::intrusive_ptr<c10d::Backend> backend,
 
 std::unique_ptr<Work> wrap_work(c10::intrusive_ptr<c10d::Work> native);
 
-// `backend` is a Gloo backend that nothing else uses.
+// For these two, `backend` is a Gloo backend that nothing else uses.
 std::unique_ptr<PeerChannel> make_gloo_peer_channel(c10::intrusive_ptr<c10d::Backend> backend);
+std::unique_ptr<ControlChannel> make_gloo_control(c10::intrusive_ptr<c10d::Backend> backend);
+// For a send or a recv, which may not time out.
+inline constexpr auto kGlooForever = std::chrono::hours(24 * 365 * 10);
+
+// A PrefixStore for Gloo's constructor, which waits for keys by polling. A TCPStore serves no other
+// thread while one blocks in it, and a second connection would cost its server a socket for each
+// rank.
+c10::intrusive_ptr<c10d::Store> make_polling_store(const std::string& prefix,
+                                                   c10::intrusive_ptr<c10d::Store> store);
 
 }  // namespace instep

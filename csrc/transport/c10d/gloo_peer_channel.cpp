@@ -16,7 +16,6 @@ namespace {
 using NativeWork = c10::intrusive_ptr<c10d::Work>;
 
 constexpr int kTag = 0;
-constexpr auto kForever = std::chrono::hours(24 * 365 * 10);
 
 struct Frame {
   int sender = 0;
@@ -49,7 +48,7 @@ class GlooPeerChannel final : public PeerChannel {
   std::optional<std::string> receive() override {
     while (const NativeWork work = listen()) {
       try {
-        work->wait(kForever);
+        work->wait(kGlooForever);
       } catch (const std::exception&) {
         continue;  // the sender died in mid-message
       }

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <climits>
-#include <ctime>
 
 namespace instep {
 namespace {
@@ -43,13 +42,21 @@ void FutexEvent::wait(const std::function<bool()>& ready, Waiter& waiter, Second
       waiter.still_waiting(since);
       reported = now();
     } else {
-      sleepers_.fetch_add(1);
-      const uint32_t generation = generation_.load();
       const timespec tick{0, static_cast<long>(kTick * 1e9)};
-      if (!ready()) syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, &tick, nullptr, 0);
-      sleepers_.fetch_sub(1);
+      sleep_unless(ready, &tick);
     }
   }
+}
+
+void FutexEvent::sleep_until(const std::function<bool()>& ready) {
+  while (!ready()) sleep_unless(ready, nullptr);
+}
+
+void FutexEvent::sleep_unless(const std::function<bool()>& ready, const timespec* limit) {
+  sleepers_.fetch_add(1);
+  const uint32_t generation = generation_.load();
+  if (!ready()) syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, limit, nullptr, 0);
+  sleepers_.fetch_sub(1);
 }
 
 }  // namespace instep

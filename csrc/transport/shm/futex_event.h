@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <ctime>
 #include <functional>
 
 #include "transport/waiter.h"
@@ -27,8 +28,12 @@ class alignas(kCacheLine) FutexEvent {
   // Returns once `ready()`. Spins for microseconds, then yields the core to any rank that needs
   // it, and after `yield_time` sleeps.
   void wait(const std::function<bool()>& ready, Waiter& waiter, Seconds yield_time = kYieldTime);
+  // The same with no deadline, for a thread that is idle most of the time.
+  void sleep_until(const std::function<bool()>& ready);
 
  private:
+  void sleep_unless(const std::function<bool()>& ready, const timespec* limit);
+
   std::atomic<uint32_t> generation_;  // the futex word
   std::atomic<uint32_t> sleepers_;
 };

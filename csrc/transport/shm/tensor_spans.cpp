@@ -36,7 +36,16 @@ IoVec iovec_of(const TensorRefs& refs) {
 
 CollectiveOp reduce_scatter_of(const Shards& shards, int rank, int size) {
   CollectiveOp collective = by_owner(shards, size);
-  collective.target = only_part_of(collective.source, collective.rank_bytes, rank);
+  collective.target.append({.bytes = start_of(collective.rank_bytes, rank)});
+  for (const Sharded& sharded : shards) {
+    const auto own = std::ranges::find(sharded.ranges, rank, &ShardRange::owner);
+    if (own == sharded.ranges.end()) continue;
+    const size_t width = sharded.tensor.element_size();
+    collective.target.append(sharded.result.defined()
+                                 ? span_of({sharded.result})
+                                 : span_of(sharded).part(own->start * width, own->length * width));
+  }
+  collective.target.append({.bytes = collective.source.bytes() - collective.target.bytes()});
   collective.is_reduce_scatter = true;
   return collective;
 }

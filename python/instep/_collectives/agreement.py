@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from instep._collectives import linear_maps, signatures
+from instep._collectives import linear_maps, private, signatures
 from instep._collectives.signatures import Call, Signature
 from instep._comm import groups
 from instep._comm.check_in import StoreCheckIn
@@ -82,8 +82,10 @@ def _compare(
 def _exchange(
     mine: object, group: dist.ProcessGroup, hint: torch.device | None, what: str
 ) -> list[Any]:
-    device = groups.device_for_messages(group, hint)
     text = json.dumps(mine, separators=(",", ":")).encode()
+    if communicator := private.by_group.get(group):
+        return list(map(json.loads, communicator.gather(text, group, what)))
+    device = groups.device_for_messages(group, hint)
     record = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     room = _USUAL_BYTES
     while True:
@@ -91,6 +93,7 @@ def _exchange(
         records = _gather(record[:width].ljust(width), group, device, what)
         longest = max(int.from_bytes(theirs[:_LENGTH_BYTES], "little") for theirs in records)
         if longest <= room:
+            private.connect_if_gloo(group)  # now that all ranks are known to be here
             return [json.loads(theirs[_LENGTH_BYTES:]) for theirs in records]
         room = longest
 
@@ -103,7 +106,7 @@ def _gather(
     on_host = torch.frombuffer(all_bytes, dtype=torch.uint8)
     own = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
     everyone = torch.empty_like(on_host, device=device)
-    if linear_maps.is_gloo(group, device):
+    if private.is_gloo(group, device):
         _await(linear_maps.gather_evenly(everyone, own, group=group, async_op=True), group, what)
     else:  # instep's backend explains a wait itself, and NCCL's cannot be resumed
         linear_maps.gather_evenly(everyone, own, group=group)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from instep import _C
-from instep._comm import groups
+from instep._collectives import private
 from instep._comm.check_in import StoreCheckIn
 from instep._logger import Logger
 
@@ -45,8 +45,31 @@ class Route(NamedTuple):
         return Route(_ADJOINTS[self.kind], self.received, self.sent, self.root)
 
 
-def is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
-    return isinstance(groups.backend_for(group, device), dist.ProcessGroupGloo)
+class _OnGroup:
+    """The methods of a communicator that the maps use, on the user's own group."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        dist.broadcast(tensor, group=self._group, group_src=root)
+
+    def sum(self, tensor: torch.Tensor, root: int | None) -> None:
+        if root is None:
+            dist.all_reduce(tensor, group=self._group)
+        else:
+            dist.reduce(tensor, group=self._group, group_dst=root)
+
+    def all_gather(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
+        gather_evenly(output, tensor, group=self._group)
+
+    def reduce_scatter(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
+        _scatter_sums(output, tensor, group=self._group)
+
+
+def _carrier(flat: torch.Tensor, group: dist.ProcessGroup) -> _C.Communicator | _OnGroup:
+    communicator = private.by_group.get(group)
+    return communicator.comm if communicator and flat.is_cpu else _OnGroup(group)
 
 
 @contextlib.contextmanager
@@ -56,7 +79,7 @@ def naming_lost_ranks(group: dist.ProcessGroup, device: torch.device, what: str)
         yield
     except RuntimeError as error:
         is_loss = "gloo/transport" in str(error) and not isinstance(error, _C.Error)
-        if is_loss and is_gloo(group, device):
+        if is_loss and private.is_gloo(group, device):
             StoreCheckIn(group, what, Logger()).failed(str(error))
         raise
 
@@ -64,7 +87,9 @@ def naming_lost_ranks(group: dist.ProcessGroup, device: torch.device, what: str)
 def run(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
     """Returns a new tensor, and leaves ``flat`` as it is."""
     flat = flat.detach().resolve_conj().resolve_neg()
-    if flat.stride() != (1,):
+    if type(flat) is not torch.Tensor and flat.is_cpu:  # which may have no memory of its own
+        flat = _copy(flat)
+    elif flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     with naming_lost_ranks(group, flat.device, route.kind):
         return _MAPS[route.kind](flat, route, group)
@@ -88,19 +113,19 @@ def _reals(flat: torch.Tensor) -> torch.Tensor:
 
 def _broadcast(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
     result = _copy(flat) if group.rank() == route.root else _empty(flat, route.received[0])
-    dist.broadcast(_bytes(result), group=group, group_src=route.root)
+    _carrier(flat, group).broadcast(_bytes(result), route.root)
     return result
 
 
 def _reduce(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
     result = _copy(flat)
-    dist.reduce(_reals(result), group=group, group_dst=route.root)
+    _carrier(flat, group).sum(_reals(result), route.root)
     return result if group.rank() == route.root else _empty(flat, 0)
 
 
 def _all_reduce(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
     result = _copy(flat)
-    dist.all_reduce(_reals(result), group=group)
+    _carrier(flat, group).sum(_reals(result), None)
     return result
 
 
@@ -114,7 +139,7 @@ def _all_gather(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> t
     result = _empty(flat, longest * group.size())
     if longest:
         mine = flat if len(flat) == longest else _padded([flat], longest)
-        gather_evenly(_bytes(result), _bytes(mine), group=group)
+        _carrier(flat, group).all_gather(_bytes(result), _bytes(mine))
     if min(route.received) == longest:
         return result
     return torch.cat(
@@ -128,14 +153,18 @@ def _reduce_scatter(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) 
     if min(route.sent) != longest:
         flat = _padded(list(flat.split_with_sizes(route.sent)), longest)
     if longest:
-        _scatter_sums(_reals(result), _reals(flat), group=group)
+        _carrier(flat, group).reduce_scatter(_reals(result), _reals(flat))
     return result.resize_(route.received[0])
 
 
 def _all_to_all(flat: torch.Tensor, route: Route, group: dist.ProcessGroup) -> torch.Tensor:
     result = _empty(flat, sum(route.received))
     received, sent = ([n * flat.itemsize for n in side] for side in (route.received, route.sent))
-    dist.all_to_all_single(_bytes(result), _bytes(flat), received, sent, group=group)
+    communicator = private.by_group.get(group)
+    if communicator and communicator.is_on_one_host and flat.is_cpu:
+        communicator.comm.all_to_all(_bytes(result), _bytes(flat), sent)
+    else:
+        dist.all_to_all_single(_bytes(result), _bytes(flat), received, sent, group=group)
     return result
 
 

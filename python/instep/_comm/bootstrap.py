@@ -43,10 +43,9 @@ class Bootstrap:
         timeout = groups.timeout_of(group)
         patience = self.settings.patience_within(timeout)
         watchdog = _C.Watchdog(monitor.peer_monitor, patience, timeout, handle_of(self._log))
-        stores = (monitor.store, monitor.gloo_store)
-        store, gloo_store = (c10d.PrefixStore(str(watchdog.wrapper()), s) for s in stores)
+        store = c10d.PrefixStore(str(watchdog.wrapper()), monitor.store)
         try:
-            topology = self._open(StoreRendezvous(group, store, gloo_store, watchdog), monitor.gloo)
+            topology = self._open(StoreRendezvous(group, store, watchdog), monitor.gloo)
         except BaseException as error:
             # All ranks come to our own errors by themselves. Any other must be made known.
             leave = watchdog.leave if isinstance(error, _C.Error) else watchdog.leave_in_exchange

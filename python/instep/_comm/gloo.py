@@ -18,9 +18,10 @@ from torch._C import _distributed_c10d as c10d
 from instep import _C
 from instep._comm import addresses, groups
 from instep._comm.addresses import Offer
+from instep._comm.hosts import Gather, Hosts
 from instep._logger import Logger, printable, raise_logged
 
-# Gloo connects each rank to every other, so a large group gets longer.
+# The store serves every rank in turn, so a large group gets longer.
 _CONNECT_SECONDS = 40.0
 _CONNECT_SECONDS_PER_RANK = 0.1
 _TICK_SECONDS = 0.05
@@ -84,18 +85,18 @@ def delete_keys(keys: Sequence[tuple[c10d.Store, str]]) -> None:
             store.delete_key(key)
 
 
-def store_for_gloo(store: c10d.PrefixStore) -> c10d.Store:
-    """Gloo may block in a TCPStore, which then serves no other thread. A FileStore goes on serving,
-    and would count a copy as one more rank."""
-    is_blocking = isinstance(store._underlying_non_prefix_store, c10d.TCPStore)  # type: ignore[attr-defined, unused-ignore]
-    return store.clone() if is_blocking else store  # type: ignore[attr-defined, no-any-return, unused-ignore]
+def _make_first(factory: GlooFactory, store: c10d.Store, hosts: Hosts) -> dist.ProcessGroupGloo:
+    """The monitor's backend, among the ranks ``hosts.across``."""
+    store = _C.polling_store(str(hosts.local_rank), store)
+    return factory.make(store, 1, hosts.across.index(hosts.rank), len(hosts.across))
 
 
 def connect_on_known_devices(
     group: dist.ProcessGroup,
-    gloo_store: c10d.Store,
+    store: c10d.Store,
+    hosts: Hosts,
     devices: Sequence[Any],
-    gather: Callable[[Any], list[Any]],
+    gather: Gather,
     log: Logger,
 ) -> tuple[GlooFactory, dist.ProcessGroupGloo]:
     """The group's first Gloo backend, beside the user's. Collective.
@@ -103,7 +104,7 @@ def connect_on_known_devices(
     Until all have connected, ranks keep calling ``gather``, which raises if one has died.
     """
     factory = GlooFactory(devices, groups.timeout_of(group))
-    attempt = _in_background(lambda: factory.make(gloo_store, 1, group.rank(), group.size()))
+    attempt = _in_background(lambda: _make_first(factory, store, hosts))
     deadline = time.monotonic() + factory.timeout
     while True:
         is_done = bool(concurrent.futures.wait([attempt], 2 * _TICK_SECONDS).done)
@@ -128,10 +129,10 @@ def _quote(error: BaseException) -> str:
 def connect_on_new_addresses(
     group: dist.ProcessGroup,
     store: c10d.Store,
-    gloo_store: c10d.Store,
+    hosts: Hosts,
     offers: Sequence[Offer],
-    gather: Callable[[Any], list[Any]],
-    check: Callable[[], None],
+    gather: Gather,
+    check: Callable[[], object],
     log: Logger,
 ) -> tuple[GlooFactory, dist.ProcessGroupGloo]:
     """The group's first Gloo backend, on addresses that nothing has tried yet. Collective.
@@ -160,7 +161,7 @@ def connect_on_new_addresses(
         gloo: Any = dist.ProcessGroupGloo
         devices = [gloo.create_device(hostname=address) for address in mine.addresses]
         factory = GlooFactory(devices, groups.timeout_of(group))
-        return factory, factory.make(gloo_store, 1, group.rank(), group.size())
+        return factory, _make_first(factory, store, hosts)
 
     attempt = _in_background(connect)
     if problem := _await_all_ranks(attempt, store, group, check):
@@ -186,7 +187,7 @@ def _await_all_ranks(
     attempt: concurrent.futures.Future[Any],
     store: c10d.Store,
     group: dist.ProcessGroup,
-    check: Callable[[], None],
+    check: Callable[[], object],
 ) -> str:
     """The first problem that any rank has met, or nothing once all have connected."""
     rank, size = group.rank(), group.size()

@@ -13,7 +13,7 @@ import socket
 import sys
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +26,14 @@ from instep._comm import descriptors, groups
 from instep._comm.addresses import Offer, make_offer
 from instep._comm.all_gather import all_gather, spent_keys
 from instep._comm.check_in import SET_UP, ProcessCheck, StoreCheckIn
-from instep._comm.gloo import (
-    OUTCOME_KEYS,
-    connect_on_known_devices,
-    connect_on_new_addresses,
-    store_for_gloo,
-)
+from instep._comm.gloo import OUTCOME_KEYS, connect_on_known_devices, connect_on_new_addresses
+from instep._comm.hosts import Gather, Hosts
 from instep._comm.stack_sampler import StackSampler
 from instep._logger import Logger, raise_logged
 from instep._version import __version__
 
+# In a group of up to this many ranks, each rank's monitor is linked to every other's.
+MOST_FULLY_LINKED = 8
 _MOST_ERROR_CHARACTERS = 300
 _STORE_TIMEOUT = datetime.timedelta(seconds=40)
 
@@ -49,7 +47,8 @@ class GroupMonitor:
                 return all_gather(group, mine, check_in)
 
         store, devices = groups.store_of(group), groups.gloo_devices(group)
-        shortage = descriptors.shortage(group.size() * (len(devices) if devices else 1))
+        interfaces = len(devices) if devices else 1
+        shortage = descriptors.shortage(min(group.size(), MOST_FULLY_LINKED) * interfaces)
         mine = {"shortage": shortage} if shortage else _introduce(host, store, not devices)
         members = gather(mine)
         descriptors.refuse_if_short([member.get("shortage", "") for member in members], log)
@@ -75,22 +74,38 @@ class GroupMonitor:
         self.pid = os.getpid()
         self.stoppers: list[Callable[[bool], None]] = []
         self._sampler = StackSampler(group)
-        self.gloo_store = store_for_gloo(self.store)
-        store, gloo_store = (c10d.PrefixStore("monitor", s) for s in (self.store, self.gloo_store))
+        store = c10d.PrefixStore("monitor", self.store)
+        seen = {r: (pid, start) for r, (_, pid, start, shown) in enumerate(processes) if shown}
+        check = bool if devices else ProcessCheck(store, seen, log)
+        checked = functools.partial(gather, check=check)
+        hosts, segment = Hosts(group.rank(), range(group.size())), None
+        if group.size() > MOST_FULLY_LINKED:
+            real = Hosts(group.rank(), [member["host"] for member in members])
+            if segment := _segment_for_monitors(real, seen, checked):
+                hosts = real
+            shortage = descriptors.shortage(len(hosts.across) * interfaces)
+            descriptors.refuse_if_short(checked(shortage), log)
         if devices:
-            self.gloo, backend = connect_on_known_devices(group, gloo_store, devices, gather, log)
+            self.gloo, backend = connect_on_known_devices(group, store, hosts, devices, gather, log)
         else:
             offers = [Offer(**member["offer"]) for member in members]
-            seen = {r: (pid, start) for r, (_, pid, start, shown) in enumerate(processes) if shown}
-            check = ProcessCheck(store, seen, log)
             self.gloo, backend = connect_on_new_addresses(
-                group, store, gloo_store, offers, lambda mine: gather(mine, check), check, log
+                group, store, hosts, offers, checked, check, log
             )
-        self.peer_monitor = _C.PeerMonitor(backend, processes, self._sampler)
+        self.peer_monitor = _C.PeerMonitor(
+            backend, hosts.across, segment, hosts.on_host, processes, self._sampler
+        )
         _close_all_at_exit(self.pid)
         if group.rank() == 0:
             self.gloo.spent_keys += [(store, key) for key in OUTCOME_KEYS]
             self.gloo.spent_keys += spent_keys(group)
+
+
+def _segment_for_monitors(hosts: Hosts, seen: Collection[int], gather: Gather) -> _C.Segment | None:
+    """Collective. Only /proc shows the death of a rank that is linked through shared memory."""
+    if not all(gather(all(rank in seen for rank in hosts.on_host))):
+        return None
+    return hosts.share_memory(_C.PeerMonitor.segment_bytes(len(hosts.on_host)), gather)[0]
 
 
 def _introduce(host: str, store: c10d.Store | None, needs_address: bool) -> dict[str, Any]:
@@ -127,9 +142,7 @@ def before_closing(group: dist.ProcessGroup, stop: Callable[[bool], None]) -> No
     _monitors[group].stoppers.append(stop)
 
 
-def _new_store(
-    group: dist.ProcessGroup, addresses: Sequence[str], gather: Callable[[object], list[Any]]
-) -> c10d.Store:
+def _new_store(group: dist.ProcessGroup, addresses: Sequence[str], gather: Gather) -> c10d.Store:
     """Collective. Rank 0 keeps it, at the first of its ``addresses``."""
     if group.size() == 1:
         return c10d.HashStore()

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import JoinHook
 
+from instep import _C
 from instep._ddp import registry
 from instep._sharded import saving, update
 from instep._sharded.join import JoinSync
@@ -52,10 +53,11 @@ class Coordinator:
 
     def refresh(self) -> None:
         """Catch up with parameters that were cast or moved."""
-        moved = [pair for pair in enumerate(self.shards.params) if pair[1].has_moved()]
+        moved = _C.moved_params(self.shards.params)
         if moved and self.shards.world_size > 1:
             refuse_overlaps(self.shards.params)
-        for index, sharded in moved:
+        for index in moved:
+            sharded = self.shards.params[index]
             gradient = sharded.param.grad
             has_state = sharded.param in self.shards.outer.state
             sharded.refresh(has_state or isinstance(gradient, ShardedGrad))

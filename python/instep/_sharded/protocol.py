@@ -115,10 +115,14 @@ class OptimizerProtocol:
                 self._comm.abort_call()
             raise
 
-    def all_gather(self, tensors: Sequence[tuple[torch.Tensor, Sequence[ShardRange]]]) -> None:
-        """Overwrites each range of each tensor with its owner's values."""
+    def all_gather(
+        self,
+        tensors: Sequence[tuple[torch.Tensor, Sequence[ShardRange]]] = (),
+        params: Sequence[ShardedParam] = (),
+    ) -> None:
+        """Overwrites each range of each tensor and parameter with its owner's values."""
         if self._group.size() > 1:
-            self._comm.all_gather(tensors)
+            _C.all_gather_shards(self._comm, params, tensors)
 
     def _report_layouts(self) -> None:
         layouts = self.gather(self._layout)

@@ -25,13 +25,14 @@ def _form_of(param: torch.Tensor) -> tuple[Any, ...]:
     return param.shape, param.dtype, param.device, param.stride()
 
 
-class ShardedParam:
+class ShardedParam(_C.ShardedParamBase):
     """``own`` is what the inner optimizer updates: the parameter, a flat view of it, or None."""
 
     order: tuple[int, ...]
     flat: torch.Tensor  # the parameter's memory, as `flatten` gives it
 
     def __init__(self, param: torch.Tensor, name: str, ranges: tuple[ShardRange, ...], rank: int):
+        super().__init__()
         self.param = param
         self.name = name
         self.ranges = ranges
@@ -45,11 +46,8 @@ class ShardedParam:
         # What rounding to float16 took from this rank's shard.
         self.remainder: torch.Tensor | None = None
         self._form: tuple[Any, ...] = ()
-        self._address = -1
+        self._rank = rank
         self.refresh(has_state=False)
-
-    def has_moved(self) -> bool:
-        return self.param.data_ptr() != self._address or self._form != _form_of(self.param)
 
     def refresh(self, has_state: bool) -> None:
         """Catch up with the parameter, which may have been moved, cast or given other memory."""
@@ -66,11 +64,12 @@ class ShardedParam:
             )
         if form != self._form:
             self.placeholder = self.remainder = None
-        self._form, self._address = form, param.data_ptr()
+        self._form = form
         self.order = order or tuple(range(param.dim()))
         self.flat = self.flatten(param.detach())
         if self.is_split and self.own is not None:
             self.own.data = self.mine_of(param.detach())
+        self.track(param, self.own, self.flat, self.ranges, self._rank)
 
     def flatten(self, whole: torch.Tensor) -> torch.Tensor:
         """A tensor of the parameter's shape, in the order that the ranges count.

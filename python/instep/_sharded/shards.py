@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -46,6 +46,7 @@ class Shards:
         self.comm = OptimizerProtocol(group, log)
         self.params: list[ShardedParam] = []
         self.has_warned = False
+        self._mirrored: list[int] = []
         # Frozen parameters have no state, so they are balanced apart, in case they are unfrozen.
         self._partitioners = {trains: Partitioner(self.world_size) for trains in (True, False)}
 
@@ -89,8 +90,16 @@ class Shards:
                 group.setdefault(key, value)
         self.comm.describe(self.params, type(optim).__name__, self.broadcasts_fp16)
 
-    def mirror_state(self, params: Iterable[ShardedParam]) -> None:
+    def mirror_state(self, params: Sequence[ShardedParam]) -> None:
         """``OSS.state`` has the same keys on every rank, and this rank's shards as values."""
         outer, inner = self.outer.state, self.outer.optim.state
+
+        def involved() -> list[int]:
+            return list(map(id, [*params, *outer, *outer.values(), *inner, *inner.values()]))
+
+        # A tensor's hash is Python code, so the loop is slow, and after one step it is in vain.
+        if involved() == self._mirrored:
+            return
         for sharded in params:
-            outer[sharded.param] = (None if sharded.own is None else inner.get(sharded.own)) or {}
+            outer[sharded.param] = {} if sharded.own is None else inner.get(sharded.own, {})
+        self._mirrored = involved()

@@ -76,11 +76,12 @@ def step(shards: Shards, requests: list[tuple[bool, Any]], **options: Any) -> No
         _update_own(shards, options)
     except Exception as raised:
         error = raised
-    has_gradient = bytes(sharded.param.grad is not None for sharded in shards.params).decode()
+    without_gradient = _C.params_without_gradient(shards.params)
     with shards.comm.moving_tensors():
-        reports = shards.comm.gather((has_gradient, "" if error is None else repr(error)))
-        used = map(any, zip(*{theirs.encode() for theirs, _ in reports}, strict=True))
-        moved = list(itertools.compress(shards.params, used))
+        reports = shards.comm.gather((without_gradient, "" if error is None else repr(error)))
+        moved = shards.params
+        if unused := set(without_gradient).intersection(*(theirs for theirs, _ in reports)):
+            moved = [sharded for index, sharded in enumerate(moved) if index not in unused]
         # Even after an error, so that the replicas stay equal.
         _all_gather_params(shards, moved)
     shards.comm.set_updating(False)
@@ -126,33 +127,36 @@ def _update_own(shards: Shards, options: dict[str, Any]) -> None:
     pairs = list(zip(shards.outer.param_groups, shards.outer.optim.param_groups, strict=True))
     for outer, inner in pairs:
         inner.update(settings_of(outer))
-    swapped = []
     try:
-        for sharded in shards.params:
-            own = sharded.own
-            if own is not None and (sharded.is_split or isinstance(own.grad, ShardedGrad)):
-                swapped.append((own, own.grad))
-                own.grad = own_gradient(sharded)
-            if own is not None and sharded.remainder is not None and own.grad is not None:
-                with torch.no_grad():
-                    own.add_(sharded.remainder)
-                sharded.remainder = None
+        for index in _C.lend_gradients(shards.params):
+            if (gradient := own_gradient(shards.params[index])) is not None:
+                shards.params[index].lend(gradient)
+        if shards.broadcasts_fp16:
+            _add_remainders(shards.params)
         shards.outer.optim.step(**options)
     finally:
-        for own, gradient in swapped:
-            own.grad = gradient
+        _C.take_back_gradients(shards.params)
     for outer, inner in pairs:
         outer.update(settings_of(inner))
 
 
 @torch.no_grad()
+def _add_remainders(params: list[ShardedParam]) -> None:
+    for sharded in params:
+        own = sharded.own
+        if own is not None and sharded.remainder is not None and own.grad is not None:
+            own.add_(sharded.remainder)
+            sharded.remainder = None
+
+
+@torch.no_grad()
 def _all_gather_params(shards: Shards, params: list[ShardedParam]) -> None:
-    if shards.world_size > 1:
-        halved = [p for p in params if shards.broadcasts_fp16 and p.param.dtype == torch.float32]
-        others = set(params).difference(halved)
-        shards.comm.all_gather([(p.flat, p.ranges) for p in params if p in others])
-        for batch in _batches(halved):
+    if shards.broadcasts_fp16 and shards.world_size > 1:
+        shards.comm.all_gather(params=[p for p in params if p.param.dtype != torch.float32])
+        for batch in _batches([p for p in params if p.param.dtype == torch.float32]):
             _all_gather_fp16(shards, batch)
+    else:
+        shards.comm.all_gather(params=params)
     torch.autograd.graph.increment_version([sharded.param for sharded in params])
 
 
