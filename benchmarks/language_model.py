@@ -7,6 +7,7 @@ python benchmarks/language_model.py --losses docs/finetune.svg  # needs matplotl
 import argparse
 import contextlib
 import inspect
+import itertools
 import multiprocessing
 import os
 import resource
@@ -56,10 +57,11 @@ def serve(rank, contender, model_name, folder, pipe):
     samples = list(ids.unfold(0, LENGTH + 1, LENGTH))  # all full, so that steps are alike
     module = finetune.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     model, optimizer = finetune.prepare(module.train(), 5e-5, **CONTENDERS[contender])
-    seen = 0
+    shares = itertools.cycle(
+        finetune.instep.GlobalBatchSampler(samples, RANKS * SAMPLES, drop_last=True)
+    )
     while pipe.recv():
-        batch = finetune.batch_after(seen, samples, SAMPLES)
-        seen += RANKS * SAMPLES
+        batch = finetune.collate([samples[index] for index in next(shares)])
         dist.barrier()
         began = time.perf_counter()
         finetune.train_step(model, optimizer, *batch)

@@ -2,7 +2,8 @@
 
 torchrun --standalone --nproc-per-node 2 examples/finetune.py book.txt --output tuned
 
-Run it again with the same --output, and it resumes from the last checkpoint.
+Run it again with the same --output, and it resumes from the last checkpoint. Under
+`instep run --elastic` it goes on when a rank dies.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
@@ -41,7 +43,7 @@ def parse(arguments=None):
     add("--output", type=Path, help="a folder for checkpoints, losses.csv and the tuned model")
     add("--steps", type=count, default=200, help="in all, counting those before a resume")
     add("--save-every", type=count, default=50, metavar="STEPS")
-    add("--batch-size", type=count, default=2, help="samples on each rank")
+    add("--batch-size", type=count, default=2, help="samples on each rank, when a run starts")
     add("--length", type=count, default=64, help="the most tokens in a sample")
     add("--lr", type=float, default=5e-5)
     add("--sharded", action="store_true", help="divide gradients and optimizer state among ranks")
@@ -70,16 +72,8 @@ def read_samples(path, tokenizer, length):
     return samples
 
 
-@functools.lru_cache(maxsize=1)
-def shuffled(count, epoch):
-    return torch.randperm(count, generator=torch.Generator().manual_seed(epoch))
-
-
-def batch_after(seen, samples, size):
-    """This rank's inputs and targets, once all ranks together have seen so many samples."""
-    first = seen + dist.get_rank() * size
-    places = (divmod(position, len(samples)) for position in range(first, first + size))
-    rows = [samples[shuffled(len(samples), epoch)[index]] for epoch, index in places]
+def collate(rows):
+    """Inputs and targets."""
     # Padding comes last, where a causal model's real tokens cannot see it, so it needs no mask.
     pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
     return pad([row[:-1] for row in rows]), pad([row[1:] for row in rows], padding_value=PADDING)
@@ -104,14 +98,14 @@ def train_step(model, optimizer, inputs, targets):
     loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
     del logits  # backward does not need them, and they are large
     tokens = (targets != PADDING).sum()
-    totals = torch.stack([loss.detach() * tokens, tokens])
+    totals = torch.stack([loss.detach() * tokens, tokens]).cpu()
     if hasattr(model, "set_batch_weight"):
         model.set_batch_weight(tokens)
         loss.backward()
         dist.all_reduce(totals)  # only to report them
     else:  # torch's wrapper gives ranks equal weights, so the loss has to make up for that
         dist.all_reduce(totals)
-        (loss * (tokens * dist.get_world_size() / totals[1])).backward()
+        (loss * (tokens * dist.get_world_size() / totals[1].item())).backward()
     if hasattr(optimizer, "clip_grad_norm"):
         optimizer.clip_grad_norm(MAX_NORM)
     else:
@@ -121,33 +115,76 @@ def train_step(model, optimizer, inputs, targets):
     return (totals[0] / totals[1]).item(), int(totals[1])
 
 
-def save(folder, module, optimizer, losses, seen):
-    """The checkpoint suits any number of ranks, and any of the flags."""
-    if hasattr(optimizer, "consolidate_state_dict"):
-        optimizer.consolidate_state_dict(recipient_rank=0)
-    if dist.get_rank() == 0:
-        state = {"model": module.state_dict(), "optimizer": optimizer.state_dict()}
-        # A kill in mid-write must leave the last checkpoint whole.
-        torch.save({**state, "losses": losses, "seen": seen}, folder / "checkpoint.part")
-        os.replace(folder / "checkpoint.part", folder / "checkpoint.pt")
-        rows = [f"{step},{loss:.6f}\n" for step, loss in enumerate(losses, 1)]
-        (folder / "losses.csv").write_text("".join(["step,loss\n", *rows]))
+class Losses(list):
+    """Saved with the model, since it has these two methods."""
+
+    def state_dict(self):
+        return {"losses": list(self)}
+
+    def load_state_dict(self, state):
+        self[:] = state["losses"]
+
+    def write(self, folder):
+        if folder and dist.get_rank() == 0:
+            rows = [f"{step},{loss:.6f}\n" for step, loss in enumerate(self, 1)]
+            (folder / "losses.csv").write_text("".join(["step,loss\n", *rows]))
 
 
-def resume(folder, module, optimizer):
-    """The losses so far, and the number of samples seen."""
-    if folder is None or not (folder / "checkpoint.pt").exists():
-        return [], 0
-    state = torch.load(folder / "checkpoint.pt", map_location="cpu", mmap=True)
-    module.load_state_dict(state["model"])
-    optimizer.load_state_dict(state["optimizer"])
-    say(f"resuming after step {len(state['losses'])}")
-    return state["losses"], state["seen"]
+def global_batch_size(folder, wanted):
+    """A run keeps the one that it started with, on any number of ranks."""
+    if folder is None:
+        return wanted
+    if not (path := folder / "batch_size.txt").exists():
+        (part := folder / f"batch_size.{dist.get_rank()}").write_text(f"{wanted}\n")
+        part.replace(path)
+    return int(path.read_text())
+
+
+def load_single_file(folder, module, optimizer, losses, sampler):
+    """instep 0.1's version of this script saved everything in checkpoint.pt.
+
+    A checkpoint that Run has saved since then replaces what this loads.
+    """
+    if folder and (folder / "checkpoint.pt").exists():
+        state = torch.load(folder / "checkpoint.pt", map_location="cpu", mmap=True)
+        module.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        losses.load_state_dict(state)
+        epoch, seen = divmod(state["seen"], len(sampler.dataset))
+        sampler.load_state_dict({**sampler.state_dict(), "epoch": epoch, "seen": seen})
 
 
 def say(text):
     if dist.get_rank() == 0:
         print(text, flush=True)
+
+
+def train(run, model, optimizer, losses, options, device):
+    all_tokens, seconds = 0, 0.0
+    progress = tqdm(
+        initial=run.step, total=options.steps, unit="step", disable=dist.get_rank() != 0
+    )
+    while run.step < options.steps:
+        for inputs, targets in run.batches():
+            if run.step % options.save_every == 0:
+                losses.write(options.output)
+            if run.step == options.steps:
+                break
+            began, step = time.perf_counter(), run.step + 1
+            # So that a resumed run has the same dropout.
+            torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
+            for group in optimizer.param_groups:
+                group["lr"] = options.lr * min(1, step / WARM_UP_STEPS)
+            loss, tokens = train_step(model, optimizer, inputs.to(device), targets.to(device))
+            losses.append(loss)
+            all_tokens += tokens
+            seconds += time.perf_counter() - began
+            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            progress.update(step - progress.n)
+    progress.close()
+    if all_tokens:
+        mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        say(f"loss {loss:.3f}, {all_tokens / seconds:.0f} tokens/s, peak {mib:.0f} MiB on rank 0")
 
 
 def finetune(options, device="cpu"):
@@ -163,31 +200,29 @@ def finetune(options, device="cpu"):
     model, optimizer = prepare(module, options.lr, options.sharded, options.torch_ddp)
     if options.torch_ddp and isinstance(model, instep.DistributedDataParallel):
         sys.exit("`instep run` replaces torch's wrapper. Launch --torch-ddp with torchrun.")
-    losses, seen = resume(options.output, module, optimizer)
+    batch_size = min(options.batch_size * dist.get_world_size(), len(samples))
+    batch_size = global_batch_size(options.output, batch_size)
+    sampler = instep.GlobalBatchSampler(samples, batch_size, drop_last=True)
+    loader = DataLoader(samples, batch_sampler=sampler, collate_fn=collate)
+    losses = Losses()
+    load_single_file(options.output, module, optimizer, losses, sampler)
 
-    rank, size = dist.get_rank(), dist.get_world_size()
-    first, all_tokens, seconds = len(losses), 0, 0.0
-    steps = range(first + 1, options.steps + 1)
-    progress = tqdm(steps, initial=first, total=options.steps, unit="step", disable=rank != 0)
-    for step in progress:
-        began = time.perf_counter()
-        torch.manual_seed(step * size + rank)  # so that a resumed run has the same dropout
-        for group in optimizer.param_groups:
-            group["lr"] = options.lr * min(1, step / WARM_UP_STEPS)
-        inputs, targets = batch_after(seen, samples, options.batch_size)
-        loss, tokens = train_step(model, optimizer, inputs.to(device), targets.to(device))
-        losses.append(loss)
-        seen += size * options.batch_size
-        all_tokens += tokens
-        seconds += time.perf_counter() - began
-        progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
-        if options.output and (step % options.save_every == 0 or step == options.steps):
-            save(options.output, module, optimizer, losses, seen)
+    wrapper = model
+    if options.torch_ddp:  # Run takes only instep's wrapper, so it gets one that is never called
+        os.environ["INSTEP_WARN_UNAVERAGED"] = "0"
+        wrapper = instep.DistributedDataParallel(module)
+    saving = {}
+    if options.output:
+        saving = {"checkpoint": options.output / "run", "save_every": options.save_every}
+    run = instep.Run(wrapper, loader, optimizer, losses, **saving)
+    run.step = len(losses)
+    with run:
+        if run.step:
+            say(f"resuming after step {run.step}")
+        train(run, model, optimizer, losses, options, device)
 
-    if steps:
-        mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        say(f"loss {loss:.3f}, {all_tokens / seconds:.0f} tokens/s, peak {mib:.0f} MiB on rank 0")
-    if options.output and rank == 0:
+    losses.write(options.output)
+    if options.output and dist.get_rank() == 0:
         module.save_pretrained(options.output / "model")
         tokenizer.save_pretrained(options.output / "model")
         say(f"the model is in {options.output / 'model'}")
@@ -197,13 +232,14 @@ def main():
     options = parse()
     if "LOCAL_RANK" not in os.environ:
         sys.exit(f"Launch it with: torchrun --standalone --nproc-per-node 2 {' '.join(sys.argv)}")
-    device, backend = "cpu", "gloo"
+    device, backend = "cpu", f"cpu:{'gloo' if options.torch_ddp else 'instep'}"
     count, ranks = torch.accelerator.device_count(), int(os.environ["LOCAL_WORLD_SIZE"])
     # Too few cards can be shared through Gloo, but not through NCCL.
     if count >= ranks or torch.cuda.is_available():
         device = torch.accelerator.current_accelerator().type
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % count)
-        backend = dist.get_default_backend_for_device(device) if count >= ranks else "gloo"
+        name = dist.get_default_backend_for_device(device) if count >= ranks else "gloo"
+        backend += f",{device}:{name}"
     dist.init_process_group(backend)
     say(f"{dist.get_world_size()} ranks on {device}, with the backend {backend}")
     finetune(options, device)

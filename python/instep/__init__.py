@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from instep._logger import Logger
     from instep._patch import patch
     from instep._replicated import ReplicatedTensor, replicated_parameters
+    from instep._run.run import Run
+    from instep._run.sampler import GlobalBatchSampler
     from instep._sharded.optimizer import OSS
     from instep._sharded.wrapper import ShardedDataParallel
 
@@ -37,8 +39,10 @@ _CORE = {
 # What only some programs use is imported when they first name it.
 _SUBMODULES = ("functional", "pipeline")
 _HOMES = {
+    "GlobalBatchSampler": "_run.sampler",
     "OSS": "_sharded.optimizer",
     "ReplicatedTensor": "_replicated",
+    "Run": "_run.run",
     "ShardedDataParallel": "_sharded.wrapper",
     "patch": "_patch",
     "replicated_parameters": "_replicated",
@@ -49,10 +53,12 @@ __all__ = [
     "DesyncError",
     "DistributedDataParallel",
     "Error",
+    "GlobalBatchSampler",
     "Logger",
     "MismatchError",
     "PeerLostError",
     "ReplicatedTensor",
+    "Run",
     "ShardedDataParallel",
     "__version__",
     "compute_bucket_assignment_by_size",

@@ -7,14 +7,40 @@ from pathlib import Path
 import pytest
 
 import instep
+from ranks import python
 from scripts import output_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
 def program_of(page):
-    return "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+    return "" if page == TUTORIAL else "".join(blocks_of(page))
+
+
+def test_each_script_of_the_tutorial_prints_the_same_loss_even_through_a_kill(tmp_path):
+    setup, *scripts = blocks_of(TUTORIAL)
+    paths = [tmp_path / f"{number}.py" for number in range(len(scripts))]
+    for path, script in zip(paths, scripts, strict=True):
+        path.write_text(setup + script)
+    outputs = [output_of(path, size=size) for path, size in zip(paths, (1, 2, 3), strict=True)]
+    crash = "if run.step == 30 and os.environ['RANK'] == '0' and KILLS: os.kill(os.getpid(), 9)"
+    lines = re.sub(r"( +)optimizer.zero_grad", rf"\1{crash}\n\g<0>", paths[-1].read_text())
+    header = f"import os\nos.chdir({str(tmp_path)!r})\n"
+    header += "KILLS = os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'\n"
+    paths[-1].write_text(header + lines)
+    done = python("-m", "instep", "run", "--elastic", "--nproc-per-node=2", paths[-1])
+    assert done.returncode == 0 and "Going on with 1 rank" in done.stderr, done.stderr
+    assert {output.splitlines()[-1] for output in [*outputs, done.stdout]} == {
+        re.findall(r"^final loss .*", TUTORIAL.read_text(), re.MULTILINE)[0]
+    }
 
 
 @pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)

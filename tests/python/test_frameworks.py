@@ -8,10 +8,12 @@ import concurrent.futures
 import functools
 import gc
 import importlib.util
+import json
 import multiprocessing
 import os
 import pathlib
 import random
+import shutil
 import sys
 
 import pytest
@@ -19,6 +21,8 @@ import torch
 
 import instep
 from instep._ddp import registry
+from instep._run.checkpoints import Checkpoints
+from instep._run.packing import unpack
 from oracle import assert_same_everywhere
 from ranks import die, launch
 from scripts import output_of_example
@@ -171,10 +175,15 @@ def example(folder, dropout=0.1):
             finetune.finetune(finetune.parse(list(map(str, arguments))))
 
         launch(body, size, **options)
-        state = torch.load(folder / output / "checkpoint.pt")
-        return torch.tensor(state["losses"]), state["model"]
+        return saved_in(folder / output)
 
     return run
+
+
+def saved_in(output):
+    checkpoints = Checkpoints(output / "run")
+    packed = checkpoints.read(checkpoints.newest())
+    return torch.tensor(unpack("stateful.1", packed)["losses"]), unpack("model", packed)
 
 
 @with_frameworks
@@ -188,7 +197,7 @@ def test_the_example_has_the_losses_of_one_process_under_any_flags(tmp_path):
     # A checkpoint suits other flags, and another number of ranks.
     run("mixed", "--sharded", "--steps=6")
     run("mixed", "--torch-ddp", "--steps=11")
-    losses, _ = run("mixed", "--sharded", "--batch-size=1", size=4)
+    losses, _ = run("mixed", "--sharded", size=4)
     torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
 
 
@@ -201,8 +210,7 @@ def test_the_example_has_the_same_losses_on_an_accelerator(tmp_path):
         arguments = [tmp_path / "text", "--model", tmp_path / "tiny", "--output", output, *flags]
         arguments += ["--steps=4", "--length=12", "--lr=0.01"]
         assert " on sim" in output_of_example("finetune.py", *arguments, is_simulated=True)
-        losses = torch.load(output / "checkpoint.pt", map_location="cpu")["losses"]
-        torch.testing.assert_close(torch.tensor(losses), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(saved_in(output)[0], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("flags", FLAGS[:2], ids=" ".join)
@@ -224,6 +232,18 @@ def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_
     assert lines[16] == f"16,{whole[0][-1]:.6f}"
     # What it saved is a model that it can start from.
     assert run("again", "--model", tmp_path / "killed" / "model", "--steps=1")[0] < whole[0][0]
+
+
+@with_frameworks
+def test_the_example_resumes_from_the_single_file_that_instep_0_1_saved(tmp_path):
+    run = example(tmp_path, dropout=0)
+    (tmp_path / "old").mkdir()
+    stored = pathlib.Path(__file__).with_name("stored")
+    shutil.copy(stored / "finetune-0.1.pt", tmp_path / "old" / "checkpoint.pt")
+    # The file has 2 of the 4 steps whose losses that version of the script printed here.
+    expected = torch.tensor(json.loads((stored / "finetune-0.1.json").read_text()))
+    run("old", "--steps=3")
+    torch.testing.assert_close(run("old", "--steps=4", size=1)[0], expected, atol=1e-4, rtol=0)
 
 
 @with_frameworks

@@ -13,6 +13,7 @@ from instep._cli.options import add_grace_period
 
 _OPT_OUT = "--no-allocator-tuning"
 _NEW_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+_REPLACEMENTS = 10
 _USAGE = "instep run [its options] [torchrun's options] SCRIPT [its arguments]"
 _HELP = f"""\
 usage: {_USAGE}
@@ -22,6 +23,9 @@ Launch a script as torchrun does, with instep's DistributedDataParallel in place
   instep run --standalone --nproc-per-node 2 train.py --epochs 3
 
 options:
+  --elastic              go on without a rank that is lost, and replace it. The script trains in
+                         an instep.Run, after init_process_group("instep").
+  --min-ranks N          with --elastic: save and stop if fewer ranks are left (1)
   --grace-period SECONDS
                          how long the other ranks have to save and exit once one has failed (30)
   {_OPT_OUT}  leave glibc's allocator alone. On a host with no accelerator it is
@@ -33,7 +37,8 @@ All other options are torchrun's. `torchrun --help` lists them; the usual ones a
   --nnodes N             hosts
   --rdzv-backend c10d --rdzv-endpoint HOST:PORT
                          where the hosts meet
-  --max-restarts N       start the job again after a failure, up to N times
+  --max-restarts N       start the job again after a failure, up to N times (0). With --elastic:
+                         replace up to N ranks on this host ({_REPLACEMENTS}).
   -m                     SCRIPT is a module"""
 
 
@@ -49,6 +54,11 @@ def main(arguments: Sequence[str]) -> int:
     from instep._cli import launch, worker
 
     options, ranks = _parse(arguments)
+    if options.elastic:
+        from instep._cli import elastic
+
+        with launch.job_folder(options.grace_period, _for_workers(options)) as folder:
+            return elastic.main(options, folder)
     worker.extend_launchers(
         lambda name, extend: extend(sys.modules[name]) if name in sys.modules else None
     )
@@ -72,7 +82,10 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, int]:
     parser = torchrun.get_args_parser()
     parser.prog, parser.usage = "instep run", _USAGE
     parser.add_argument(_OPT_OUT, action="store_true", help="leave glibc's allocator alone")
+    parser.add_argument("--elastic", action="store_true", help="go on without a lost rank")
+    parser.add_argument("--min-ranks", type=int, help="with --elastic, the fewest that go on")
     add_grace_period(parser)
+    parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"))
     if not arguments:
         parser.error("name the script to run.")
     options = parser.parse_args(arguments)
@@ -88,6 +101,15 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, int]:
         parser.error(f"--nproc-per-node: {error}")
     if ranks_here < 1:
         parser.error(f"--nproc-per-node is {options.nproc_per_node!r}, which gives no ranks.")
+    if options.max_restarts is None:
+        options.max_restarts = _REPLACEMENTS if options.elastic else 0
+    if options.elastic:
+        from instep._cli import elastic
+
+        options.min_ranks = 1 if options.min_ranks is None else options.min_ranks
+        elastic.check(parser, options)
+    elif options.min_ranks is not None:
+        parser.error("--min-ranks needs --elastic.")
     if options.max_restarts < 0:
         parser.error("--max-restarts must not be negative.")
     script = options.training_script

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import importlib
 import multiprocessing.process
 import os
 import sys
@@ -23,6 +24,7 @@ from instep._comm.monitor import cause_of_exit
 from instep._ddp import registry
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.interfaces import Wrapper
+from instep._elastic import records
 from instep._patch import patch
 from instep._version import __version__
 
@@ -40,6 +42,8 @@ def enter(after_import: AfterImport) -> None:
     shuffle_check.install()
     own_ranks.watch_rendezvous()
     extend_launchers(after_import)
+    if records.SETTINGS in os.environ:
+        importlib.import_module("instep._elastic.install").install()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         job.claim(SEVERAL_RANKS, "yes")
     reporter = _Reporter()

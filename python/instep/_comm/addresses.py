@@ -51,7 +51,7 @@ def make_offer(host: str, network: str, store: c10d.Store | None) -> Offer:
         return Offer(host, network, found, f"chosen by NCCL_SOCKET_IFNAME={pattern}", True)
     while isinstance(store, c10d.PrefixStore):
         store = store.underlying_store
-    if isinstance(store, c10d.TCPStore) and (address := _address_towards(store.host)):
+    if isinstance(store, c10d.TCPStore) and (address := address_towards(store.host)):
         return Offer(host, network, [address], "which reaches the store", False)
     found = [*_addresses_matching(_NOT_PRIVATE_TO_HOST), _LOOPBACK]
     return Offer(host, network, found[:1], "on its first interface", False)
@@ -68,7 +68,7 @@ def revise(mine: Offer, offers: Sequence[Offer]) -> Offer:
         return mine
     # The store is on this host, and its name resolves to the loopback interface here.
     for peer in remote:
-        if not is_loopback(peer) and (address := _address_towards(peer.addresses[0])):
+        if not is_loopback(peer) and (address := address_towards(peer.addresses[0])):
             return dataclasses.replace(
                 mine, addresses=[address], source=f"which reaches host {peer.host}"
             )
@@ -99,7 +99,7 @@ def _addresses_matching(pattern: str) -> list[str]:
     return sorted((a for name, a in interfaces if matches_nccl_pattern(name, pattern)), key=place)
 
 
-def _address_towards(host: str) -> str | None:
+def address_towards(host: str) -> str | None:
     """Connecting a datagram socket asks the routing table, and sends nothing."""
     with contextlib.suppress(OSError):
         for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):

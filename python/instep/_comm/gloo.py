@@ -58,7 +58,7 @@ class GlooFactory:
         self, watchdog: _C.Watchdog, store: c10d.Store, threads: int, rank: int, size: int
     ) -> dist.ProcessGroupGloo:
         """Gloo's constructor would notice neither a death nor Ctrl-C."""
-        attempt = _in_background(lambda: self.make(store, threads, rank, size))
+        attempt = in_background(lambda: self.make(store, threads, rank, size))
         since = time.monotonic()
         while not concurrent.futures.wait([attempt], _TICK_SECONDS).done:
             watchdog.still_waiting(since)
@@ -104,7 +104,7 @@ def connect_on_known_devices(
     Until all have connected, ranks keep calling ``gather``, which raises if one has died.
     """
     factory = GlooFactory(devices, groups.timeout_of(group))
-    attempt = _in_background(lambda: _make_first(factory, store, hosts))
+    attempt = in_background(lambda: _make_first(factory, store, hosts))
     deadline = time.monotonic() + factory.timeout
     while True:
         is_done = bool(concurrent.futures.wait([attempt], 2 * _TICK_SECONDS).done)
@@ -163,13 +163,13 @@ def connect_on_new_addresses(
         factory = GlooFactory(devices, groups.timeout_of(group))
         return factory, _make_first(factory, store, hosts)
 
-    attempt = _in_background(connect)
+    attempt = in_background(connect)
     if problem := _await_all_ranks(attempt, store, group, check):
         refuse(problem)
     return attempt.result()
 
 
-def _in_background(function: Callable[[], _T]) -> concurrent.futures.Future[_T]:
+def in_background(function: Callable[[], _T]) -> concurrent.futures.Future[_T]:
     """On a thread that does not keep the process alive, as an executor's would."""
     future: concurrent.futures.Future[_T] = concurrent.futures.Future()
 

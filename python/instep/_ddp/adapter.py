@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -37,6 +37,13 @@ from instep._ddp.unaveraged import UnaveragedCheck
 from instep._logger import Logger, handle_of, raise_logged
 
 
+class Supervisor(Protocol):
+    """What runs the training loop around a wrapper."""
+
+    def before_step(self, adapter: ReducerAdapter) -> None: ...
+    def after_step(self, adapter: ReducerAdapter) -> None: ...
+
+
 class ReducerAdapter:
     """Everything about a wrapper that is not copied or pickled with it.
 
@@ -63,6 +70,8 @@ class ReducerAdapter:
         self.traced: PythonReducer | None = None
         self.on_inputs: Callable[[object], None] | None = None  # of calls that record gradients
         self.has_trained: bool = False
+        self.has_users_weight = False  # for the coming step, under a supervisor
+        self._supervisor: Supervisor | None = None
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
         self.has_warned_of_attribute = False
@@ -84,7 +93,8 @@ class ReducerAdapter:
         """Give the reducer a new communicator, which connects when it is first needed."""
         self.bootstrap = Bootstrap(group, self.log)
         self.reducer.set_communicator(_C.Communicator(_C.Holder.WRAPPER, self, handle_of(self.log)))
-        self.notifier = None
+        self.guard = groups.guard_of(group)
+        self.notifier, self.has_users_weight = None, False
         self.options.is_strict = self._unaveraged.is_strict = self.bootstrap.settings.is_strict
         self._choose_reduction()
         if self.sharder is not None and group is not None:
@@ -140,7 +150,9 @@ class ReducerAdapter:
     ) -> int:
         self.tracker.update(ddp.module, buffers)
         self.tracker.resend()
-        return self.reducer.share_state(is_candidate, is_first)
+        with self.guard:
+            return self.reducer.share_state(is_candidate, is_first)
+        return 0  # a rank was lost, and Run will make the models equal
 
     def leave_to_compiler(self, ddp: Wrapper) -> None:
         self.update(ddp)
@@ -206,7 +218,8 @@ class ReducerAdapter:
 
     def _share_buffers(self, has_evaluated: bool) -> None:
         if self.buffer_hook is None:
-            self.reducer.share_buffers(has_evaluated)
+            with self.guard:
+                self.reducer.share_buffers(has_evaluated)
         elif self.buffer_hook.runs_before_forward:
             self.buffer_hook.run(self.tracker.buffers)
         else:
@@ -216,10 +229,30 @@ class ReducerAdapter:
         self.update(ddp)
         self.before_step()
         # If this rank skipped the forward too, the others may have buffers to share first.
-        while self.reducer.shadow(0.0, False)[0] != "step":
-            pass
+        with self.guard:
+            while self.reducer.shadow(0.0, False)[0] != "step":
+                pass
         ddp.require_forward_param_sync = True
         self.after_step()
+
+    def set_weight(self, weight: float) -> None:
+        self.reducer.set_weight(weight)
+        self.has_users_weight = True
+
+    def set_supervisor(self, supervisor: Supervisor | None) -> None:
+        self._supervisor, self.has_users_weight = supervisor, False
+        self._want_step_callbacks()
+
+    def has_local_gradients(self) -> bool:
+        return self.reducer.averaging_state()[1]
+
+    def reduce_now(self) -> None:
+        with self.guard:
+            self.reducer.reduce_now()
+
+    def finalize(self) -> None:
+        with self.guard:
+            self.reducer.finalize()
 
     def claim_comm_hook(self, name: str) -> None:
         if (known := self.comm_hook_name) is not None:
@@ -302,8 +335,13 @@ class ReducerAdapter:
             self.tracker.confirm(self.log)
         if ddp is not None and self.notifier is not None and ddp._join_config.enable:
             self.notifier.before_step(ddp, self.sharder)
+        if self._supervisor is not None:
+            self._supervisor.before_step(self)
 
     def after_step(self) -> None:
+        if self._supervisor is not None:
+            self.has_users_weight = False
+            self._supervisor.after_step(self)
         if self.buffer_hook is not None:
             self.buffer_hook.wait()
         self._optimizers.step()

@@ -315,7 +315,7 @@ class DistributedDataParallel(TorchPrivate):
             raise_logged(
                 self.logger, ValueError(f"the weight must be finite and not negative: {value}.")
             )
-        self._adapter.reducer.set_weight(value)
+        self._adapter.set_weight(value)
 
     def skip_backward(self) -> None:
         """Drop this rank's batch: call it in place of ``backward()``, with or without a forward.
@@ -347,7 +347,7 @@ class DistributedDataParallel(TorchPrivate):
 
     def finalize_backward(self) -> None:
         """Wait for the other ranks, and put the mean in ``.grad``, which is local until then."""
-        self._adapter.reducer.finalize()
+        self._adapter.finalize()
 
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """Let ``hook(state, bucket)`` reduce each bucket, once a step, as torch's method does."""

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from instep import _C
 from instep._comm import groups
 from instep._compat.checkpoint_caller import checkpoint_caller
-from instep._logger import Logger
+from instep._logger import Logger, raise_logged
 from instep._sharded import loading, optimizer_traits, saving, update
 from instep._sharded.coordinator import Coordinator, OSSJoinHook
 from instep._sharded.protocol import CHECKPOINT_ADVICE
@@ -47,6 +47,12 @@ class OSS(torch.optim.Optimizer, Joinable):
     ) -> None:
         log = Logger()
         self.group = groups.resolve(group, log)
+        if isinstance(self.group, groups.Replaceable):
+            message = (
+                "OSS cannot be used under --elastic, since a rank's part of its state would be "
+                "lost with the rank.\nUse a plain optimizer, or launch without --elastic."
+            )
+            raise_logged(log, _C.Error(message))
         self.rank, self.world_size = self.group.rank(), self.group.size()
         self._shards = Shards(self, optim, self.group, bool(broadcast_fp16), log)
         self._coordinator = Coordinator(self._shards, self.group)

@@ -1,0 +1,62 @@
+"""A communicator for what ranks say and send to each other between steps."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+
+import torch
+import torch.distributed as dist
+
+from instep import _C
+from instep._comm.bootstrap import Bootstrap
+from instep._logger import Logger, handle_of
+
+_CALL = "the end of a step of Run"
+
+
+def to_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+class Peers:
+    """Every method is collective, unless it says otherwise, and the first connects."""
+
+    def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
+        self._rank = group.rank()
+        self._bootstrap = Bootstrap(group, log)
+        self._comm = _C.Communicator(_C.Holder.BACKEND, self._bootstrap, handle_of(log))
+
+    def exchange(self, mine: bytes) -> list[bytes]:
+        """Every rank's message, or nothing if all are equal, which takes one round."""
+        messages = self._comm.agree(_CALL, [], mine)
+        self._comm.count_call()
+        return messages
+
+    def broadcast(
+        self, tensors: dict[str, torch.Tensor] | None, root: int, keeps: bool = True
+    ) -> dict[str, torch.Tensor]:
+        """The root's dense tensors, on the CPU. Unless a rank ``keeps`` them, it gets none."""
+        listing = [(k, list(t.shape), str(t.dtype)) for k, t in (tensors or {}).items()]
+        mine = json.dumps(listing).encode()
+        messages = self.exchange(mine)
+        received = {}
+        for key, shape, dtype in json.loads(messages[root] if messages else mine):
+            if tensors is not None and self._rank == root:
+                tensor = tensors[key].cpu().contiguous()
+            else:
+                kind = getattr(torch, dtype.removeprefix("torch."))
+                tensor = torch.empty(shape, dtype=kind, device="cpu")
+            if tensor.numel():
+                self._comm.broadcast(tensor, root)
+            if keeps:
+                received[key] = tensor
+        return received
+
+    def await_device(self, device: torch.device) -> None:
+        """Not collective. Waits for the current stream, and raises if a rank is lost meanwhile."""
+        self._comm.await_device(device)

@@ -1,0 +1,1 @@
+"""``Run`` and ``GlobalBatchSampler``: training that ends the same whatever interrupts it."""

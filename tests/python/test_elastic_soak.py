@@ -1,0 +1,108 @@
+"""Random kills, pauses and cut links. A job ends with one process's weights, or resumes."""
+
+import contextlib
+import functools
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import network
+import training
+from elastic import Job, note
+from ranks import launch, wait_until
+
+EPOCHS = 12
+TIMEOUT = 4
+
+
+def script(body, folder):
+    def paced(job, x, y, step):
+        note("pass", step=step)
+        body(job, x, y, step)
+        dist.all_reduce(torch.ones(1))
+        time.sleep(0.01)
+
+    if body is training.scaled:
+        training.scaled = paced  # which is how `train` knows to add a scaler
+    return training.train(paced, epochs=EPOCHS, checkpoint=folder, save_every=10)
+
+
+def send(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def strike(job, rng, hosts):
+    """Returns whether the job may have to stop."""
+    alive = [
+        entry["pid"] for entry in job.notes("started") if os.path.exists(f"/proc/{entry['pid']}")
+    ]
+    kind = rng.choice(
+        ["kill"] * 5 + ["kill two", "pause", "freeze"] + ["blink", "cut"] * bool(hosts)
+    )
+    if kind in ("blink", "cut"):
+        hosts.set_link("down")
+        time.sleep(rng.uniform(0.1, 1) + (TIMEOUT + 5) * (kind == "cut"))
+        hosts.set_link("up")
+        return True
+    victims = rng.sample(alive, min(len(alive), 1 + (kind == "kill two")))
+    for pid in victims:
+        send(pid, signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
+        time.sleep(rng.uniform(0, 0.3))
+    if "kill" not in kind:
+        time.sleep(rng.uniform(0, 1) + (TIMEOUT + 4) * (kind == "freeze"))
+        for pid in victims:
+            send(pid, signal.SIGCONT)
+    return kind == "freeze"
+
+
+def survive(seed, folder, hosts):
+    """Returns whether the job had to be started again."""
+    rng = random.Random(seed)
+    body = rng.choice([training.ordinary, training.accumulating, training.scaled])
+    work = functools.partial(script, body, folder / "run")
+    with Job(folder, work, TIMEOUT) as job:
+        if hosts is None:
+            job.add_host(rng.randint(3, 4), most_restarts=4)
+        for host in range(2 if hosts else 0):
+            enter, both = functools.partial(hosts.enter, host), {"fewest_hosts": 2, "most_hosts": 2}
+            job.add_host(
+                rng.randint(1, 2) + 1 - host, ("10.77.0.1", 29400), enter, most_restarts=3, **both
+            )
+        wait_until(lambda: job.notes("pass" if rng.random() < 0.99 else "started"))
+        may_stop = False
+        for _ in range(rng.randint(1, 3)):
+            time.sleep(rng.uniform(0, 0.6))
+            may_stop |= job.is_running() and strike(job, rng, hosts)
+        statuses = job.wait()
+    expected = ("majority", "gone on without") if may_stop else ()
+    for entry in job.notes("raised"):
+        assert any(text in entry["error"] for text in expected), entry["trace"]
+    results = job.results()
+    if has_stopped := not results:
+        reasons = [entry["reason"] for entry in job.notes("ended")]
+        assert may_stop or 0 in statuses or all("no rank is left" in text for text in reasons)
+        results = launch(lambda rank: training.train(body, None, EPOCHS, folder / "run"), 2)
+    training.assert_undisturbed(results, body, EPOCHS)
+    return has_stopped
+
+
+def pytest_generate_tests(metafunc):
+    is_full = metafunc.config.getoption("--full-soak")
+    metafunc.parametrize("seed", range(100 if is_full else 2))
+
+
+def test_on_one_host(seed, tmp_path, record_property):
+    record_property("resumed", survive(seed, tmp_path, None))
+
+
+def test_across_network_namespaces(seed, tmp_path, record_property):
+    with network.two_hosts() as hosts:
+        if hosts is None:
+            pytest.skip("needs the right to make network namespaces")
+        record_property("resumed", survive(1000 + seed, tmp_path, hosts))
