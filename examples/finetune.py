@@ -232,14 +232,15 @@ def main():
     options = parse()
     if "LOCAL_RANK" not in os.environ:
         sys.exit(f"Launch it with: torchrun --standalone --nproc-per-node 2 {' '.join(sys.argv)}")
-    device, backend = "cpu", f"cpu:{'gloo' if options.torch_ddp else 'instep'}"
+    device, backend = "cpu", "gloo" if options.torch_ddp else "instep"
     count, ranks = torch.accelerator.device_count(), int(os.environ["LOCAL_WORLD_SIZE"])
     # Too few cards can be shared through Gloo, but not through NCCL.
     if count >= ranks or torch.cuda.is_available():
         device = torch.accelerator.current_accelerator().type
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % count)
         name = dist.get_default_backend_for_device(device) if count >= ranks else "gloo"
-        backend += f",{device}:{name}"
+        # torch cannot put two backends that are not its own in one group.
+        backend = f"cpu:{backend if device == 'cuda' else 'gloo'},{device}:{name}"
     dist.init_process_group(backend)
     say(f"{dist.get_world_size()} ranks on {device}, with the backend {backend}")
     finetune(options, device)

@@ -27,8 +27,7 @@ def script(body, folder):
         dist.all_reduce(torch.ones(1))
         time.sleep(0.01)
 
-    if body is training.scaled:
-        training.scaled = paced  # which is how `train` knows to add a scaler
+    paced.is_scaled = body is training.scaled
     return training.train(paced, epochs=EPOCHS, checkpoint=folder, save_every=10)
 
 

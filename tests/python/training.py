@@ -121,7 +121,7 @@ def result_of(job):
 def train(body=ordinary, on_step=None, epochs=EPOCHS, checkpoint=None, save_every=None, **options):
     """``on_step(run, job)`` is called at the start of each pass."""
     job = make(**options)
-    if body is scaled:
+    if getattr(body, "is_scaled", body is scaled):
         add_scaler(job)
     saving = {"checkpoint": checkpoint, "save_every": save_every}
     with instep.Run(job.ddp, job.loader, *job.stateful, **saving) as run:

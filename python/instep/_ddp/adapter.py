@@ -71,6 +71,7 @@ class ReducerAdapter:
         self.on_inputs: Callable[[object], None] | None = None  # of calls that record gradients
         self.has_trained: bool = False
         self.has_users_weight = False  # for the coming step, under a supervisor
+        self.was_last_call_local = False
         self._supervisor: Supervisor | None = None
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
@@ -194,6 +195,7 @@ class ReducerAdapter:
         started = self._started.pop(threading.get_ident(), None) or self.reducer.begin_call(False)
         self.reducer.end_call(started, output, syncs, is_forward)
         self._unaveraged.last_call = "synced" if syncs else "local"
+        self.was_last_call_local = not syncs
         if is_forward:
             ddp.__dict__["require_forward_param_sync"] = syncs
             self.has_evaluated = False
@@ -242,9 +244,6 @@ class ReducerAdapter:
     def set_supervisor(self, supervisor: Supervisor | None) -> None:
         self._supervisor, self.has_users_weight = supervisor, False
         self._want_step_callbacks()
-
-    def has_local_gradients(self) -> bool:
-        return self.reducer.averaging_state()[1]
 
     def reduce_now(self) -> None:
         with self.guard:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._comm import backend, groups, monitor
@@ -35,7 +36,7 @@ class Options:
 class Connection:
     """Making it is collective, and can block for the whole timeout. ``finish`` is watched."""
 
-    def __init__(self, store: dist.Store, proposal: Proposal, name: str, options: Options) -> None:
+    def __init__(self, store: c10d.Store, proposal: Proposal, name: str, options: Options) -> None:
         self.proposal = proposal
         self.rank = rank = proposal.members.index(name)
         size = len(proposal.members)
@@ -50,7 +51,7 @@ class Connection:
         self._monitor = monitor.monitor_for(self.group, Settings.from_environment().host, self._log)
         self._pid = os.getpid()
 
-    def _add_accelerator(self, store: dist.Store, name: str, options: Options) -> None:
+    def _add_accelerator(self, store: c10d.Store, name: str, options: Options) -> None:
         group: dist.ProcessGroup = dist.distributed_c10d._new_process_group_helper(
             self.group.size(),
             self.rank,
@@ -71,7 +72,7 @@ class Connection:
     def finish(self) -> None:
         """Collective."""
         self.peers = Peers(self.group, self._log)
-        self.for_cpu = dist.ProcessGroup(dist.HashStore(), self.rank, self.group.size())
+        self.for_cpu = dist.ProcessGroup(c10d.HashStore(), self.rank, self.group.size())
         self.for_cpu._set_default_backend(_TYPES.CUSTOM)
         made = backend.make(self.group, self._log)
         self.for_cpu._register_backend(torch.device("cpu"), _TYPES.CUSTOM, made)

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 from instep._comm import groups
@@ -26,7 +27,7 @@ from instep._elastic.connection import Connection, Options
 from instep._elastic.link import Link
 from instep._elastic.membership import Proposal
 from instep._elastic.recovery import Recovery
-from instep._logger import Event, Logger, record
+from instep._logger import Event, Logger, listeners, record
 
 # The causes of errors that another rank or the network is to blame for.
 LOSSES = ("lost", "left", "failed", "timeout", "backend")
@@ -77,13 +78,14 @@ class ElasticGroup(groups.Replaceable):
         self._numbering = membership.founder(link.name, first).proposal
         self._is_hidden = self.is_newcomer
         self.link = link
-        super().__init__(*self.place())
+        super().__init__(*self.place())  # type: ignore[call-arg, arg-type]
         self.timeout = options.timeout.total_seconds()
         self.has_been_interrupted = False
         self.loop: Loop | None = None
         self._options = options
         self._recovery = Recovery(link, options)
-        self.guard = _Guard(self, self._recovery)
+        self.guard = guard = _Guard(self, self._recovery)
+        listeners.append(guard.on_event)
         self._connection: Connection | None = None
         self._is_intact = False
         self._calls: int | None = None if self.is_newcomer else 0
@@ -132,7 +134,7 @@ class ElasticGroup(groups.Replaceable):
     def _alone(self) -> Connection:
         name = self.link.name
         proposal = membership.founder(name, [name]).proposal
-        connection = Connection(dist.HashStore(), proposal, name, self._options)
+        connection = Connection(c10d.HashStore(), proposal, name, self._options)
         connection.finish()
         return connection
 
@@ -283,9 +285,9 @@ class ElasticGroup(groups.Replaceable):
                     tensor.copy_(result)
         return _finished(tensors)
 
-    def allreduce(self, tensors: Any, opts: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Any:  # type: ignore[override]
         if not isinstance(opts, dist.AllreduceOptions):  # the overloads that take an operation
-            operation, opts = kwargs.get("op", opts), dist.AllreduceOptions()
+            operation, opts = opts if op is None else op, dist.AllreduceOptions()
             if operation is not None:
                 opts.reduceOp = operation
         return self._in_place("allreduce", _as_list(tensors), opts)
@@ -362,4 +364,4 @@ def _wait(work: Any) -> None:
 def _finished(tensors: Sequence[torch.Tensor]) -> Any:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(list(tensors))
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return c10d._create_work_from_future(future)  # type: ignore[attr-defined]

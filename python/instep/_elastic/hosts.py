@@ -14,9 +14,10 @@ import os
 import socket
 import threading
 import time
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep._comm.addresses import address_towards
 from instep._elastic import records
@@ -135,7 +136,7 @@ class Hosts:
             try:
                 # The store's client would try again and again, and not say why it failed.
                 socket.create_connection(address, _CONNECT_SECONDS).close()
-                store = dist.TCPStore(*address, timeout=_TIMEOUT)
+                store = c10d.TCPStore(*address, timeout=_TIMEOUT)
                 news: _News = json.loads(store.get("news"))
                 if known is not None and news["host"] != known.news["host"]:
                     known.has_vanished = True
@@ -156,7 +157,7 @@ class Hosts:
                 pass
             self._is_closed.wait(_RETRY_SECONDS)
 
-    def _introduce(self, store: dist.Store, address: Address) -> None:
+    def _introduce(self, store: Any, address: Address) -> None:
         if founders := self._news["founders"]:
             store.compare_set("founders", "", json.dumps(founders))
         own = self._own or address_towards(address[0]) or socket.gethostname()
@@ -171,8 +172,8 @@ class Hosts:
             return other
 
 
-def _keep_store(port: int) -> dist.TCPStore:
+def _keep_store(port: int) -> c10d.TCPStore:
     """At the endpoint's port, if that is free here."""
     with contextlib.suppress(dist.DistNetworkError):
-        return dist.TCPStore("127.0.0.1", port, None, True, _TIMEOUT, wait_for_workers=False)
-    return dist.TCPStore("127.0.0.1", 0, None, True, _TIMEOUT, wait_for_workers=False)
+        return c10d.TCPStore("127.0.0.1", port, None, True, _TIMEOUT, wait_for_workers=False)
+    return c10d.TCPStore("127.0.0.1", 0, None, True, _TIMEOUT, wait_for_workers=False)

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep import _C, _logger
 from instep._comm import backend
@@ -31,8 +32,8 @@ def install() -> None:
     settings: records.Settings = json.loads(os.environ[records.SETTINGS])
     if os.getppid() == settings["launcher"]:  # the other hosts take its end for its ranks' too
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    c10d: Any = dist.distributed_c10d
-    initialize = c10d.init_process_group
+    module: Any = dist.distributed_c10d
+    initialize = module.init_process_group
 
     @functools.wraps(initialize)
     def initialize_elastic(*args: Any, **kwargs: Any) -> None:
@@ -43,13 +44,13 @@ def install() -> None:
         options = Options(timeout, _accelerator_in(given.get("backend")), given.get("pg_options"))
         group = ElasticGroup(Link(settings), options)
         backend.register_group(_PLUGIN, group)
-        initialize(_PLUGIN, store=dist.HashStore(), rank=group.rank(), world_size=group.size())
-        c10d._world.pg_map[group] = given["backend"], c10d._world.pg_map[group][1]
+        initialize(_PLUGIN, store=c10d.HashStore(), rank=group.rank(), world_size=group.size())
+        module._world.pg_map[group] = given["backend"], module._world.pg_map[group][1]
         _start(group)
 
-    c10d.init_process_group = initialize_elastic
+    module.init_process_group = initialize_elastic
     vars(dist)["init_process_group"] = initialize_elastic
-    c10d._new_group_with_tag = lambda *_, **__: _refuse("there can be no other process groups")
+    module._new_group_with_tag = lambda *_, **__: _refuse("there can be no other process groups")
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -69,7 +70,6 @@ def _accelerator_in(name: str | None) -> str:
 
 
 def _start(group: ElasticGroup) -> None:
-    _logger.listeners.append(group.guard.on_event)
     logging.getLogger("instep").addFilter(_is_not_recovered)
     run_backward = torch.autograd.backward
 

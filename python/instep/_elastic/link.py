@@ -6,7 +6,7 @@ import datetime
 import json
 import time
 
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from instep._elastic import records
 from instep._elastic.membership import Fate, Peer, Proposal
@@ -20,7 +20,7 @@ class Link:
     def __init__(self, settings: records.Settings) -> None:
         self.name = settings["name"]
         self.fewest_ranks = settings["fewest_ranks"]
-        self._store = dist.TCPStore("127.0.0.1", settings["port"], timeout=_LOCAL_TIMEOUT)
+        self._store = c10d.TCPStore("127.0.0.1", settings["port"], timeout=_LOCAL_TIMEOUT)
         self._stores = {records.host_of(self.name): self._store}
         self._record: Record = {}
         self._text = b""
@@ -57,11 +57,11 @@ class Link:
     def label_of(self, name: str) -> str:
         return self.directory["records"].get(name, {}).get("label", name)
 
-    def store_of(self, name: str, timeout: datetime.timedelta) -> dist.Store:
+    def store_of(self, name: str, timeout: datetime.timedelta) -> c10d.Store:
         """That of the process's launcher. It may block, if that host is cut off."""
         host = records.host_of(name)
         if host not in self._stores:
-            self._stores[host] = dist.TCPStore(*self.directory["stores"][host], timeout=timeout)
+            self._stores[host] = c10d.TCPStore(*self.directory["stores"][host], timeout=timeout)
         return self._stores[host]
 
 

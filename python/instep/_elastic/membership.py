@@ -50,7 +50,8 @@ class Proposal:
         )
 
     def encode(self) -> list[Any]:
-        return [self.number, *map(sorted, (self.admitted, self.ended, self.vanished, self.evicted))]
+        excluded = self.ended, self.vanished, self.evicted
+        return [self.number, sorted(self.admitted), *(sorted(names) for names in excluded)]
 
     @classmethod
     def decode(cls, fields: Sequence[Any]) -> Proposal:

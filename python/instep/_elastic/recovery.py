@@ -68,7 +68,8 @@ class Recovery:
             while True:
                 self._advance()
                 if attempt is not None and tried != self._member.proposal:
-                    attempt = _abandon(attempt)
+                    _abandon(attempt)
+                    attempt = None
                 if attempt is None and membership.is_agreed(self._member, self._link.peers):
                     self._member = membership.connecting(self._member)
                     attempt, tried = self._start(), self._member.proposal

@@ -44,9 +44,9 @@ class Run:
         checkpoint: str | os.PathLike[str] | None = None,
         save_every: int | None = None,
     ) -> None:
-        ddp = getattr(ddp, "_orig_mod", ddp)  # what torch.compile returns
-        if not isinstance(ddp, DistributedDataParallel):
-            kind = f"{type(ddp).__module__}.{type(ddp).__name__}"
+        wrapper: object = getattr(ddp, "_orig_mod", ddp)  # inside what torch.compile returns
+        if not isinstance(wrapper, DistributedDataParallel):
+            kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
             raise TypeError(f"Run needs an instep.DistributedDataParallel, not a {kind}.")
         sampler = getattr(loader, "batch_sampler", None)
         if not isinstance(sampler, GlobalBatchSampler) or not getattr(loader, "in_order", True):
@@ -62,8 +62,9 @@ class Run:
         self._checkpoints = None if checkpoint is None else Checkpoints(_absolute(checkpoint))
         self._loader = loader
         self._sampler = sampler
-        self._log = ddp.logger
-        self._state = TrainingState(ddp, [s for s in stateful if s is not sampler and s is not ddp])
+        self._log = wrapper.logger
+        others = [s for s in stateful if not any(s is known for known in (sampler, ddp, wrapper))]
+        self._state = TrainingState(wrapper, others)
         self._position = Position()
         self._has_left_loop = False
         self._stack: contextlib.ExitStack | None = None
@@ -405,7 +406,7 @@ class Run:
         return {"run": to_tensor(json.dumps(about).encode()), **self._state.pack(has_gradients)}
 
     def _load(self, packed: Packed, is_from_peer: bool) -> None:
-        about = json.loads(to_bytes(packed["run"])) if "run" in packed else {"format": None}
+        about: Any = json.loads(to_bytes(packed["run"])) if "run" in packed else {"format": None}
         if about["format"] != FORMAT:
             raise ValueError(f"its format is {about['format']}, and this instep reads {FORMAT}.")
         position = Position(*about["position"])

@@ -65,6 +65,8 @@ class Steps:
         self.is_open, self._weight = True, weight
         self.has_trained = self._is_cancelled = self._is_averaging = False
         self._updates, self._versions = 0, [p._version for p in self._witness]
+        for adapter in self._adapters:
+            adapter.was_last_call_local = False
         if not self._members.is_intact():
             self.on_interruption()
 
@@ -75,7 +77,7 @@ class Steps:
     def close(self) -> Outcome:
         """Collective. The loop has come round."""
         for adapter in self._adapters:
-            if adapter.has_local_gradients() and not (self._updates or self._is_cancelled):
+            if adapter.was_last_call_local and not (self._updates or self._is_cancelled):
                 # The next batch may be shared otherwise, and a lost rank's part would be gone.
                 adapter.reduce_now()
         self.is_open = False
