@@ -109,7 +109,7 @@ class World:
 
 
 def disturb(world, rng, has_timeouts):
-    """Once a newcomer is admitted, hosts no longer vanish: see the limits in docs/surviving.md."""
+    """A history has newcomers or hosts that vanish, not both: see docs/surviving.md's limits."""
     may_vanish = rng.random() < 0.5
     for _ in range(rng.randrange(400)):
         if not world.live():
