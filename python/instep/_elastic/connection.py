@@ -52,7 +52,7 @@ class Connection:
         self._pid = os.getpid()
 
     def _add_accelerator(self, store: c10d.Store, name: str, options: Options) -> None:
-        group: dist.ProcessGroup = dist.distributed_c10d._new_process_group_helper(
+        group = dist.distributed_c10d._new_process_group_helper(
             self.group.size(),
             self.rank,
             [],
@@ -62,6 +62,7 @@ class Connection:
             options.pg_options,
             options.timeout,
         )[0]
+        assert isinstance(group, dist.ProcessGroup), "every rank is in it"
         self._on_accelerator = group
         dist.distributed_c10d._world.pg_group_ranks[group] = {r: r for r in range(group.size())}
         kind = _TYPES.NCCL if options.accelerator.endswith(":nccl") else _TYPES.CUSTOM

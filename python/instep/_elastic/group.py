@@ -364,4 +364,4 @@ def _wait(work: Any) -> None:
 def _finished(tensors: Sequence[torch.Tensor]) -> Any:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(list(tensors))
-    return c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+    return c10d._create_work_from_future(future)

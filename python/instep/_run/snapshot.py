@@ -61,6 +61,15 @@ def _copy(value: Any, large: list[_Large]) -> Any:
     return large[-1]
 
 
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    settings = group.copy()
+    del settings["params"]
+    for key, value in settings.items():
+        if type(value) not in _SCALARS:
+            settings[key] = _copy(value, [])
+    return settings
+
+
 def _leaves(value: Any) -> Iterator[object]:
     """Values that can be compared. Objects of other kinds count as unchanged."""
     if isinstance(value, list | tuple | dict):
@@ -104,24 +113,24 @@ class Snapshots:
         self._large: list[_Large] = []
         self._small = self._read_small(self._large)
         self._groups = [
-            (group, {key: _copy(value, []) for key, value in group.items() if key != "params"})
+            (group, _settings_of(group))
             for optimizer in self._state.optimizers
             for group in optimizer.param_groups
         ]
         self._scales = [ScalerSnapshot(scaler) for scaler in self._scalers]
-        self._gradients = {
-            param: param.grad.detach().clone()
-            for param in (self._state.params() if with_gradients else ())
-            if param.grad is not None
-        }
+        self._gradients = self._read_gradients() if with_gradients else {}
         if self._slots:
             self._copy_buffers()
 
+    def _read_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        return {p: p.grad.detach().clone() for p in self._state.params() if p.grad is not None}
+
     def _read_small(self, large: list[_Large]) -> list[Any]:
-        modules = [list(map(_Large, params)) for params in self._unwrapped]
-        for params in modules:
-            large += params
-        return [*(_copy(item.state_dict(), large) for item in self._others), *modules]
+        small = [_copy(item.state_dict(), large) for item in self._others]
+        for params in self._unwrapped:
+            small.append(list(map(_Large, params)))
+            large += small[-1]
+        return small
 
     @torch.no_grad()
     def _copy_buffers(self) -> None:
