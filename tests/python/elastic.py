@@ -50,6 +50,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _parent_of(pid):
+    with open(f"/proc/{pid}/stat") as file:
+        return int(file.read().rpartition(")")[2].split()[1])
+
+
 class _Spare:
     """Forked before the launcher has threads or sockets."""
 
@@ -136,6 +141,19 @@ class Job:
     def notes(self, what):
         lines = self._notes.read_text().rpartition("\n")[0].splitlines()
         return [entry for entry in map(json.loads, lines) if entry["what"] == what]
+
+    @contextlib.contextmanager
+    def workers(self):
+        """A pidfd for each live one, since the pid of one that ended may by now be a stranger's."""
+        launchers = {launcher.pid for launcher in self._launchers if launcher.is_alive()}
+        with contextlib.ExitStack() as stack:
+            found = []
+            for entry in self.notes("started"):
+                with contextlib.suppress(OSError):
+                    stack.callback(os.close, pidfd := os.pidfd_open(entry["pid"]))
+                    if _parent_of(entry["pid"]) in launchers:
+                        found.append(pidfd)
+            yield found
 
     def is_running(self):
         return any(launcher.is_alive() for launcher in self._launchers)

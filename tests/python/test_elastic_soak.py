@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import random
 import signal
 import time
@@ -31,16 +30,13 @@ def script(body, folder):
     return training.train(paced, epochs=EPOCHS, checkpoint=folder, save_every=10)
 
 
-def send(pid, number):
+def send(pidfd, number):
     with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, number)
+        signal.pidfd_send_signal(pidfd, number)
 
 
-def strike(job, rng, hosts):
+def strike(alive, rng, hosts):
     """Returns whether the job may have to stop."""
-    alive = [
-        entry["pid"] for entry in job.notes("started") if os.path.exists(f"/proc/{entry['pid']}")
-    ]
     kind = rng.choice(
         ["kill"] * 5 + ["kill two", "pause", "freeze"] + ["blink", "cut"] * bool(hosts)
     )
@@ -50,13 +46,13 @@ def strike(job, rng, hosts):
         hosts.set_link("up")
         return True
     victims = rng.sample(alive, min(len(alive), 1 + (kind == "kill two")))
-    for pid in victims:
-        send(pid, signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
+    for pidfd in victims:
+        send(pidfd, signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
         time.sleep(rng.uniform(0, 0.3))
     if "kill" not in kind:
         time.sleep(rng.uniform(0, 1) + (TIMEOUT + 4) * (kind == "freeze"))
-        for pid in victims:
-            send(pid, signal.SIGCONT)
+        for pidfd in victims:
+            send(pidfd, signal.SIGCONT)
     return kind == "freeze"
 
 
@@ -77,7 +73,8 @@ def survive(seed, folder, hosts):
         may_stop = False
         for _ in range(rng.randint(1, 3)):
             time.sleep(rng.uniform(0, 0.6))
-            may_stop |= job.is_running() and strike(job, rng, hosts)
+            with job.workers() as alive:
+                may_stop |= job.is_running() and strike(alive, rng, hosts)
         statuses = job.wait()
     expected = ("majority", "gone on without") if may_stop else ()
     for entry in job.notes("raised"):
