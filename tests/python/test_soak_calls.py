@@ -214,7 +214,7 @@ def test_a_signal_in_any_call_reaches_its_rank_and_every_other_is_told(seed, cal
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("moment", ["addresses.revise", "_in_background"])
+@pytest.mark.parametrize("moment", ["addresses.revise", "in_background"])
 def test_a_death_while_ranks_connect_on_nccl_alone_is_told_to_other_hosts_too(moment):
     def run(rank):
         os.environ["INSTEP_HOST"] = f"node{rank % 2}"
