@@ -25,7 +25,7 @@ def locked(path: Path, spare: Path, pulse: Callable[[], object], patience: float
     file = _open(path)
     try:
         try:
-            _take(file)
+            try_lock(file)
         except OSError:
             file, lockless = _open(spare), file
             os.close(lockless)
@@ -46,7 +46,7 @@ def _open(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
 
-def _take(file: int) -> bool:
+def try_lock(file: int) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -59,7 +59,7 @@ def _wait_for(file: int, pulse: Callable[[], object], patience: float) -> None:
         return os.pread(file, 200, 0).decode(errors="replace") or "another process"
 
     announced, last, since = False, pulse(), time.monotonic()
-    while not _take(file):
+    while not try_lock(file):
         time.sleep(_POLL_SECONDS)
         if not announced:
             say(f"waiting for {holder()}, which is compiling instep for this torch.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -18,6 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from instep import _C
+from instep._binary.lock import try_lock
 from instep._run.packing import Packed
 
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)(\.part-\w+)?")
@@ -90,17 +90,9 @@ class Checkpoints:
         deadline = time.monotonic() + patience
         with open(self.folder / ".lock", "a") as file:
             with contextlib.suppress(OSError):  # the file system has no locks
-                while not _take(file.fileno()) and time.monotonic() < deadline:
+                while not try_lock(file.fileno()) and time.monotonic() < deadline:
                     time.sleep(_LOCK_TICK_SECONDS)
             yield
-
-
-def _take(file: int) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _sync(folder: Path) -> None:
