@@ -134,7 +134,8 @@ void all_to_all(Communicator& comm, const at::Tensor& output, const at::Tensor& 
   for (const RankBytes& theirs : comm.gather(sent)) {
     const size_t total = collective.rank_bytes.emplace_back(start_of(theirs, comm.size()));
     const Span mine = received.part(filled, theirs[comm.rank()]);
-    if ((filled += mine.bytes) > received.bytes) throw Error("all_to_all's output is too small.");
+    filled += mine.bytes;
+    if (filled > received.bytes) throw Error("all_to_all's output is too small.");
     collective.target.append(IoVec::around(mine, start_of(theirs, comm.rank()), total), 0, total);
   }
   collective.source =

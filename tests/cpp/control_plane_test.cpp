@@ -123,7 +123,7 @@ TEST(BruckControl, GathersInRankOrderWhateverTheSize) {
     on_ranks(size, [&](int rank) {
       Deadline deadline;
       const auto control = bruck_on(wires, rank);
-      for (int round = 0; round < 20; ++round) {
+      for (size_t round = 0; round < 20; ++round) {
         const auto all = gather_bytes(*control, std::string(round * rank, 'a' + rank), deadline);
         for (int r = 0; r < size; ++r) EXPECT_EQ(all.at(r), std::string(round * r, 'a' + r));
       }
