@@ -93,6 +93,21 @@ def test_a_replacement_gets_the_state_from_a_peer(device, tmp_path):
     assert last == (training.STEPS - 1, 2, 3)
 
 
+def test_a_replacement_that_outlives_every_rank_with_the_state_says_so(tmp_path):
+    def script():
+        def lose_the_last(run, job):
+            at(8, die, 0)(run, job)
+            if dist.get_world_size() == 1:
+                Peers.broadcast = lambda *_, **__: die()
+
+        return train(ordinary, until_there_are(2, 8, lose_the_last))
+
+    job = run_job(tmp_path, script, 2, most_restarts=1)
+    assert job.wait() == [1]
+    (error,) = job.errors()
+    assert error.startswith("PeerLostError: every rank that had the training state was lost")
+
+
 @pytest.mark.parametrize("device", ON_ACCELERATORS)
 def test_no_update_is_queued_behind_a_collective_that_a_lost_rank_never_ran(device, tmp_path):
     def body(job, x, y, step):

@@ -331,10 +331,13 @@ class Run:
             raise_logged(self._log, _C.MismatchError(message), "mismatch")
         verdict = decide(statuses)
         if verdict.source is None:
-            error = _C.PeerLostError(
-                "a rank was lost after part of a step's update had been made, so the step can be "
-                "neither\nfinished nor repeated. Start the job again from its last checkpoint."
+            cause = (
+                "every rank that had the training state was lost before this one could take it.\n"
+                if self._members.is_newcomer and self._stack is None
+                else "a rank was lost after part of a step's update had been made, so the step can "
+                "be neither\nfinished nor repeated. "
             )
+            error = _C.PeerLostError(f"{cause}Start the job again from its last checkpoint.")
             raise_logged(self._log, error, "unrepairable")
         if verdict.behind and self._state.is_sharded:
             message = "ranks found different checkpoints. With OSS, all must see the same folder."
