@@ -76,7 +76,10 @@ class _Spare:
         return self
 
     def poll(self):
-        return self._process.exitcode
+        status = self._process.exitcode
+        if status is not None and status < 0 and status != -signal.SIGKILL:
+            note("crashed", signal=-status)
+        return status
 
 
 class Job:

@@ -36,7 +36,7 @@ def send(pidfd, number):
 
 
 def strike(alive, rng, hosts):
-    """Returns whether the job may have to stop."""
+    """Returns whether a majority may be lost."""
     kind = rng.choice(
         ["kill"] * 5 + ["kill two", "pause", "freeze"] + ["blink", "cut"] * bool(hosts)
     )
@@ -47,6 +47,7 @@ def strike(alive, rng, hosts):
         return True
     victims = rng.sample(alive, min(len(alive), 1 + (kind == "kill two")))
     for pidfd in victims:
+        note("killed" if "kill" in kind else "paused")
         send(pidfd, signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
         time.sleep(rng.uniform(0, 0.3))
     if "kill" not in kind:
@@ -61,28 +62,30 @@ def survive(seed, folder, hosts):
     rng = random.Random(seed)
     body = rng.choice([training.ordinary, training.accumulating, training.scaled])
     work = functools.partial(script, body, folder / "run")
+    sizes = [rng.randint(2, 3), rng.randint(1, 2)] if hosts else [rng.randint(3, 4)]
+    moment = "pass" if rng.random() < 0.85 else "started"
     with Job(folder, work, TIMEOUT) as job:
         if hosts is None:
-            job.add_host(rng.randint(3, 4), most_restarts=4)
+            job.add_host(sizes[0], most_restarts=4)
         for host in range(2 if hosts else 0):
             enter, both = functools.partial(hosts.enter, host), {"fewest_hosts": 2, "most_hosts": 2}
-            job.add_host(
-                rng.randint(1, 2) + 1 - host, ("10.77.0.1", 29400), enter, most_restarts=3, **both
-            )
-        wait_until(lambda: job.notes("pass" if rng.random() < 0.99 else "started"))
+            job.add_host(sizes[host], ("10.77.0.1", 29400), enter, most_restarts=3, **both)
+        wait_until(lambda: job.notes(moment))
         may_stop = False
         for _ in range(rng.randint(1, 3)):
             time.sleep(rng.uniform(0, 0.6))
             with job.workers() as alive:
                 may_stop |= job.is_running() and strike(alive, rng, hosts)
         statuses = job.wait()
-    expected = ("majority", "gone on without") if may_stop else ()
+    are_all_killed = len(job.notes("killed")) >= sum(sizes)
+    expected = ["majority", "gone on without"] * may_stop
+    expected += ["every rank that had the training state"] * (may_stop or are_all_killed)
     for entry in job.notes("raised"):
         assert any(text in entry["error"] for text in expected), entry["trace"]
+    assert not job.notes("crashed")
     results = job.results()
     if has_stopped := not results:
-        reasons = [entry["reason"] for entry in job.notes("ended")]
-        assert may_stop or 0 in statuses or all("no rank is left" in text for text in reasons)
+        assert may_stop or 0 in statuses or are_all_killed, job.notes("ended")
         results = launch(lambda rank: training.train(body, None, EPOCHS, folder / "run"), 2)
     training.assert_undisturbed(results, body, EPOCHS)
     return has_stopped
