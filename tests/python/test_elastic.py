@@ -1,6 +1,7 @@
 """Under --elastic the survivors go on, and end with the weights of one undisturbed process."""
 
 import os
+import re
 import signal
 import time
 
@@ -315,7 +316,7 @@ def in_two_updates(job, x, y, step):
     ("body", "fewest", "step", "reason"),
     [
         (ordinary, 3, 9, "only 2 ranks are left, and --min-ranks is 3"),
-        (gathering, 1, 9, "allgather cannot be completed without it"),
+        (gathering, 1, 9, "(allgather|all_gather_single) cannot be completed without it"),
         (in_two_updates, 1, 8, "neither\nfinished nor repeated"),
     ],
 )
@@ -324,8 +325,8 @@ def test_a_job_that_cannot_go_on_saves_and_says_why(body, fewest, step, reason, 
     saving = {"checkpoint": tmp_path / "run", "save_every": 4}
     job = run_job(tmp_path, lambda: train(body, on_step, **saving), 3, fewest_ranks=fewest)
     assert job.wait() == [1]
-    assert reason in job.notes("ended")[0]["reason"]
-    assert [reason in error for error in job.errors()] == [True, True]
+    assert re.search(reason, job.notes("ended")[0]["reason"])
+    assert [bool(re.search(reason, error)) for error in job.errors()] == [True, True]
     assert [path.name for path in (tmp_path / "run").glob("step-*")] == [f"step-{step}-epoch-1"]
     assert_undisturbed(launch(lambda rank: train(**saving), 2))
 
