@@ -89,6 +89,7 @@ class Run:
         self._steps = Steps(self._state, members, keeps_snapshots)
         self._batches: Iterator[Any] | None = None
         self._saved: Position | None = None
+        self._has_just_joined = members.is_newcomer
         self._has_state = not members.is_newcomer
         self._is_doubtful = members.has_been_interrupted
         self._wants_stop = self._has_ended_epoch = self._is_resuming = False
@@ -105,7 +106,6 @@ class Run:
             members.enter(self._steps)
             self._meet(settings="" if members.is_newcomer else self._settings())
             self._is_resuming = self._position.has_begun
-            self._has_just_joined = members.is_newcomer
             stack.push(lambda _, error, __: None if error else self._finish())
             self._stack = stack.pop_all()
         return self
@@ -333,7 +333,7 @@ class Run:
         if verdict.source is None:
             cause = (
                 "every rank that had the training state was lost before this one could take it.\n"
-                if self._members.is_newcomer and self._stack is None
+                if self._has_just_joined
                 else "a rank was lost after part of a step's update had been made, so the step can "
                 "be neither\nfinished nor repeated. "
             )
