@@ -85,7 +85,9 @@ def survive(seed, folder, hosts):
     assert not job.notes("crashed")
     results = job.results()
     if has_stopped := not results:
-        assert may_stop or 0 in statuses or are_all_killed, job.notes("ended")
+        reasons = [entry["reason"] for entry in job.notes("ended")]
+        is_none_left = are_all_killed and all("no rank is left" in text for text in reasons)
+        assert may_stop or 0 in statuses or is_none_left, reasons
         results = launch(lambda rank: training.train(body, None, EPOCHS, folder / "run"), 2)
     training.assert_undisturbed(results, body, EPOCHS)
     return has_stopped
