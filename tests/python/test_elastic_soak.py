@@ -17,16 +17,17 @@ from ranks import launch, wait_until
 
 EPOCHS = 12
 TIMEOUT = 4
+BODIES = (training.ordinary, training.accumulating, training.scaled, training.adversarial)
 
 
 def script(body, folder):
+    @functools.wraps(body)
     def paced(job, x, y, step):
         note("pass", step=step)
         body(job, x, y, step)
         dist.all_reduce(torch.ones(1))
         time.sleep(0.01)
 
-    paced.is_scaled = body is training.scaled
     return training.train(paced, epochs=EPOCHS, checkpoint=folder, save_every=10)
 
 
@@ -60,7 +61,7 @@ def strike(alive, rng, hosts):
 def survive(seed, folder, hosts):
     """Returns whether the job had to be started again."""
     rng = random.Random(seed)
-    body = rng.choice([training.ordinary, training.accumulating, training.scaled])
+    body = rng.choice(BODIES)
     work = functools.partial(script, body, folder / "run")
     sizes = [rng.randint(2, 3), rng.randint(1, 2)] if hosts else [rng.randint(3, 4)]
     moment = "pass" if rng.random() < 0.85 else "started"

@@ -19,7 +19,7 @@ import instep
 import training
 from instep._run import run as run_module
 from ranks import die, launch, meet, on_ranks
-from training import accumulating, assert_undisturbed, ordinary, scaled, train
+from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train
 
 EVERY_DEVICE = [devices.case(kind, kind=kind) for kind in ("auto", *devices.ACCELERATORS)]
 
@@ -118,6 +118,20 @@ def test_the_survivors_save_before_they_raise(lost, body, device, tmp_path):
     launch(run, 3, device, dying=[lost])
     assert saved(tmp_path) == ["step-10-epoch-1"]
     assert_undisturbed(launch(lambda rank: train(body, checkpoint=tmp_path), 2, device), body)
+
+
+def test_a_loss_between_two_updates_saves_the_step_before(tmp_path):
+    @functools.wraps(adversarial)
+    def body(job, x, y, step):
+        adversarial(job, x, y, step, lambda: (step, dist.get_rank()) == (9, 1) and die())
+
+    def run(rank):
+        with pytest.raises(instep.PeerLostError, match="lost rank 1"):
+            train(body, checkpoint=tmp_path)
+
+    launch(run, 3, dying=[1])
+    assert saved(tmp_path) == ["step-9-epoch-1"]
+    assert_undisturbed(launch(lambda rank: train(adversarial, checkpoint=tmp_path)), adversarial)
 
 
 @pytest.mark.parametrize(("place", "step"), [(0, 9), (1, 8), (2, 10)])

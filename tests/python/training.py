@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import types
 
 import torch
@@ -99,12 +100,42 @@ def scaled(job, x, y, step):
     job.scheduler.step()
 
 
+def adversarial(job, x, y, step, between=bool):
+    """A GAN. The generator trains in every other step, against the critic's new weights."""
+    job.critic_optimizer.zero_grad()
+    fake = job.ddp(x.to(here()))
+    scores = job.critic(torch.cat([fake.detach(), y.to(here())], 1).unsqueeze(2))
+    (scores[:, 0] - scores[:, 1]).mean().backward()
+    job.critic_optimizer.step()
+    between()
+    if step % 2:
+        job.optimizer.zero_grad()
+        job.critic(fake).mean().neg().backward()
+        update(job)
+
+
+def twice(job, x, y, step, between=bool):
+    """One optimizer makes two updates from each batch."""
+    ordinary(job, x, y, step)
+    between()
+    ordinary(job, -x, -y, step)
+
+
 _nothing = contextlib.nullcontext
 
 
-def add_scaler(job):
-    job.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=5)
-    job.stateful.append(job.scaler)
+def add_parts(job, body):
+    """What the body needs, or the one that it wraps."""
+    body = inspect.unwrap(body)
+    if body is scaled:
+        job.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=5)
+        job.stateful.append(job.scaler)
+    if body is adversarial:
+        job.critic = nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
+        job.critic_optimizer = torch.optim.Adam(job.critic.double().to(here()).parameters(), 0.02)
+        if job.ddp is not job.module:
+            job.critic = instep.DistributedDataParallel(job.critic)
+        job.stateful += [job.critic, job.critic_optimizer]
 
 
 def between_epochs(job):
@@ -121,8 +152,7 @@ def result_of(job):
 def train(body=ordinary, on_step=None, epochs=EPOCHS, checkpoint=None, save_every=None, **options):
     """``on_step(run, job)`` is called at the start of each pass."""
     job = make(**options)
-    if getattr(body, "is_scaled", body is scaled):
-        add_scaler(job)
+    add_parts(job, body)
     saving = {"checkpoint": checkpoint, "save_every": save_every}
     with instep.Run(job.ddp, job.loader, *job.stateful, **saving) as run:
         for _ in run.epochs(epochs):
@@ -142,8 +172,7 @@ def undisturbed(body=ordinary, epochs=EPOCHS):
 
     def alone(rank):
         job, step = make(is_plain=True), 0
-        if body is scaled:
-            add_scaler(job)
+        add_parts(job, body)
         for epoch in range(epochs):
             between_epochs(job)
             order = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(5 + epoch))

@@ -3,6 +3,7 @@
 It is taken for every step, so it copies only what is small: buffers, hyperparameters, and the state
 of schedulers and scalers. Parameters and optimizer state stay as they are in a step without
 gradients. Other large tensors, such as a moving average, are copied only once a step has failed.
+The exception is a step in which an optimizer runs before the last backward, as in a GAN.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from instep._compat.scaler import ScalerSnapshot
 from instep._run.state import TrainingState
@@ -83,6 +85,23 @@ def _leaves(value: Any) -> Iterator[object]:
         yield repr(value)  # which is equal for NaN too
 
 
+class _BeforeUpdate:
+    """A copy of what one optimizer is about to change."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        self.params = {param: param.detach().clone() for param in params if param.requires_grad}
+        self._optimizer = optimizer
+        self._state = tree_map_only(torch.Tensor, torch.clone, dict(optimizer.state))
+
+    def restore(self) -> None:
+        """The copy stays, since the repeated step may fail too."""
+        for param, kept in self.params.items():
+            param.copy_(kept)
+        self._optimizer.state.clear()
+        self._optimizer.state.update(tree_map_only(torch.Tensor, torch.clone, self._state))
+
+
 class Snapshots:
     """Knows where to look, and keeps the last two."""
 
@@ -110,6 +129,7 @@ class Snapshots:
     def take(self, with_gradients: bool, is_after_step: bool = False) -> None:
         if is_after_step:
             self._earlier = self._small
+        self._updates: dict[torch.optim.Optimizer, _BeforeUpdate] = {}
         self._large: list[_Large] = []
         self._small = self._read_small(self._large)
         self._groups = [
@@ -145,19 +165,32 @@ class Snapshots:
         else:
             self._buffer_copies = [buffer.clone() for buffer in present]
 
+    def copy_before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._copy_large()
+        if optimizer not in self._updates:
+            self._updates[optimizer] = _BeforeUpdate(optimizer)
+
+    def has_copy_of(self, param: torch.Tensor) -> bool:
+        return any(param in update.params for update in self._updates.values())
+
     def can_restore(self) -> bool:
         return not any(large.has_changed() for large in self._large)
 
     def prepare_to_restore(self) -> None:
         """The rest of a failed step is about to run."""
-        for large in self._large:
-            if large.copy is None and not large.has_changed():
-                large.copy = large.tensor.detach().clone()
+        self._copy_large()
         for scale in self._scales:
             scale.suspend()
 
+    def _copy_large(self) -> None:
+        for large in self._large:
+            if large.copy is None and not large.has_changed():
+                large.copy = large.tensor.detach().clone()
+
     @torch.no_grad()
     def restore(self) -> None:
+        for update in reversed(self._updates.values()):  # two may share a parameter
+            update.restore()
         states = _copy(self._small, [])
         for item, state in zip(self._others, states, strict=False):  # the rest are the modules'
             item.load_state_dict(state)

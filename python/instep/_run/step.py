@@ -38,11 +38,19 @@ class Steps:
         self._updates = 0
         self._earlier_updates = len(state.optimizers)
         self._versions: list[int] = []
+        # An update that a backward follows in the same pass is early. It is copied, to be undone.
+        self._most_early_updates = 0
+        self._copied_updates = 0
+        # With several wrappers, any update may prove early until every optimizer has run.
+        self._yet_to_run = set(state.optimizers if len(state.wrappers) > 1 else ())
 
     def attach(self) -> None:
         for adapter in self._adapters:
             adapter.set_supervisor(self)
-        self._hooks = [o.register_step_post_hook(self._on_update) for o in self._state.optimizers]
+        optimizers = self._state.optimizers
+        self._hooks = [o.register_step_post_hook(self._on_update) for o in optimizers]
+        if self._snapshots is not None and not self._state.is_sharded:
+            self._hooks += [o.register_step_pre_hook(self._before_update) for o in optimizers]
 
     def detach(self) -> None:
         for adapter in self._adapters:
@@ -64,7 +72,8 @@ class Steps:
         """``weight`` is this rank's share, or None if all ranks' shares are equal."""
         self.is_open, self._weight = True, weight
         self.has_trained = self._is_cancelled = self._is_averaging = False
-        self._updates, self._versions = 0, [p._version for p in self._witness]
+        self._updates = self._copied_updates = 0
+        self._versions = [p._version for p in self._witness]
         for adapter in self._adapters:
             adapter.was_last_call_local = False
         if not self._members.is_intact():
@@ -93,7 +102,7 @@ class Steps:
     def abandon(self) -> Outcome:
         """An exception has ended the pass."""
         self.is_open = False
-        if self._is_cancelled or not self._has_updated():
+        if self._is_cancelled or self._can_undo():
             return self._undo()
         is_whole = self._updates >= self._earlier_updates and not self._is_averaging
         if is_whole and self._snapshots is not None and self._snapshots.has_all_moved_on():
@@ -108,9 +117,18 @@ class Steps:
     def _has_updated(self) -> bool:
         return self._updates > 0 or self._versions != [p._version for p in self._witness]
 
+    def _can_undo(self) -> bool:
+        """Whether each update of the open pass so far was copied first."""
+        if self._snapshots is None or not self._copied_updates:
+            return not self._has_updated()
+        pairs = zip(self._witness, self._versions, strict=True)
+        changed = [param for param, version in pairs if param._version != version]
+        is_known = all(map(self._snapshots.has_copy_of, changed))
+        return is_known and self._updates <= self._copied_updates
+
     def on_interruption(self) -> None:
-        """Once parameters have been updated, it is too late to cancel the pass, and needless."""
-        if self.is_open and self._snapshots and not (self._is_cancelled or self._has_updated()):
+        """After an update that was not copied, it is too late to cancel the pass."""
+        if self.is_open and self._snapshots and not self._is_cancelled and self._can_undo():
             self._is_cancelled = True
             self._snapshots.prepare_to_restore()
         if self.is_open and self._is_cancelled:
@@ -120,6 +138,13 @@ class Steps:
         for param in self._state.params():
             param.grad = None
 
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._yet_to_run.discard(optimizer)
+        may_be_early = self._updates < self._most_early_updates or self._yet_to_run
+        if may_be_early and self.is_open and self._snapshots and not self._is_cancelled:
+            self._snapshots.copy_before_update(optimizer)
+            self._copied_updates += 1
+
     def _on_update(self, *_: object) -> None:
         self._updates += 1
         self.has_gradients = False
@@ -128,6 +153,8 @@ class Steps:
         if not self.is_open:
             return
         self.has_trained = self._is_averaging = True
+        if self._updates > self._most_early_updates:
+            self._most_early_updates = self._updates
         if self._weight == 0 or (self._weight is not None and not adapter.has_users_weight):
             adapter.reducer.set_weight(self._weight)
 
