@@ -38,6 +38,7 @@ add_library(instep_core STATIC
   csrc/transport/c10d/c10d_control.cpp
   csrc/transport/c10d/c10d_group.cpp
   csrc/transport/c10d/c10d_transport.cpp
+  csrc/transport/c10d/deadline_store.cpp
   csrc/transport/c10d/device_calls.cpp
   csrc/transport/c10d/device_transport.cpp
   csrc/transport/c10d/gloo_peer_channel.cpp

@@ -261,6 +261,7 @@ void bind_connection(py::module_& module) {
   });
 
   module.def("polling_store", make_polling_store);
+  module.def("deadline_store", make_deadline_store);
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create", Segment::create)
       .def_static("attach", Segment::attach)

@@ -28,7 +28,7 @@ instep_add_test(address_sanitizer_test instep_asan ${concurrent} kernels_test.cp
 # The reducer under each sanitizer. torch's headers take most of the time, so its sources are one
 # unoptimised file, and those that need c10d's or RPC's headers are left out.
 get_target_property(reducer_sources instep_core SOURCES)
-list(FILTER reducer_sources EXCLUDE REGEX "backend/|c10d_group|gloo_|polling_store|dist_autograd")
+list(FILTER reducer_sources EXCLUDE REGEX "backend/|c10d_group|gloo_|_store|dist_autograd")
 list(TRANSFORM reducer_sources PREPEND "${PROJECT_SOURCE_DIR}/")
 foreach(sanitizer IN ITEMS tsan asan)
   set(name reducer_${sanitizer}_test)

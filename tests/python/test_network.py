@@ -56,6 +56,32 @@ def test_a_link_that_stays_cut_is_an_error_on_both_sides_at_the_timeout(hosts):
     launch(run, before=hosts.enter, timeout=4)
 
 
+def test_a_store_that_is_cut_off_ends_the_set_up_of_a_wrapper_at_the_timeout(hosts):
+    is_listening, has_wrapped, is_cut = flag(), flag(), flag()
+
+    def before(rank):
+        hosts.enter(rank)
+        if rank == 1:
+            is_listening.wait()
+        store = dist.TCPStore("10.77.0.1", 29500, is_master=rank == 0, wait_for_workers=False)
+        is_listening.set()
+        return store
+
+    def run(rank):
+        check(wrap(mlp()))
+        if rank == 0:
+            has_wrapped.wait()
+            hosts.set_link("down")
+            is_cut.set()
+        else:
+            has_wrapped.set()
+            is_cut.wait()
+        with pytest.raises(instep.PeerLostError, match=["rank 1", "store did not answer"][rank]):
+            wrap(mlp())
+
+    launch(run, before=before, timeout=3, deadline=40)
+
+
 def test_a_rank_killed_on_the_other_host(hosts):
     def run(rank):
         ddp = wrap(mlp())

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "base/clock.h"
 #include "transport/c10d/group.h"
 #include "transport/peer_channel.h"
 
@@ -30,5 +31,11 @@ inline constexpr auto kGlooForever = std::chrono::hours(24 * 365 * 10);
 // rank.
 c10::intrusive_ptr<c10d::Store> make_polling_store(const std::string& prefix,
                                                    c10::intrusive_ptr<c10d::Store> store);
+
+// A PrefixStore whose calls throw DistNetworkError if a TCPStore below it has not answered within
+// `timeout`, and from then on. A TCPStore's own timeout does not cover a server that is cut off.
+c10::intrusive_ptr<c10d::Store> make_deadline_store(const std::string& prefix,
+                                                    c10::intrusive_ptr<c10d::Store> store,
+                                                    Seconds timeout);
 
 }  // namespace instep

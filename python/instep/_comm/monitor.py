@@ -70,7 +70,8 @@ class GroupMonitor:
         processes = [(m["host"], m["pid"], m["started"], is_visible(m)) for m in members]
         # A store can outlive a job that was restarted, so keys get a prefix that is new each time.
         store = store or _new_store(group, members[0]["offer"]["addresses"], gather)
-        self.store = c10d.PrefixStore(f"instep/{members[0]['nonce']}", store)
+        prefix = f"instep/{members[0]['nonce']}"
+        self.store = _C.deadline_store(prefix, store, groups.timeout_of(group))
         self.pid = os.getpid()
         self.stoppers: list[Callable[[bool], None]] = []
         self._sampler = StackSampler(group)
