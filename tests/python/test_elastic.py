@@ -1,5 +1,6 @@
 """Under --elastic the survivors go on, and end with the weights of one undisturbed process."""
 
+import functools
 import os
 import re
 import signal
@@ -12,12 +13,13 @@ from torch import nn
 
 import devices
 import instep
+import network
 import training
 from elastic import Job, free_port, is_first, is_replacement, note, run_job
 from instep._comm.peers import Peers
 from instep._elastic.connection import Connection
 from ranks import die, launch, python, wait_until
-from training import accumulating, assert_undisturbed, ordinary, scaled, train
+from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train, twice
 
 ON_ACCELERATORS = [devices.case(kind, kind=kind) for kind in devices.ACCELERATORS]
 
@@ -121,6 +123,26 @@ def test_no_update_is_queued_behind_a_collective_that_a_lost_rank_never_ran(devi
         training.update(job)
 
     assert_undisturbed(run_job(tmp_path, lambda: train(body), 3, device=device).succeed())
+
+
+@pytest.mark.parametrize("device", [None, *ON_ACCELERATORS])
+@pytest.mark.parametrize(("body", "step"), [(adversarial, 1), (adversarial, 9), (twice, 9)])
+def test_a_loss_between_two_updates_undoes_the_first(body, step, device, tmp_path):
+    """Rank 0 is lost in the step's first pass, and rank 1 in its second."""
+    countdown = iter([False, True])
+
+    @functools.wraps(body)
+    def losing(job, x, y, now):
+        def between():
+            if now == step and (started_as(0) or (started_as(1) and next(countdown))):
+                die()
+
+        body(job, x, y, now, between)
+
+    job = run_job(tmp_path, lambda: train(losing, at(-1, die)), 4, device=device)
+    assert_undisturbed(job.succeed(), body)
+    for entry in job.notes("result"):
+        assert [seen for seen, _, _ in passes(job, entry["pid"])].count(step) == 3
 
 
 def test_a_rank_that_lost_the_end_of_a_backward_takes_the_step_from_one_that_did_not(tmp_path):
@@ -252,12 +274,13 @@ def test_a_stopped_rank_is_evicted_at_the_timeout(tmp_path):
     assert_undisturbed(job.results())
 
 
-def test_an_evicted_rank_that_wakes_up_changes_nothing(tmp_path):
-    def freeze_the_host():
-        note("frozen")
-        os.kill(os.getppid(), signal.SIGSTOP)
-        os.kill(os.getpid(), signal.SIGSTOP)
+def freeze_the_host():
+    note("frozen")
+    os.kill(os.getppid(), signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGSTOP)
 
+
+def test_an_evicted_rank_that_wakes_up_changes_nothing(tmp_path):
     def on_step(run, job):
         at(3, freeze_the_host, 2)(run, job)
         if run.step == 12:
@@ -278,6 +301,46 @@ def test_an_evicted_rank_that_wakes_up_changes_nothing(tmp_path):
     assert [path.name for path in (tmp_path / "run").glob("step-*")] == ["step-21-epoch-3"]
     assert len(job.results()) == 2
     assert_undisturbed(job.results())
+
+
+def test_an_evicted_host_that_wakes_up_after_the_job_does_not_train_alone(tmp_path):
+    endpoint, hosts = ("127.0.0.1", free_port()), {"fewest_hosts": 2, "most_hosts": 2}
+    with Job(tmp_path, lambda: train(on_step=at(3, freeze_the_host, 2)), timeout=4) as job:
+        first = job.add_host(2, endpoint, **hosts)
+        frozen = job.add_host(1, endpoint, **hosts)
+        wait_until(lambda: not first.is_alive())
+        os.kill(job.notes("frozen")[0]["pid"], signal.SIGCONT)
+        os.kill(frozen.pid, signal.SIGCONT)
+        assert job.wait() == [0, 1]
+    assert passes(job, job.notes("frozen")[0]["pid"])[-1][0] == 3
+    assert ["cannot reach a majority" in error for error in job.errors()] == [True]
+
+
+def test_a_link_that_is_cut_while_ranks_connect_holds_up_neither_side(tmp_path):
+    def cut_before_finishing():
+        finish = Connection.finish
+
+        def cut_and_finish(connection):
+            if connection.group.size() == 3 and is_first("cut"):
+                hosts.set_link("down")
+            finish(connection)
+
+        Connection.finish = cut_and_finish
+
+    def on_step(run, job):
+        at(1, cut_before_finishing, 3)(run, job)
+        at(3, die, 2)(run, job)
+
+    with network.two_hosts() as hosts:
+        if hosts is None:
+            pytest.skip("needs the right to make network namespaces")
+        with Job(tmp_path, lambda: train(on_step=on_step), timeout=4) as job:
+            for host in range(2):
+                enter = functools.partial(hosts.enter, host)
+                job.add_host(2, ("10.77.0.1", 29400), enter, fewest_hosts=2, most_hosts=2)
+            assert job.wait() == [0, 1]
+    assert_undisturbed(job.results())
+    assert ["cannot reach a majority" in error for error in job.errors()] == [True]
 
 
 @pytest.mark.parametrize("lost", [0, 1])
@@ -305,11 +368,10 @@ def gathering(job, x, y, step):
 
 
 def in_two_updates(job, x, y, step):
+    """With no warning: no earlier step has had a backward after its update."""
     ordinary(job, x, y, step)
-    if step == 9 and started_as(1):
-        die()
-    job.ddp.eval()(x).sum().backward()
-    job.ddp.train()
+    if step == 9:
+        die() if started_as(1) else job.ddp(x).sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -39,10 +39,12 @@ class World:
     def hear(self, name, other):
         theirs = self.ranks[other]
         if self.reach(name, other):
-            proposal = theirs.member and theirs.member.proposal
-            if theirs.fate is Fate.VANISHED:  # whatever it published last went with its host
+            proposal, fate = theirs.member and theirs.member.proposal, theirs.fate
+            if fate is Fate.VANISHED:  # whatever it published last went with its host
+                if proposal and name in proposal.evicted:  # which took a timeout of silence
+                    fate = Fate.OVERDUE
                 proposal = self.ranks[name].known.get(other, Peer()).proposal
-            self.ranks[name].known[other] = Peer(proposal, theirs.fate)
+            self.ranks[name].known[other] = Peer(proposal, fate)
 
     def end(self, name, fate):
         self.ranks[name].phase, self.ranks[name].fate = "gone", fate
@@ -109,8 +111,6 @@ class World:
 
 
 def disturb(world, rng, has_timeouts):
-    """A history has newcomers or hosts that vanish, not both: see docs/surviving.md's limits."""
-    may_vanish = rng.random() < 0.5
     for _ in range(rng.randrange(400)):
         if not world.live():
             return
@@ -120,8 +120,8 @@ def disturb(world, rng, has_timeouts):
         elif dice < 0.96:
             world.act(name, has_timeouts and rng.random() < 0.1)
         elif dice < 0.968:
-            world.end(name, Fate.VANISHED if may_vanish and rng.random() < 0.5 else Fate.ENDED)
-        elif dice < 0.976 and not may_vanish:
+            world.end(name, Fate.VANISHED if rng.random() < 0.5 else Fate.ENDED)
+        elif dice < 0.976:
             world.ranks[f"r{len(world.ranks)}"] = Rank(None, "waiting")
         elif dice < 0.99 and world.ranks[name].member:
             world.admit(name)
@@ -163,6 +163,20 @@ def test_after_a_partition_the_larger_side_goes_on_or_that_of_rank_0(size):
         world.settle(has_timeouts=True)
         winner = int(2 * sum(sides) > size)
         assert world.training() == {tuple(n for n, side in world.side.items() if side == winner)}
+
+
+def test_an_evicted_rank_does_not_go_on_once_those_who_evicted_it_have_vanished():
+    world = World(3)
+    world.settle()
+    world.side = {"r2": 1}
+    world.ranks["r2"].phase = "gone"  # frozen
+    world.settle(has_timeouts=True)
+    assert world.training() == {("r0", "r1")}
+    for name in ("r0", "r1"):
+        world.end(name, Fate.VANISHED)
+    world.side, world.ranks["r2"].phase = {}, "connected"
+    world.settle()
+    assert world.ranks["r2"].exit is Exit.NO_QUORUM
 
 
 def test_all_ranks_end_with_the_state_of_one_that_came_furthest():

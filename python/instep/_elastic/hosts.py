@@ -46,8 +46,16 @@ class _News(TypedDict):
 class _Other:
     news: _News
     address: Address
-    heard: float
-    has_vanished: bool = False
+    heard: float  # when its latest news was asked for
+    vanished_after: float | None = None
+
+    @property
+    def has_vanished(self) -> bool:
+        return self.vanished_after is not None
+
+    def note_vanished(self) -> None:
+        if not self.has_vanished:
+            self.vanished_after = time.monotonic() - self.heard
 
 
 class Hosts:
@@ -94,8 +102,13 @@ class Hosts:
         directory = Directory(founders=founders, records=dict(own), stores={})
         for other in others:
             directory["stores"][other.news["host"]] = other.address
+            end = (
+                Record()
+                if other.vanished_after is None
+                else Record(vanished_after=other.vanished_after)
+            )
             for name, record in other.news["records"].items():
-                directory["records"][name] = record | {"has_vanished": other.has_vanished}
+                directory["records"][name] = record | end
         self._set(records.DIRECTORY, directory)
         return directory
 
@@ -139,18 +152,18 @@ class Hosts:
                 store = c10d.TCPStore(*address, timeout=_TIMEOUT)
                 news: _News = json.loads(store.get("news"))
                 if known is not None and news["host"] != known.news["host"]:
-                    known.has_vanished = True
+                    known.note_vanished()
                 if news["host"] == self.name:
                     self.is_first |= address == self._endpoint
                     return
                 if news["job"] == self._news["job"]:
                     self._introduce(store, address)
                     while not self._is_closed.is_set():
-                        known = self._hear(json.loads(store.get("news")), address)
+                        known = self._hear(store, address)
                         self._is_closed.wait(TICK_SECONDS)
             except ConnectionRefusedError:
                 if known is not None:
-                    known.has_vanished = True
+                    known.note_vanished()
             except dist.DistError:
                 continue
             except (OSError, ValueError):
@@ -163,12 +176,14 @@ class Hosts:
         own = self._own or address_towards(address[0]) or socket.gethostname()
         store.append("addresses", json.dumps([own, self.store.port]) + "\n")
 
-    def _hear(self, news: _News, address: Address) -> _Other:
+    def _hear(self, store: c10d.Store, address: Address) -> _Other:
+        asked = time.monotonic()  # this process may be frozen before it reads the answer
+        news: _News = json.loads(store.get("news"))
         with self._lock:
             other = self._others.setdefault(news["host"], _Other(news, address, 0.0))
             if news["version"] > other.news["version"]:  # two addresses may lead to one host
                 other.news = news
-            other.heard = time.monotonic()
+            other.heard = max(other.heard, asked)
             return other
 
 

@@ -42,7 +42,7 @@ def install() -> None:
             _refuse("the default process group can be made only once")
         timeout = given.get("timeout") or dist.constants.default_pg_timeout
         options = Options(timeout, _accelerator_in(given.get("backend")), given.get("pg_options"))
-        group = ElasticGroup(Link(settings), options)
+        group = ElasticGroup(Link(settings, timeout), options)
         backend.register_group(_PLUGIN, group)
         initialize(_PLUGIN, store=c10d.HashStore(), rank=group.rank(), world_size=group.size())
         module._world.pg_map[group] = given["backend"], module._world.pg_map[group][1]

@@ -17,7 +17,9 @@ _LOCAL_TIMEOUT = datetime.timedelta(seconds=60)
 
 
 class Link:
-    def __init__(self, settings: records.Settings) -> None:
+    def __init__(self, settings: records.Settings, timeout: datetime.timedelta) -> None:
+        """``timeout`` is the group's."""
+        self._timeout = timeout
         self.name = settings["name"]
         self.fewest_ranks = settings["fewest_ranks"]
         self._store = c10d.TCPStore("127.0.0.1", settings["port"], timeout=_LOCAL_TIMEOUT)
@@ -38,7 +40,7 @@ class Link:
     def refresh(self) -> None:
         if (text := self._store.get(records.DIRECTORY)) != self._text:
             self._text, self.directory = text, json.loads(text)
-            self.peers = {name: _peer(r) for name, r in self.directory["records"].items()}
+            self.peers = {name: self._peer(r) for name, r in self.directory["records"].items()}
 
     def waiting(self) -> list[str]:
         """The processes that wait to be admitted. Between two looks, none."""
@@ -57,16 +59,19 @@ class Link:
     def label_of(self, name: str) -> str:
         return self.directory["records"].get(name, {}).get("label", name)
 
-    def store_of(self, name: str, timeout: datetime.timedelta) -> c10d.Store:
+    def store_of(self, name: str) -> c10d.Store:
         """That of the process's launcher. It may block, if that host is cut off."""
         host = records.host_of(name)
         if host not in self._stores:
-            self._stores[host] = c10d.TCPStore(*self.directory["stores"][host], timeout=timeout)
+            address = self.directory["stores"][host]
+            self._stores[host] = c10d.TCPStore(*address, timeout=self._timeout)
         return self._stores[host]
 
-
-def _peer(record: Record) -> Peer:
-    proposal = Proposal.decode(record["proposal"]) if "proposal" in record else None
-    if "status" in record or record.get("has_left"):
-        return Peer(proposal, Fate.ENDED)
-    return Peer(proposal, Fate.VANISHED if record.get("has_vanished") else Fate.RUNNING)
+    def _peer(self, record: Record) -> Peer:
+        proposal = Proposal.decode(record["proposal"]) if "proposal" in record else None
+        if "status" in record or record.get("has_left"):
+            return Peer(proposal, Fate.ENDED)
+        if "vanished_after" not in record:
+            return Peer(proposal, Fate.RUNNING)
+        is_recent = record["vanished_after"] < self._timeout.total_seconds()
+        return Peer(proposal, Fate.VANISHED if is_recent else Fate.OVERDUE)

@@ -20,6 +20,7 @@ class Fate(str, enum.Enum):
     RUNNING = "running"  # as far as is known
     ENDED = "ended"  # its last proposal is known
     VANISHED = "vanished"  # with its launcher, so it may have published more than is known
+    OVERDUE = "overdue"  # the same, but after a silence in which it may have evicted this rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,11 +120,11 @@ def advance(member: Member, peers: Mapping[str, Peer], is_overdue: bool) -> Memb
     # Only of those whose proposals are merged above, since a rank's last may evict this one.
     others = {name: peers.get(name, Peer()) for name in member.proposal.members}
     others = {n: peer for n, peer in others.items() if n in proposal.members and n != member.name}
-    ended, vanished, running = (
+    ended, vanished, overdue, running = (
         frozenset(name for name, peer in others.items() if peer.fate is fate)
-        for fate in (Fate.ENDED, Fate.VANISHED, Fate.RUNNING)
+        for fate in (Fate.ENDED, Fate.VANISHED, Fate.OVERDUE, Fate.RUNNING)
     )
-    silent = frozenset(
+    silent = overdue | frozenset(
         name
         for name in running
         if is_overdue and (others[name].proposal or _NOTHING).number < member.proposal.number

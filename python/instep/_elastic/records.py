@@ -32,7 +32,7 @@ class Record(TypedDict, total=False):
     # What launchers say.
     label: str
     status: int
-    has_vanished: bool
+    vanished_after: float  # the seconds between its launcher's last news and the proof of its end
 
 
 class Directory(TypedDict):
@@ -48,7 +48,7 @@ def host_of(name: str) -> str:
 
 
 def is_running(record: Record) -> bool:
-    return not ("status" in record or record.get("has_left") or record.get("has_vanished"))
+    return not ("status" in record or record.get("has_left") or "vanished_after" in record)
 
 
 def stop_in(directory: Directory) -> Stop | None:

@@ -97,7 +97,7 @@ class Recovery:
         self._deadline = max(self._deadline, time.monotonic() + self._timeout)
 
         def make() -> Connection:
-            store = link.store_of(proposal.members[0], options.timeout)
+            store = link.store_of(proposal.members[0])
             return Connection(store, proposal, link.name, options)
 
         return in_background(make)
