@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 
@@ -19,6 +20,19 @@ from instep._binary.sources import package_digest  # noqa: E402
 def pytest_collection_finish():
     package_digest()  # or each rank would read the sources
     gc.freeze()  # or each collection in a rank would copy every shared page
+    _use_huge_pages()
+
+
+def _use_huge_pages():
+    """Much of a short test is the kernel copying and freeing its ranks' page tables."""
+    madv_collapse = 25  # which kernels before 6.1 refuse
+    with open("/proc/self/maps") as maps:
+        regions = [line.split() for line in maps]
+    for span, mode, _, _, _, *name in regions:
+        if mode == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in span.split("-"))
+            size = ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, madv_collapse)
 
 
 def pytest_addoption(parser):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 
 import torch
 import torch.distributed as dist
@@ -115,19 +116,11 @@ def assert_gradients(module, expected, tolerance=None):
 
 
 def assert_same_everywhere(tensors, group=None):
-    def bits(tensor):
-        return (
-            tensor.detach()
-            .cpu()
-            .resolve_conj()
-            .contiguous()
-            .view(-1)
-            .view(torch.uint8)
-            .numpy()
-            .tobytes()
-        )
+    def digest(tensor):
+        bits = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
+        return hashlib.sha256(bits.numpy()).digest()
 
-    mine = {name: None if t is None else bits(t) for name, t in tensors.items()}
+    mine = {name: None if t is None else digest(t) for name, t in tensors.items()}
     for theirs in gathered(mine, group):
         assert [name for name in mine if mine[name] != theirs[name]] == []
 

@@ -40,6 +40,9 @@ def total(size, *shape):
 
 
 def same(actual, expected):
+    are_alike = type(actual) is type(expected) is torch.Tensor and actual.dtype == expected.dtype
+    if are_alike and torch.equal(actual, expected):  # which is far quicker
+        return
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
