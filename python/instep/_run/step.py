@@ -115,15 +115,17 @@ class Steps:
         return Outcome.UNDONE if can_restore else Outcome.SPOILT
 
     def _has_updated(self) -> bool:
-        return self._updates > 0 or self._versions != [p._version for p in self._witness]
+        return self._updates > 0 or bool(self._changed_witnesses())
+
+    def _changed_witnesses(self) -> list[torch.Tensor]:
+        pairs = zip(self._witness, self._versions, strict=True)
+        return [param for param, version in pairs if param._version != version]
 
     def _can_undo(self) -> bool:
         """Whether each update of the open pass so far was copied first."""
         if self._snapshots is None or not self._copied_updates:
             return not self._has_updated()
-        pairs = zip(self._witness, self._versions, strict=True)
-        changed = [param for param, version in pairs if param._version != version]
-        is_known = all(map(self._snapshots.has_copy_of, changed))
+        is_known = all(map(self._snapshots.has_copy_of, self._changed_witnesses()))
         return is_known and self._updates <= self._copied_updates
 
     def on_interruption(self) -> None:
