@@ -14,6 +14,7 @@ import torch._dynamo  # noqa: E402  # or every rank's first optimizer would impo
 pytest.register_assert_rewrite("devices", "oracle", "ranks", "sharded")
 
 import devices  # noqa: E402
+import network  # noqa: E402
 from instep._binary.sources import package_digest  # noqa: E402
 
 
@@ -49,6 +50,14 @@ def transport(request):
 )
 def transport_or_accelerator(request):
     return request.param
+
+
+@pytest.fixture
+def hosts():
+    with network.two_hosts() as made:
+        if made is None:
+            pytest.skip("needs iproute2, and the right to make network namespaces")
+        yield made
 
 
 def _refuse_backward(*_, **__):

@@ -13,7 +13,6 @@ from torch import nn
 
 import devices
 import instep
-import network
 import training
 from elastic import Job, free_port, is_first, is_replacement, note, run_job
 from instep._comm.peers import Peers
@@ -316,7 +315,7 @@ def test_an_evicted_host_that_wakes_up_after_the_job_does_not_train_alone(tmp_pa
     assert ["cannot reach a majority" in error for error in job.errors()] == [True]
 
 
-def test_a_link_that_is_cut_while_ranks_connect_holds_up_neither_side(tmp_path):
+def test_a_link_that_is_cut_while_ranks_connect_holds_up_neither_side(hosts, tmp_path):
     def cut_before_finishing():
         finish = Connection.finish
 
@@ -331,14 +330,11 @@ def test_a_link_that_is_cut_while_ranks_connect_holds_up_neither_side(tmp_path):
         at(1, cut_before_finishing, 3)(run, job)
         at(3, die, 2)(run, job)
 
-    with network.two_hosts() as hosts:
-        if hosts is None:
-            pytest.skip("needs the right to make network namespaces")
-        with Job(tmp_path, lambda: train(on_step=on_step), timeout=4) as job:
-            for host in range(2):
-                enter = functools.partial(hosts.enter, host)
-                job.add_host(2, ("10.77.0.1", 29400), enter, fewest_hosts=2, most_hosts=2)
-            assert job.wait() == [0, 1]
+    with Job(tmp_path, lambda: train(on_step=on_step), timeout=4) as job:
+        for host in range(2):
+            enter = functools.partial(hosts.enter, host)
+            job.add_host(2, ("10.77.0.1", 29400), enter, fewest_hosts=2, most_hosts=2)
+        assert job.wait() == [0, 1]
     assert_undisturbed(job.results())
     assert ["cannot reach a majority" in error for error in job.errors()] == [True]
 

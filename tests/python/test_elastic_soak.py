@@ -6,11 +6,9 @@ import random
 import signal
 import time
 
-import pytest
 import torch
 import torch.distributed as dist
 
-import network
 import training
 from elastic import Job, note
 from ranks import launch, wait_until
@@ -103,8 +101,5 @@ def test_on_one_host(seed, tmp_path, record_property):
     record_property("resumed", survive(seed, tmp_path, None))
 
 
-def test_across_network_namespaces(seed, tmp_path, record_property):
-    with network.two_hosts() as hosts:
-        if hosts is None:
-            pytest.skip("needs the right to make network namespaces")
-        record_property("resumed", survive(1000 + seed, tmp_path, hosts))
+def test_across_network_namespaces(seed, hosts, tmp_path, record_property):
+    record_property("resumed", survive(1000 + seed, tmp_path, hosts))

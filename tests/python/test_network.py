@@ -9,17 +9,22 @@ from torch import nn
 
 import instep
 from instep._comm.addresses import matches_nccl_pattern
-from network import two_hosts
 from oracle import check, events, mlp, ordinary, wrap
 from ranks import die, flag, launch, meet
 
 
-@pytest.fixture
-def hosts():
-    with two_hosts() as made:
-        if made is None:
-            pytest.skip("needs iproute2, and the right to make network namespaces")
-        yield made
+def store_kept_by_rank_0(address):
+    """Make it before ``launch``. Each rank calls it, on its own host."""
+    is_listening = flag()
+
+    def connect(rank):
+        if rank != 0:
+            is_listening.wait()
+        made = dist.TCPStore(address, 29500, is_master=rank == 0, wait_for_workers=False)
+        is_listening.set()
+        return made
+
+    return connect
 
 
 def train_until_cut(hosts, rank):
@@ -57,15 +62,11 @@ def test_a_link_that_stays_cut_is_an_error_on_both_sides_at_the_timeout(hosts):
 
 
 def test_a_store_that_is_cut_off_ends_the_set_up_of_a_wrapper_at_the_timeout(hosts):
-    is_listening, has_wrapped, is_cut = flag(), flag(), flag()
+    connect, has_wrapped, is_cut = store_kept_by_rank_0("10.77.0.1"), flag(), flag()
 
     def before(rank):
         hosts.enter(rank)
-        if rank == 1:
-            is_listening.wait()
-        store = dist.TCPStore("10.77.0.1", 29500, is_master=rank == 0, wait_for_workers=False)
-        is_listening.set()
-        return store
+        return connect(rank)
 
     def run(rank):
         check(wrap(mlp()))
@@ -155,18 +156,12 @@ def test_the_backends_reductions_cross_the_network_once(hosts, host_of):
 
 def launch_on_debian(hosts, folder, body, store="node0", **env):
     """Two ranks on the first host, which keeps the store, and one on the second."""
-    is_listening = flag()
+    connect = store_kept_by_rank_0(store)
 
     def before(rank):
         hosts.enter_as_debian(rank // 2, folder)
         os.environ.update(env)
-        if store is None:
-            return None
-        if rank != 0:
-            is_listening.wait()
-        made = dist.TCPStore(store, 29500, is_master=rank == 0, wait_for_workers=False)
-        is_listening.set()
-        return made
+        return None if store is None else connect(rank)
 
     return launch(body, 3, "sim", before=before, timeout=600, deadline=60)
 
