@@ -260,6 +260,8 @@ void bind_connection(py::module_& module) {
     return state.life == ProcessState::kEnded ? 0 : state.started;
   });
 
+  module.def("obey_sigterm_only_from", obey_sigterm_only_from);
+
   module.def("polling_store", make_polling_store);
   module.def("deadline_store", make_deadline_store);
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")

@@ -1,11 +1,44 @@
 #include "monitor/process.h"
 
+#include <unistd.h>
+
 #include <cerrno>
+#include <csignal>
 #include <fstream>
 
 #include "base/text.h"
 
 namespace instep {
+namespace {
+
+// Written before the handler is installed.
+pid_t obeyed_process = 0;
+pid_t obeying_process = 0;
+pid_t first_parent = 0;
+
+void on_sigterm(int number, siginfo_t* info, void*) {
+  if (getpid() != obeying_process) {  // a fork has inherited the handler
+    (void)std::signal(number, SIG_DFL);
+    (void)std::raise(number);
+    return;
+  }
+  const int errno_before = errno;
+  const bool is_orphan = getppid() != first_parent || kill(obeyed_process, 0) != 0;
+  if (info->si_pid == obeyed_process || is_orphan) _exit(0);
+  errno = errno_before;
+}
+
+}  // namespace
+
+void obey_sigterm_only_from(int64_t owner) {
+  obeyed_process = static_cast<pid_t>(owner);
+  obeying_process = getpid();
+  first_parent = getppid();
+  struct sigaction action = {};
+  action.sa_sigaction = on_sigterm;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+}
 
 ProcessState look_at_process(int64_t pid) {
   errno = 0;

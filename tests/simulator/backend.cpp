@@ -14,6 +14,7 @@ namespace {
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 // Every collective gives each rank all ranks' inputs, as rows, from which it computes its outputs.
@@ -100,19 +101,64 @@ struct SimWork final : c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> future;
 };
 
+// What NCCL does once a peer has died. The collective stalls, and later calls throw. An aborted
+// kernel skips its data but still signals the next rank of the ring, whose collective then ends
+// as if all were well.
+class Failure {
+ public:
+  Failure(StorePtr store, int rank, int size)
+      : store_(std::move(store)), rank_(rank), previous_((rank + size - 1) % size) {}
+
+  void abort() {
+    is_aborted_ = true;
+    try {
+      store_->set(key_of(rank_), "yes");
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it ended with its rank
+    }
+  }
+
+  void stall() {
+    has_failed_ = true;
+    while (!is_aborted_ && !is_released())
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+
+  void refuse_calls() const {
+    TORCH_CHECK_WITH(DistBackendError, !has_failed_ && !is_aborted_,
+                     "NCCL error: remote process exited or there was a network error");
+  }
+
+ private:
+  static std::string key_of(int rank) { return c10::str("aborted ", rank); }
+
+  bool is_released() const {
+    try {
+      return store_->check({key_of(previous_)});
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  const StorePtr store_;
+  const int rank_;
+  const int previous_;
+  std::atomic<bool> is_aborted_ = false;
+  std::atomic<bool> has_failed_ = false;
+};
+
 class SimBackend final : public c10d::Backend {
  public:
-  SimBackend(const BackendPtr& gloo, const std::string& name, std::chrono::milliseconds timeout)
+  SimBackend(const BackendPtr& gloo, const StorePtr& store, const std::string& name, std::chrono::milliseconds timeout)
       : Backend(gloo->getRank(), gloo->getSize()),
         gloo_(gloo),
         settings_(c10::make_intrusive<Options>(name, timeout)),
-        blocks_host_(name == "gloo") {}
+        blocks_host_(name == "gloo"), failure_(std::make_shared<Failure>(store, rank_, size_)) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d fixes the signature
   const std::string getBackendName() const override { return settings_->backend; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return settings_; }
   uint64_t getSequenceNumberForGroup() override { return issued_; }
-  void abort() override { *is_aborted_ = true; }
+  void abort() override { failure_->abort(); }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return issue({"all_reduce", options.asyncOp, pairs_of(tensors, tensors),
@@ -178,6 +224,7 @@ class SimBackend final : public c10d::Backend {
   }
 
   WorkPtr issue(const Collective& collective) {
+    failure_->refuse_calls();
     const Tensor& first = collective.operands.front().input;
     const c10::Device device = first.device();
     const auto work = c10::make_intrusive<SimWork>();
@@ -231,7 +278,7 @@ class SimBackend final : public c10d::Backend {
       input = host_alias(input);
       for (Tensor& output : outputs) output = host_alias(output);
     }
-    return [on_host, error, gloo = gloo_, before = last_, is_aborted = is_aborted_,
+    return [on_host, error, gloo = gloo_, before = last_, failure = failure_,
             stalls = !blocks_host_] {
       await(before);
       const auto& [name, is_async, operands, compute] = on_host;
@@ -243,7 +290,7 @@ class SimBackend final : public c10d::Backend {
           rows = gather_rows(*gloo, terms, input);
         } catch (const std::exception&) {
           *error = std::current_exception();
-          while (stalls && !*is_aborted) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+          if (stalls) failure->stall();
           return;
         }
         if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
@@ -270,7 +317,7 @@ class SimBackend final : public c10d::Backend {
   const BackendPtr gloo_;
   const c10::intrusive_ptr<Options> settings_;
   const bool blocks_host_;
-  const std::shared_ptr<std::atomic<bool>> is_aborted_ = std::make_shared<std::atomic<bool>>();
+  const std::shared_ptr<Failure> failure_;
   std::atomic<uint64_t> issued_ = 0;
 
   std::mutex mutex_;  // guards all below
@@ -281,9 +328,9 @@ class SimBackend final : public c10d::Backend {
 
 }  // namespace
 
-BackendPtr make_backend(const BackendPtr& gloo, const std::string& name, double timeout_seconds) {
+BackendPtr make_backend(const BackendPtr& gloo, const StorePtr& store, const std::string& name, double timeout_seconds) {
   const std::chrono::milliseconds timeout(static_cast<int64_t>(timeout_seconds * 1000));
-  return c10::make_intrusive<SimBackend>(gloo, name, timeout);
+  return c10::make_intrusive<SimBackend>(gloo, store, name, timeout);
 }
 
 }  // namespace sim

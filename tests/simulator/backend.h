@@ -1,6 +1,7 @@
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 namespace sim {
 
@@ -11,6 +12,7 @@ namespace sim {
 // stream. A collective whose peer is gone stalls until `abort`. Collectives that do not match are a
 // finding. Under the name "gloo", `wait` and futures wait for the data instead.
 c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Backend>& gloo,
-                                               const std::string& name, double timeout_seconds);
+                                               const c10::intrusive_ptr<c10d::Store>& store,
+ const std::string& name, double timeout_seconds);
 
 }  // namespace sim

@@ -55,7 +55,7 @@ def _create_backend(native, name, store, rank, size, timeout):
     options._devices = [dist.ProcessGroupGloo.create_device(interface=interface)]
     options._threads, options._timeout = 1, timeout
     gloo = dist.ProcessGroupGloo(store, rank, size, options)
-    return native.make_backend(gloo, name, timeout.total_seconds())
+    return native.make_backend(gloo, store, name, timeout.total_seconds())
 
 
 def _device_module(native):

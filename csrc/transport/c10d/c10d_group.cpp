@@ -67,6 +67,19 @@ class C10dWork final : public Work {
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
+// A collective that the backend would not issue.
+class RefusedWork final : public Work {
+ public:
+  explicit RefusedWork(std::string what) : what_(std::move(what)) {}
+
+  bool is_done() override { return true; }
+  void wait(Waiter& waiter) override { waiter.failed(what_); }
+  void then(std::function<void()> callback) override { callback(); }
+
+ private:
+  const std::string what_;
+};
+
 // ProcessGroup and Backend spell their collectives alike but share no base class.
 template <typename C10d>
 class C10dGroup : public Group {
@@ -79,26 +92,34 @@ class C10dGroup : public Group {
 
   std::unique_ptr<Work> reduce(const at::Tensor& tensor, Op) override {
     std::vector<at::Tensor> tensors{tensor};
-    const OwnCollective own;
-    return wrap(c10d_->allreduce(tensors));
+    return issue([&] { return c10d_->allreduce(tensors); });
   }
 
   std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int root) override {
     std::vector<at::Tensor> tensors{tensor};
     c10d::BroadcastOptions options;
     options.rootRank = root;
-    const OwnCollective own;
-    return wrap(c10d_->broadcast(tensors, options));
+    return issue([&] { return c10d_->broadcast(tensors, options); });
   }
 
   std::unique_ptr<Work> gather(const at::Tensor& all, const at::Tensor& mine) override {
     std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
     std::vector<at::Tensor> inputs{mine};
-    const OwnCollective own;
-    return wrap(c10d_->allgather(outputs, inputs));
+    return issue([&] { return c10d_->allgather(outputs, inputs); });
   }
 
  protected:
+  // Once a peer on another host has died, NCCL throws from the next call. That failure goes to the
+  // Waiter like any other, which names the rank.
+  std::unique_ptr<Work> issue(const std::function<NativeWork()>& call) {
+    try {
+      const OwnCollective own;
+      return wrap(call());
+    } catch (const c10::DistError& error) {
+      return std::make_unique<RefusedWork>(error.what_without_backtrace());
+    }
+  }
+
   std::unique_ptr<Work> wrap(NativeWork native) {
     return std::make_unique<C10dWork>(std::move(native), abandoned_);
   }
@@ -142,26 +163,22 @@ class UsersGroup final : public C10dGroup<c10d::ProcessGroup> {
 
   std::unique_ptr<Work> sum(const Tensors& tensors) override {
     Tensors copy = tensors;
-    const OwnCollective own;
-    return wrap(c10d_->allreduce_coalesced(copy));
+    return issue([&] { return c10d_->allreduce_coalesced(copy); });
   }
 
   std::unique_ptr<Work> sum_at(const at::Tensor& tensor, int root) override {
     Tensors tensors{tensor};
     c10d::ReduceOptions options;
     options.rootRank = root;
-    const OwnCollective own;
-    return wrap(c10d_->reduce(tensors, options));
+    return issue([&] { return c10d_->reduce(tensors, options); });
   }
 
   std::unique_ptr<Work> sum_rows(const Tensors& tensors) override {
-    const OwnCollective own;
-    return wrap(reduce_scatter_rows(*c10d_, own_rows(tensors), tensors));
+    return issue([&] { return reduce_scatter_rows(*c10d_, own_rows(tensors), tensors); });
   }
 
   std::unique_ptr<Work> gather_rows(const Tensors& tensors) override {
-    const OwnCollective own;
-    return wrap(all_gather_rows(*c10d_, tensors, own_rows(tensors)));
+    return issue([&] { return all_gather_rows(*c10d_, tensors, own_rows(tensors)); });
   }
 
  private:
