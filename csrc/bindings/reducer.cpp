@@ -220,6 +220,7 @@ void bind_reducer(py::module_& module) {
       .def("finalize", &Reducer::finalize, WithoutGil())
       .def("share_state", &Reducer::share_state, WithoutGil())
       .def("share_buffers", &Reducer::share_buffers, WithoutGil())
+      .def("pending_buffers", &Reducer::pending_buffers, WithoutGil())
       .def("take_pending_buffers", &Reducer::take_pending_buffers, WithoutGil())
       .def("verify_values", verify_values, WithoutGil())
       .def("announce", announce, WithoutGil())

@@ -1,5 +1,6 @@
-// Walks over Python objects that happen on every forward, and would be too slow in Python.
+// Walks over Python objects that happen in every step, and would be too slow in Python.
 #include <algorithm>
+#include <cstring>
 
 #include "base/digest.h"
 #include "bindings/python.h"
@@ -104,6 +105,54 @@ class OutputSearch {
   size_t seen_ = 0;
 };
 
+// Hashes what shows a write to the tensors in nested dicts, lists and tuples, without reading all
+// of them. A write through `.data` leaves the version alone, so it also takes a few of the values.
+class Stamp {
+ public:
+  void visit(PyObject* object, int depth) {
+    if (is_tensor(object)) {
+      add(THPVariable_Unpack(object));
+    } else if (depth == kDeepest) {
+      return;
+    } else if (PyDict_Check(object)) {
+      PyObject* item = nullptr;
+      for (Py_ssize_t at = 0; PyDict_Next(object, &at, nullptr, &item) != 0;) {
+        visit(item, depth + 1);
+      }
+    } else if (PyList_Check(object) || PyTuple_Check(object)) {
+      for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(object); ++at) {
+        visit(PySequence_Fast_GET_ITEM(object, at), depth + 1);
+      }
+    }
+  }
+
+  uint64_t value = 0;
+
+ private:
+  static constexpr int kDeepest = 8;
+  static constexpr size_t kSamples = 3;
+
+  void add(const at::Tensor& tensor) {
+    c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    value = mix(value, reinterpret_cast<uintptr_t>(impl));
+    if (impl->version_counter().enabled()) {
+      value = mix(value, impl->version_counter().current_version());
+    }
+    value = mix(value, static_cast<uint64_t>(tensor.requires_grad()));
+    if (!impl->has_storage() || impl->is_python_dispatch() || !impl->storage_initialized()) return;
+    const auto* bytes = static_cast<const std::byte*>(impl->data());
+    value = mix(value, reinterpret_cast<uintptr_t>(bytes));
+    if (!tensor.is_cpu() || bytes == nullptr || !tensor.is_non_overlapping_and_dense()) return;
+    const size_t size = tensor.nbytes();
+    const size_t width = std::min(size, sizeof(uint64_t));
+    for (size_t sample = 0; sample < kSamples; ++sample) {
+      uint64_t word = 0;
+      std::memcpy(&word, bytes + ((size - width) * sample / (kSamples - 1)), width);
+      value = mix(value, word);
+    }
+  }
+};
+
 }  // namespace
 
 std::vector<at::Tensor> find_outputs(py::handle object) {
@@ -116,6 +165,11 @@ void bind_walks(py::module_& module) {
     Fingerprint fingerprint;
     fingerprint.visit(root.ptr());
     return std::pair(fingerprint.params, fingerprint.buffers);
+  });
+  module.def("stamp", [](py::handle root) {
+    Stamp stamp;
+    stamp.visit(root.ptr(), 0);
+    return stamp.value;
   });
 }
 

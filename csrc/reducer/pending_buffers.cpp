@@ -103,6 +103,13 @@ void PendingBuffers::apply(const Replica& replica) {
   clear();
 }
 
+std::vector<std::pair<at::Tensor, at::Tensor>> PendingBuffers::flats() const {
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
+  pairs.reserve(flats_.size());
+  for (const auto& [own, roots] : flats_) pairs.emplace_back(own, roots);
+  return pairs;
+}
+
 void PendingBuffers::clear() {
   digest_.reset();
   entries_.clear();

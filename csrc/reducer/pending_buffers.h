@@ -22,6 +22,8 @@ class PendingBuffers {
   // Overwrites every buffer, once all ranks have found them current.
   void overwrite(const Replica& replica);
   void clear();
+  // For each device, this rank's bytes when the step ended, and the root's. Neither changes later.
+  std::vector<std::pair<at::Tensor, at::Tensor>> flats() const;
 
  private:
   struct Entry {

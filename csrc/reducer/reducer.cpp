@@ -225,6 +225,11 @@ void Reducer::take_pending_buffers() {
   context_.buffers.apply(context_.replica);
 }
 
+std::vector<std::pair<at::Tensor, at::Tensor>> Reducer::pending_buffers() {
+  const Lock lock(mutex_);
+  return context_.buffers.flats();
+}
+
 Headers Reducer::exchange(OpKind kind, uint64_t detail, const Body& body) {
   const Lock lock(mutex_);
   refuse_if_unfinalized();

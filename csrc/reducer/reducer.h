@@ -53,6 +53,7 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void share_buffers(bool has_evaluated);
   // See PendingBuffers.
   void take_pending_buffers();
+  std::vector<std::pair<at::Tensor, at::Tensor>> pending_buffers();
   // Collective. Completes a step under manual finalization, after its backward or in a late hook.
   void finalize();
   // Collective. A step with the gradients as they are, and no backward.

@@ -12,7 +12,7 @@ from instep._comm import descriptors, groups, monitor
 from instep._comm.bootstrap import Bootstrap
 from instep._comm.gloo import address_keys, delete_keys
 from instep._compat.backend_plugins import hide_from_default_choice
-from instep._logger import Logger, handle_of, logger_for_rank
+from instep._logger import handle_of, logger_for_rank
 
 NAME = "instep"
 
@@ -31,22 +31,11 @@ def _create(options: Any, _: object) -> Any:
     descriptors.refuse_if_short([""] * me + [descriptors.shortage(len(ranks))], log)
     # The set-up wants a whole group, and the one that this backend is for is not ready.
     group = groups.from_store(options.store, ranks, me, options.timeout)
-    backend = make(group, log)
-    devices = len(groups.gloo_devices(group) or ())
-    delete_keys(address_keys(options.store, options.group_rank, devices))
-    return backend
-
-
-def make(group: dist.ProcessGroup, log: Logger) -> Any:
-    """Collective. A backend among the ranks of a Gloo group."""
     bootstrap = Bootstrap(group, log)
     comm = _C.Communicator(_C.Holder.BACKEND, bootstrap, handle_of(log))
     gloo = groups.backend_for(group, torch.device("cpu"))
     backend, stopper = _C.make_backend(comm, gloo, (group, log))
     monitor.before_closing(group, stopper)
+    devices = len(groups.gloo_devices(group) or ())
+    delete_keys(address_keys(options.store, options.group_rank, devices))
     return backend
-
-
-def register_group(name: str, group: dist.ProcessGroup) -> None:
-    """Makes ``init_process_group(name)`` take that object as the default group."""
-    dist.Backend.register_backend(name, lambda *_: group, devices=["cpu"])

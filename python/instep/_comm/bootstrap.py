@@ -38,7 +38,7 @@ class Bootstrap:
 
     def connect(self) -> tuple[_C.Topology, _C.Watchdog, dist.ProcessGroup]:
         """Collective."""
-        group = groups.fixed(groups.resolve(self.group, self._log))
+        group = groups.resolve(self.group, self._log)
         monitor = monitor_for(group, self.settings.host, self._log)
         timeout = groups.timeout_of(group)
         patience = self.settings.patience_within(timeout)

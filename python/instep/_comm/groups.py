@@ -17,24 +17,6 @@ from instep._logger import Logger, raise_logged
 _CPU = torch.device("cpu")
 
 
-class Replaceable(dist.ProcessGroup):
-    """A group whose members change. Communicators connect on the fixed group behind it."""
-
-    guard: contextlib.AbstractContextManager[object]  # notes the loss of a rank, and raises nothing
-
-    def current(self) -> dist.ProcessGroup:
-        raise NotImplementedError
-
-
-def fixed(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    return group.current() if isinstance(group, Replaceable) else group
-
-
-def guard_of(group: dist.ProcessGroup | None) -> contextlib.AbstractContextManager[object]:
-    group = group or dist.group.WORLD
-    return group.guard if isinstance(group, Replaceable) else contextlib.nullcontext()
-
-
 def resolve(group: object, log: Logger) -> dist.ProcessGroup:
     """The group itself, or the default one for None."""
     if group is None:

@@ -94,7 +94,6 @@ class ReducerAdapter:
         """Give the reducer a new communicator, which connects when it is first needed."""
         self.bootstrap = Bootstrap(group, self.log)
         self.reducer.set_communicator(_C.Communicator(_C.Holder.WRAPPER, self, handle_of(self.log)))
-        self.guard = groups.guard_of(group)
         self.notifier, self.has_users_weight = None, False
         self.options.is_strict = self._unaveraged.is_strict = self.bootstrap.settings.is_strict
         self._choose_reduction()
@@ -151,9 +150,7 @@ class ReducerAdapter:
     ) -> int:
         self.tracker.update(ddp.module, buffers)
         self.tracker.resend()
-        with self.guard:
-            return self.reducer.share_state(is_candidate, is_first)
-        return 0  # a rank was lost, and Run will make the models equal
+        return self.reducer.share_state(is_candidate, is_first)
 
     def leave_to_compiler(self, ddp: Wrapper) -> None:
         self.update(ddp)
@@ -220,8 +217,7 @@ class ReducerAdapter:
 
     def _share_buffers(self, has_evaluated: bool) -> None:
         if self.buffer_hook is None:
-            with self.guard:
-                self.reducer.share_buffers(has_evaluated)
+            self.reducer.share_buffers(has_evaluated)
         elif self.buffer_hook.runs_before_forward:
             self.buffer_hook.run(self.tracker.buffers)
         else:
@@ -231,9 +227,8 @@ class ReducerAdapter:
         self.update(ddp)
         self.before_step()
         # If this rank skipped the forward too, the others may have buffers to share first.
-        with self.guard:
-            while self.reducer.shadow(0.0, False)[0] != "step":
-                pass
+        while self.reducer.shadow(0.0, False)[0] != "step":
+            pass
         ddp.require_forward_param_sync = True
         self.after_step()
 
@@ -244,14 +239,6 @@ class ReducerAdapter:
     def set_supervisor(self, supervisor: Supervisor | None) -> None:
         self._supervisor, self.has_users_weight = supervisor, False
         self._want_step_callbacks()
-
-    def reduce_now(self) -> None:
-        with self.guard:
-            self.reducer.reduce_now()
-
-    def finalize(self) -> None:
-        with self.guard:
-            self.reducer.finalize()
 
     def claim_comm_hook(self, name: str) -> None:
         if (known := self.comm_hook_name) is not None:

@@ -347,7 +347,7 @@ class DistributedDataParallel(TorchPrivate):
 
     def finalize_backward(self) -> None:
         """Wait for the other ranks, and put the mean in ``.grad``, which is local until then."""
-        self._adapter.finalize()
+        self._adapter.reducer.finalize()
 
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """Let ``hook(state, bucket)`` reduce each bucket, once a step, as torch's method does."""

@@ -88,7 +88,7 @@ class Steps:
         for adapter in self._adapters:
             if adapter.was_last_call_local and not (self._updates or self._is_cancelled):
                 # The next batch may be shared otherwise, and a lost rank's part would be gone.
-                adapter.reduce_now()
+                adapter.reducer.reduce_now()
         self.is_open = False
         if self._is_cancelled:
             return self._undo()

@@ -47,12 +47,6 @@ class OSS(torch.optim.Optimizer, Joinable):
     ) -> None:
         log = Logger()
         self.group = groups.resolve(group, log)
-        if isinstance(self.group, groups.Replaceable):
-            message = (
-                "OSS cannot be used under --elastic, since a rank's part of its state would be "
-                "lost with the rank.\nUse a plain optimizer, or launch without --elastic."
-            )
-            raise_logged(log, _C.Error(message))
         self.rank, self.world_size = self.group.rank(), self.group.size()
         self._shards = Shards(self, optim, self.group, bool(broadcast_fp16), log)
         self._coordinator = Coordinator(self._shards, self.group)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from instep import _C
+from instep import _C, _unpickle
 from instep._comm.bootstrap import Bootstrap
 from instep._logger import Logger, handle_of, raise_logged
 from instep._sharded.partition import ShardRange
@@ -84,9 +84,10 @@ class OptimizerProtocol:
         """Every rank's JSON value. Unless all are equal, tuples arrive as lists."""
         return self._gather(mine, json.dumps(mine, default=repr).encode(), json.loads)
 
-    def gather_objects(self, mine: Any) -> list[Any]:
-        """For checkpoints, and never for a step. It unpickles, as ``all_gather_object`` does."""
-        return self._gather(mine, pickle.dumps(mine), pickle.loads)
+    def gather_objects(self, mine: Any, *classes: type) -> list[Any]:
+        """For checkpoints. Peers may send plain data, ``classes``, and those that ``mine`` has."""
+        allowed = _unpickle.globals_in([mine, classes])
+        return self._gather(mine, pickle.dumps(mine), lambda data: _unpickle.loads(data, allowed))
 
     def _gather(self, mine: Any, encoded: bytes, decode: Callable[[bytes], Any]) -> list[Any]:
         if self._group.size() == 1:

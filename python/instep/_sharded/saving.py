@@ -49,7 +49,7 @@ def _gather_specs(shards: Shards) -> dict[int, dict[str, Any]]:
     }
     merged = {
         index: state
-        for theirs in shards.comm.gather_objects(mine)
+        for theirs in shards.comm.gather_objects(mine, _TensorSpec)
         for index, state in theirs.items()
     }
     return dict(sorted(merged.items()))
