@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from instep._logger import Logger
     from instep._patch import patch
     from instep._replicated import ReplicatedTensor, replicated_parameters
-    from instep._run.run import Run
-    from instep._run.sampler import GlobalBatchSampler
+    from instep._loops.run import Run
+    from instep._data.sampler import GlobalBatchSampler
     from instep._sharded.optimizer import OSS
     from instep._sharded.wrapper import ShardedDataParallel
 
@@ -39,10 +39,10 @@ _CORE = {
 # What only some programs use is imported when they first name it.
 _SUBMODULES = ("functional", "pipeline")
 _HOMES = {
-    "GlobalBatchSampler": "_run.sampler",
+    "GlobalBatchSampler": "_data.sampler",
     "OSS": "_sharded.optimizer",
     "ReplicatedTensor": "_replicated",
-    "Run": "_run.run",
+    "Run": "_loops.run",
     "ShardedDataParallel": "_sharded.wrapper",
     "patch": "_patch",
     "replicated_parameters": "_replicated",

@@ -86,8 +86,9 @@ class OptimizerProtocol:
 
     def gather_objects(self, mine: Any, *classes: type) -> list[Any]:
         """For checkpoints. Peers may send plain data, ``classes``, and those that ``mine`` has."""
-        allowed = _unpickle.globals_in([mine, classes])
-        return self._gather(mine, pickle.dumps(mine), lambda data: _unpickle.loads(data, allowed))
+        return self._gather(
+            mine, pickle.dumps(mine), lambda data: _unpickle.loads(data, lambda: [mine, classes])
+        )
 
     def _gather(self, mine: Any, encoded: bytes, decode: Callable[[bytes], Any]) -> list[Any]:
         if self._group.size() == 1:

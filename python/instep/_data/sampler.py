@@ -14,7 +14,9 @@ from torch.utils.data import IterableDataset, Sampler
 
 from instep._comm import groups
 from instep._compat.data_loader import delivered_by
+from instep._data.workers import SeededIndices
 from instep._logger import Logger
+from instep._state.generators import Bases, number_for
 
 
 def share_of(samples: int, rank: int, size: int) -> slice:
@@ -55,17 +57,20 @@ class GlobalBatchSampler(Sampler[list[int]]):
         self.epoch = 0
         self._start = 0  # the samples that the next pass skips
         self._seen: Callable[[], int] = int
-        self._fills_empty_shares = False
+        self._placed = (0, 0)  # the epoch and the samples seen, which reading does not move
+        self._passes = 0
+        self._bases: Bases | None = None  # during a Run
 
     def __len__(self) -> int:
-        return -(-samples_in_epoch(self) // self.batch_size)
+        return -(-end_of_epoch(self) // self.batch_size)
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a loader may ask for an iterator that it never uses.
         delivered = delivered_by(sys._getframe(1))
         first, self._start = self._start, 0
-        (rank, size), end, width = place_of(self), samples_in_epoch(self), self.batch_size
-        fills, order, yielded = self._fills_empty_shares, self._order(), 0
+        (rank, size), end, width = place_of(self), end_of_epoch(self, first), self.batch_size
+        bases, epoch, order, yielded = self._bases, self.epoch, self._order(), 0
+        self._passes += 1
 
         def seen() -> int:
             batches = delivered() if delivered else yielded
@@ -76,10 +81,14 @@ class GlobalBatchSampler(Sampler[list[int]]):
         has_ended, self._seen = False, seen
         for begin in range(first, end, width):
             batch = order[begin : min(begin + width, end)]
-            share = batch[share_of(len(batch), rank, size)].tolist()
-            if share or fills:
+            mine = share_of(len(batch), rank, size)
+            share = batch[mine].tolist()
+            if bases is not None:
+                share = SeededIndices(share or batch[:1].tolist())
+                share.bases, share.number = bases, number_for(epoch, begin + mine.start)
+            if share:
                 yielded += 1
-                yield share or batch[:1].tolist()
+                yield share
         has_ended = True
 
     def _order(self) -> torch.Tensor:
@@ -95,6 +104,7 @@ class GlobalBatchSampler(Sampler[list[int]]):
 
     def _move(self, epoch: int, seen: int) -> None:
         self.epoch, self._start, self._seen = epoch, seen, functools.partial(int, seen)
+        self._placed = epoch, seen
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the loop has got. It suits any number of ranks."""
@@ -137,9 +147,10 @@ def settings_of(sampler: GlobalBatchSampler) -> dict[str, Any]:
     return {"samples": len(sampler.dataset), **{name: getattr(sampler, name) for name in names}}
 
 
-def samples_in_epoch(sampler: GlobalBatchSampler) -> int:
+def end_of_epoch(sampler: GlobalBatchSampler, seen: int = 0) -> int:
+    """The samples seen after the last batch, for a pass that begins after ``seen``."""
     samples = len(sampler.dataset)
-    return samples - samples % sampler.batch_size * sampler.drop_last
+    return samples - (samples - seen) % sampler.batch_size * sampler.drop_last
 
 
 def place_of(sampler: GlobalBatchSampler) -> tuple[int, int]:
@@ -148,7 +159,7 @@ def place_of(sampler: GlobalBatchSampler) -> tuple[int, int]:
     return (0, 1) if group is None else (group.rank(), group.size())
 
 
-def move(sampler: GlobalBatchSampler, epoch: int, seen: int, fills_empty_shares: bool) -> None:
-    """An empty share is filled with a sample of another rank's."""
+def move(sampler: GlobalBatchSampler, epoch: int, seen: int, bases: Bases | None) -> None:
+    """With ``bases``, workers are seeded, and an empty share gets a sample of another rank's."""
     sampler._move(epoch, seen)
-    sampler._fills_empty_shares = fills_empty_shares
+    sampler._bases = bases

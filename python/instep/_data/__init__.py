@@ -1,0 +1,1 @@
+"""Which batch each rank gets, and where a run stands in its data."""

@@ -1,0 +1,1 @@
+"""Starts the ranks, starts them again, and explains their failures."""

@@ -1,1 +1,0 @@
-"""``Run`` and ``GlobalBatchSampler``: training that ends the same whatever interrupts it."""

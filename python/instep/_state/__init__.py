@@ -1,0 +1,1 @@
+"""What a run trains, as it is saved, compared and loaded."""

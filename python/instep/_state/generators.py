@@ -1,0 +1,64 @@
+"""Random numbers that follow from a run's position, so that no state of theirs can be lost."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+# One number each for torch on the CPU, torch on the accelerator, NumPy and Python.
+Bases = Sequence[int]
+
+_BITS = 62
+_STRIDE = 0x9E3779B97F4A7C15  # odd, so that no two steps share the 32 bits that some generators use
+
+
+def _numpy() -> Any:
+    return sys.modules.get("numpy")
+
+
+def draw_bases(device: torch.device) -> list[int]:
+    """Equal on ranks that the script has seeded alike."""
+    cpu, accelerator = (int(torch.randint(2**_BITS, (), device=d)) for d in ("cpu", device))
+    numpy = int(_numpy().random.randint(2**_BITS)) if _numpy() else cpu
+    return [cpu, accelerator, numpy, random.getrandbits(_BITS)]
+
+
+def bases_for(saved: Sequence[Bases], size: int) -> list[Bases]:
+    """For any number of ranks. Generators that were alike stay so, and the others stay apart."""
+    is_alike = [len(set(column)) == 1 for column in zip(*saved, strict=True)]
+    new = (
+        [b if alike else number_for(b, rank) for b, alike in zip(saved[0], is_alike, strict=True)]
+        for rank in range(len(saved), size)
+    )
+    return [*saved[:size], *new]
+
+
+def number_for(*place: object) -> int:
+    """For a place in the loop that is no step."""
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest(), "little")
+
+
+def seed(bases: Bases, number: int, device: torch.device | None = None) -> None:
+    offset = number * _STRIDE
+    torch.default_generator.manual_seed((bases[0] + offset) % 2**64)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed_all((bases[1] + offset) % 2**64)
+    if (numpy := _numpy()) is not None:
+        numpy.random.seed((bases[2] + offset) % 2**32)
+    random.seed((bases[3] + offset) % 2**64)
+
+
+def cpu_states() -> list[Any]:
+    return [torch.get_rng_state(), random.getstate(), _numpy() and _numpy().random.get_state()]
+
+
+def set_cpu_states(states: Sequence[Any]) -> None:
+    torch.set_rng_state(states[0])
+    random.setstate(states[1])
+    if states[2] is not None and _numpy() is not None:
+        _numpy().random.set_state(states[2])

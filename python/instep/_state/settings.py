@@ -1,0 +1,75 @@
+"""Tells what a changed script asks for from what training has changed."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+_LONGEST = 64  # a longer collection is data
+_ABSENT = "absent"
+
+# Where each setting lies in a state: a dict, and the key in it.
+Slots = dict[str, tuple[dict[Any, Any], Any]]
+
+
+def slots_of(state: object, prefix: str = "") -> Slots:
+    return dict(_walk(state, prefix))
+
+
+def _walk(state: object, prefix: str) -> Iterator[tuple[str, tuple[dict[Any, Any], Any]]]:
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if isinstance(value, dict) and value and all(isinstance(name, str) for name in value):
+            if len(value) <= _LONGEST:
+                yield from _walk(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            for number, item in enumerate(value[:_LONGEST]):
+                yield from _walk(item, f"{prefix}{key}[{number}].")
+        elif _is_plain(value):
+            yield f"{prefix}{key}", (state, key)  # type: ignore[misc]
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return len(value) <= _LONGEST and all(map(_is_plain, items))
+    if isinstance(value, torch.Tensor):
+        return value.dim() == 0
+    return value is None or isinstance(value, numbers.Number | str)
+
+
+def texts_of(slots: Slots) -> dict[str, str]:
+    return {name: _text(holder[key]) for name, (holder, key) in slots.items()}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    return repr(value.item() if hasattr(value, "item") else value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """A setting with which the script now begins, and did not when the checkpoint was saved."""
+
+    name: str
+    first: str
+    now: str
+    saved: str
+
+    @property
+    def was_trained(self) -> bool:
+        return self.saved != self.first
+
+
+def changes(
+    first: Mapping[str, str], now: Mapping[str, str], saved: Mapping[str, str]
+) -> list[Change]:
+    return [
+        Change(name, first[name], value, saved.get(name, _ABSENT))
+        for name, value in now.items()
+        if name in first and value not in (first[name], saved.get(name))
+    ]

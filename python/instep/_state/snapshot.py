@@ -1,0 +1,92 @@
+"""The whole state between two steps, kept so cheaply that every step can afford it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from instep import _C
+from instep._state.marks import ChangedError, TooLargeError
+from instep._state.packing import Packed, digest
+from instep._state.state import TrainingState
+
+
+def digests_of(packed: Packed, state: TrainingState) -> dict[str, str]:
+    """Of all that must be equal on the ranks, if one is to stand in for the others."""
+    left_out = state.keys_of_rank_0()
+    return {key: digest(tensor) for key, tensor in packed.items() if key not in left_out}
+
+
+class Snapshot:
+    """It holds until an optimizer steps, or a large tensor shows a write.
+
+    ``pending`` are the parameters whose gradients a later update may use. A thorough one reads all
+    of the state. It misses no write, and allows objects too large to copy. Any other raises
+    ``TooLargeError`` for those.
+    """
+
+    def __init__(
+        self, state: TrainingState, pending: Sequence[torch.Tensor], is_thorough: bool = False
+    ) -> None:
+        self._state = state
+        self._pending = pending
+        self._marks = {}
+        self.digest = 0
+        for name, part in state.marked.items():
+            try:
+                self._marks[name] = mark = part.mark()
+            except TooLargeError:
+                if not is_thorough:
+                    raise
+            else:
+                self.digest = (self.digest * 31 + mark.digest) & 0xFFFFFFFF
+        grads = [param.grad for param in pending]
+        self._grads = [weakref.ref(grad) for grad in grads if grad is not None]
+        self._grads_stamp = _C.stamp(grads)
+        self._has_lost_grads = False
+        self.digests: dict[str, str] | None = None
+        if is_thorough:
+            self.digests = digests_of(self._pack(), state)
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._grads)
+
+    def before_backward(self) -> None:
+        """Gradients that the script has dropped by now were not pending after all."""
+        if self._grads and not self._has_lost_grads:
+            self._has_lost_grads = any(grad() is not None for grad in self._grads)
+            if not self._has_lost_grads:
+                self._grads, self._pending = [], ()
+
+    def _pack(self) -> Packed:
+        states = {name: mark.state() for name, mark in self._marks.items()}
+        return self._state.pack(states, self._pending)
+
+    def pack(self) -> Packed:
+        """Its large tensors are the live ones, so ``check`` again once they are copied."""
+        self.check()
+        packed = self._pack()
+        if self.digests is not None:
+            now = digests_of(packed, self._state)
+            for key, was in self.digests.items():
+                is_dropped = key.startswith("gradients") and not self._grads
+                if now.get(key) != was and not is_dropped and not self._is_copied(key):
+                    raise ChangedError(f"the {self._state.describe(key)}")
+        return packed
+
+    def _is_copied(self, key: str) -> bool:
+        """Equal values can give unequal pickles, and a mark's own needs no check."""
+        return key.endswith("#pickle") and key.removesuffix("#pickle") in self._marks
+
+    def check(self) -> None:
+        """Raises ``ChangedError`` if the state is no longer to be had."""
+        for name, mark in self._marks.items():
+            mark.check(f"the {self._state.describe(name)}")
+        grads = [param.grad for param in self._pending]
+        if self._has_lost_grads or (self._grads and _C.stamp(grads) != self._grads_stamp):
+            raise ChangedError("the accumulated gradients")
+        if not self._grads:
+            self._pending = ()
