@@ -1,181 +1,150 @@
-"""Follows one pass through the body of the training loop, and cancels it if a rank is lost."""
+"""Follows one pass through the body of the training loop."""
 
 from __future__ import annotations
 
-import enum
-import functools
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
 
 import torch
 
+from instep import _C
+from instep._comm import groups
+from instep._comm.peers import Peers
 from instep._ddp.adapter import ReducerAdapter
-from instep._run.members import Members
-from instep._run.snapshot import Snapshots
-from instep._run.state import TrainingState
-
-
-class Outcome(enum.Enum):
-    FINISHED = enum.auto()
-    UNDONE = enum.auto()  # the state is as it was before the pass
-    SPOILT = enum.auto()  # it is neither that nor the next
+from instep._recovery.rescue import Rescuer
+from instep._state.state import TrainingState
 
 
 class Steps:
-    """The wrappers and the optimizers report to it. With no snapshots, nothing can be undone."""
+    """The wrappers and the optimizers report to it."""
 
-    def __init__(self, state: TrainingState, members: Members, keeps_snapshots: bool) -> None:
+    def __init__(self, state: TrainingState, peers: Peers, rescuer: Rescuer | None) -> None:
         self._state = state
-        self._members = members
-        self._snapshots = Snapshots(state) if keeps_snapshots else None
+        self._peers = peers
+        self._rescuer = rescuer
         self._adapters: list[ReducerAdapter] = [wrapper._adapter for wrapper in state.wrappers]
-        # Its version shows an update that no optimizer has reported.
-        self._witness = [p for p in state.params() if p.requires_grad][-1:]
-        self.has_gradients = False  # that no optimizer has used yet
+        self._optimizers = {id(part.item): part for part in state.optimizers.values()}
         self.is_open = False
-        self.has_trained = False
+        self.has_trained = False  # in the open pass
+        self.on_backward: Callable[[], None] | None = None
         self._weight: int | None = None
-        self._is_cancelled = False
-        self._is_averaging = False
         self._updates = 0
-        self._earlier_updates = len(state.optimizers)
-        self._versions: list[int] = []
-        # An update that a backward follows in the same pass is early. It is copied, to be undone.
-        self._most_early_updates = 0
-        self._copied_updates = 0
-        # With several wrappers, any update may prove early until every optimizer has run.
-        self._yet_to_run = set(state.optimizers if len(state.wrappers) > 1 else ())
+        self._unused: set[int] = set()  # optimizers that have not stepped since the last backward
+        # Whether the script lets gradients outlast an update. None until it has shown that.
+        self._keeps_gradients: bool | None = None
+        self._witness: tuple[weakref.ref[torch.Tensor], int] | None = None
+        self._collectives = 0
+        trained = {id(p) for part in self._optimizers.values() for p in part.params()}
+        self._others = [p for p in state.named_params().values() if id(p) not in trained]
 
-    def attach(self) -> None:
-        for adapter in self._adapters:
-            adapter.set_supervisor(self)
-        optimizers = self._state.optimizers
-        self._hooks = [o.register_step_post_hook(self._on_update) for o in optimizers]
-        if self._snapshots is not None and not self._state.is_sharded:
-            self._hooks += [o.register_step_pre_hook(self._before_update) for o in optimizers]
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for adapter in self._adapters:
+                adapter.set_supervisor(self)
+                stack.callback(adapter.set_supervisor, None)
+            for part in self._optimizers.values():
+                stack.callback(part.item.register_step_pre_hook(self._before_update).remove)
+            yield
 
-    def detach(self) -> None:
-        for adapter in self._adapters:
-            adapter.set_supervisor(None)
-        for hook in self._hooks:
-            hook.remove()
+    def note_loaded(self, params: list[torch.Tensor]) -> None:
+        self._unused = set(self._optimizers if params else ())
 
-    def take_snapshot(self, is_after_step: bool = False) -> None:
-        if self._snapshots is not None:
-            self._snapshots.take(self.has_gradients and not self._state.is_sharded, is_after_step)
-        self._had_gradients = self.has_gradients
+    def pending(self) -> list[torch.Tensor]:
+        """The parameters whose gradients a later update may use."""
+        if self._state.sharded and not self._unused:
+            return []
+        found = [p for p in self._others if p.grad is not None]
+        for key in self._unused if self._keeps_gradients is False else self._optimizers:
+            found += self._optimizers[key].params()
+        return found
 
-    def restore_snapshot(self) -> None:
-        if self._snapshots is not None:
-            self._snapshots.restore()
-        self.has_gradients = self._had_gradients
+    @property
+    def can_save(self) -> bool:
+        """A sharded gradient cannot be saved."""
+        return not (self._state.sharded and self._unused & {id(p.item) for p in self._state.sharded.values()})
 
     def open(self, weight: int | None) -> None:
         """``weight`` is this rank's share, or None if all ranks' shares are equal."""
-        self.is_open, self._weight = True, weight
-        self.has_trained = self._is_cancelled = self._is_averaging = False
-        self._updates = self._copied_updates = 0
-        self._versions = [p._version for p in self._witness]
+        self.is_open, self.has_trained, self._weight, self._updates = True, False, weight, 0
         for adapter in self._adapters:
             adapter.was_last_call_local = False
-        if not self._members.is_intact():
-            self.on_interruption()
 
-    def has_succeeded(self) -> bool:
-        """Whether the open pass has averaged gradients that count."""
-        return self.is_open and self.has_trained and not (self._is_cancelled or self._is_averaging)
+    def has_run(self) -> bool:
+        """Whether the open pass has used its batch."""
+        return self.has_trained or any(adapter.was_last_call_local for adapter in self._adapters)
 
-    def close(self) -> Outcome:
+    def close(self) -> None:
         """Collective. The loop has come round."""
         for adapter in self._adapters:
-            if adapter.was_last_call_local and not (self._updates or self._is_cancelled):
+            if adapter.was_last_call_local and not self._updates:
                 # The next batch may be shared otherwise, and a lost rank's part would be gone.
                 adapter.reducer.reduce_now()
+        for wrapper in self._state.wrappers:  # a resumed run could not know otherwise
+            vars(wrapper)["require_forward_param_sync"] = True
         self.is_open = False
-        if self._is_cancelled:
-            return self._undo()
-        if self._is_averaging and not self._members.is_intact():
-            return Outcome.SPOILT
-        self._earlier_updates = self._updates
-        if not self._state.optimizers and self._has_updated():
-            self.has_gradients = False
-        return Outcome.FINISHED
-
-    def abandon(self) -> Outcome:
-        """An exception has ended the pass."""
-        self.is_open = False
-        if self._is_cancelled or self._can_undo():
-            return self._undo()
-        is_whole = self._updates >= self._earlier_updates and not self._is_averaging
-        if is_whole and self._snapshots is not None and self._snapshots.has_all_moved_on():
-            return Outcome.FINISHED
-        return Outcome.SPOILT
-
-    def _undo(self) -> Outcome:
-        can_restore = self._snapshots is not None and self._snapshots.can_restore()
-        self.restore_snapshot()
-        return Outcome.UNDONE if can_restore else Outcome.SPOILT
-
-    def _has_updated(self) -> bool:
-        return self._updates > 0 or bool(self._changed_witnesses())
-
-    def _changed_witnesses(self) -> list[torch.Tensor]:
-        pairs = zip(self._witness, self._versions, strict=True)
-        return [param for param, version in pairs if param._version != version]
-
-    def _can_undo(self) -> bool:
-        """Whether each update of the open pass so far was copied first."""
-        if self._snapshots is None or not self._copied_updates:
-            return not self._has_updated()
-        is_known = all(map(self._snapshots.has_copy_of, self._changed_witnesses()))
-        return is_known and self._updates <= self._copied_updates
-
-    def on_interruption(self) -> None:
-        """After an update that was not copied, it is too late to cancel the pass."""
-        if self.is_open and self._snapshots and not self._is_cancelled and self._can_undo():
-            self._is_cancelled = True
-            self._snapshots.prepare_to_restore()
-        if self.is_open and self._is_cancelled:
-            self._clear_gradients()
-
-    def _clear_gradients(self) -> None:
-        for param in self._state.params():
-            param.grad = None
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._yet_to_run.discard(optimizer)
-        may_be_early = self._updates < self._most_early_updates or self._yet_to_run
-        if may_be_early and self.is_open and self._snapshots and not self._is_cancelled:
-            self._snapshots.copy_before_update(optimizer)
-            self._copied_updates += 1
-
-    def _on_update(self, *_: object) -> None:
+        if self._rescuer is not None:
+            self._rescuer.forget()
+            self._require_unaborted()
         self._updates += 1
-        self.has_gradients = False
+        self._unused.discard(id(optimizer))
+        if self._keeps_gradients is None:
+            # The first parameter's gradient comes last, so the next backward begins without it.
+            grads = (p.grad for p in self._optimizers[id(optimizer)].params() if p.grad is not None)
+            if (grad := next(grads, None)) is not None:
+                self._witness = weakref.ref(grad), grad._version
 
     def before_step(self, adapter: ReducerAdapter) -> None:
+        if self.on_backward is not None:
+            self.on_backward()
+        if self._witness is not None:
+            (witness, version), self._witness = self._witness, None
+            grad = witness()
+            self._keeps_gradients = grad is not None and grad._version == version
+        if self._rescuer is not None:
+            self._rescuer.before_backward()
         if not self.is_open:
             return
-        self.has_trained = self._is_averaging = True
-        if self._updates > self._most_early_updates:
-            self._most_early_updates = self._updates
+        self.has_trained = True
         if self._weight == 0 or (self._weight is not None and not adapter.has_users_weight):
             adapter.reducer.set_weight(self._weight)
 
     def after_step(self, adapter: ReducerAdapter) -> None:
-        if not self.is_open:
+        self._unused.update(self._optimizers)
+        if (rescuer := self._rescuer) is None:
             return
-        self.has_gradients = True
-        if self._is_cancelled:
-            self._clear_gradients()
-        elif self._snapshots is not None and self._devices and self._members.is_intact():
-            # Until its device has the mean, a rank must not queue an update of its parameters.
-            for device in self._devices:
-                self._members.peers().await_device(device)
-        self._is_averaging = not self._members.is_intact()
+        if rescuer.devices:
+            # An aborted kernel releases its neighbours with garbage, so a mean counts only once
+            # every rank has said that its own device has it.
+            self._await_devices()
+            self._peers.exchange(b"averaged")
+            self._collectives = _count_collectives()
+        if not self._optimizers:  # no hook tells of the update
+            rescuer.forget()
 
-    @functools.cached_property
-    def _devices(self) -> list[torch.device]:
-        return [d for d in {param.device for param in self._state.params()} if d.type != "cpu"]
+    def has_unconfirmed_collectives(self) -> bool:
+        """Whether the script has left any of its own on a device. It waits for them."""
+        if self._rescuer is None or not self._rescuer.devices:
+            return False
+        before, self._collectives = self._collectives, _count_collectives()
+        if before != self._collectives:
+            self._await_devices()
+        return before != self._collectives
 
-    def free_devices(self) -> None:
-        for device in self._devices:
-            self._members.free_device(device)
+    def _await_devices(self) -> None:
+        assert self._rescuer is not None
+        for device in self._rescuer.devices:
+            self._peers.await_device(device)
+        self._require_unaborted()
+
+    def _require_unaborted(self) -> None:
+        if self._rescuer is not None and self._rescuer.has_aborted:
+            raise _C.PeerLostError("the job is ending, and its collectives have been aborted.")
+
+
+def _count_collectives() -> int:
+    backends = (b for group in groups.all_groups() for b in groups.counting_backends(group))
+    return sum(backend._get_sequence_number_for_group() for backend in backends)

@@ -1,0 +1,303 @@
+"""A ``Run`` between its entry and its exit: what the ranks do each time that they meet."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from instep import _C
+from instep._checkpoints.folder import Folder
+from instep._data import workers
+from instep._data.cursor import Cursor, Position
+from instep._logger import list_names, record
+from instep._loops.step import Steps
+from instep._recovery import progress, resuming, rounds, saving
+from instep._recovery.progress import Phase, Request
+from instep._recovery.rescue import Rescuer, Watchdog, Whole, announce_stop
+from instep._recovery.rounds import Rounds
+from instep._recovery.saving import Saver
+from instep._recovery.signals import Signals, exit_status
+from instep._state import generators
+from instep._state.marks import ChangedError
+from instep._state.packing import Packed
+from instep._state.snapshot import Snapshot
+from instep._state.state import TrainingState
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    folder: Path | None
+    save_every: int | None
+    keep: int
+
+
+class Session:
+    """Every method is collective, unless it says otherwise."""
+
+    def __init__(
+        self, state: TrainingState, cursor: Cursor, options: Options, position: Position
+    ) -> None:
+        self.position = position
+        self.loops = 0  # the calls of run.epochs() so far
+        self.is_replayed = False  # whether this job has already been through this Run's loop
+        self.resume: resuming.Resume | None = None  # until it is loaded for the last time
+        self.rounds = Rounds(state.ddp.process_group, state.ddp.logger)
+        self._state = state
+        self._cursor = cursor
+        self._options = options
+        self._log = state.ddp.logger
+        self._progress = progress.own()
+        self._signals = Signals()
+        self._saver: Saver | None = None
+        self._rescuer: Rescuer | None = None
+        self._watchdog: Watchdog | None = None
+        self._resuming = contextlib.ExitStack()
+        self._is_due = False
+        self._left: Whole | None = None  # the state when the script left a loop
+
+    # Entering.
+
+    def enter(self, stack: contextlib.ExitStack) -> None:
+        own, state = self._progress, self._state
+        own.run += 1
+        stack.callback(setattr, own, "is_in_step", False)
+        stack.enter_context(self._signals.caught())
+        stack.enter_context(workers.protected(self._cursor.stream))
+        stack.enter_context(self._resuming)
+        if (folder := self._folder()) is not None:
+            self.rounds.require_equal(self._describe(is_whole=False))
+            self._saver = Saver(folder, state, self.rounds, self._options.save_every)
+            self._rescuer = Rescuer(state, self._saver, self.rounds, self._log)
+            stack.callback(self._saver.close)
+            self._saver.open()
+            self._saver.note_saved(None, self.position.step)
+            state.note_settings()
+            self.resume = resuming.find(self._saver, state, self.rounds, self._log)
+        else:
+            self.rounds.require_equal(self._describe(is_whole=False))
+        self.steps = Steps(state, self.rounds.peers, self._rescuer)
+        stack.enter_context(self.steps.attached())
+        bases = self.rounds.gather(generators.draw_bases(self._device))
+        if self.resume is not None:
+            self._begin_resume(self.resume)
+            bases = generators.bases_for(self.resume.about.get("bases", bases), self.rounds.size)
+        self.rounds.require_equal(self._describe(is_whole=True))
+        self.bases = bases[self.rounds.rank]
+        self.seed("entry")
+        own.step = self.position.step
+        if names := state.unaveraged():
+            self._say(
+                "warning",
+                f"no wrapper that Run was given averages the gradient of {list_names(names)}, so "
+                "each rank trains its own. Put it into the wrapped module, or pass its wrapper.",
+                "unaveraged",
+            )
+        if self._saver is not None and self._rescuer is not None:
+            self._saver.about = {
+                "sampler": self._cursor.settings(),
+                "stateful": state.kinds,
+                "ranks": self.rounds.size,
+                "world": dist.get_world_size(),
+                "bases": bases,
+                "job": progress.launched_job(),
+                "run": own.run,
+            }
+            self._watchdog = Watchdog(self._rescuer, self._saver, self._signals, self._log)
+            own.phase = Phase.TRAINING
+            stack.enter_context(self._watchdog.running())
+
+    @property
+    def _device(self) -> Any:
+        return self._state.ddp.device
+
+    def _folder(self) -> Folder | None:
+        root = self._options.folder
+        if root is None and (private := os.environ.get(progress.PRIVATE_FOLDER)):
+            root = Path(private, f"run-{self._progress.run}")
+        if root is None:
+            return None
+        ranks = dist.get_process_group_ranks(self._state.ddp.process_group)
+        group = min(ranks) if len(ranks) < dist.get_world_size() else None
+        return Folder(root, group, self._options.keep)
+
+    def _describe(self, is_whole: bool) -> str:
+        """The sampler's settings are compared last, since a restart takes some from its checkpoint."""
+        settings = self._cursor.settings() if is_whole else {}
+        settings |= {"stateful": self._state.kinds, "save_every": self._options.save_every}
+        settings["checkpoint"] = self._options.folder and "a folder"
+        return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+    def _say(self, kind: str, message: str, cause: str) -> None:
+        """Not collective. One line for all ranks."""
+        if self.rounds.rank == 0:
+            record(self._log, kind, message, {"cause": cause, "step": self.position.step})
+
+    def _begin_resume(self, resume: resuming.Resume) -> None:
+        assert self._saver is not None
+        notes = resume.check(self._cursor)
+        self.position = resume.position
+        self._saver.note_saved(resume.position)
+        self.steps.note_loaded(resume.load())
+        self._loaded_settings = self._state.settings()
+        mine = self._progress.run, False
+        theirs = resume.about.get("run", 0), resume.about.get("is_finished", False)
+        self.is_replayed = resume.is_same_job and theirs > mine
+        for part in self._state.optimizers.values():
+            self._resuming.enter_context(part.ignoring_known_groups())
+        self._say("warning", f"resuming after step {resume.position.step}, from {resume.path}", "resume")
+        for note in notes:
+            self._say("warning", note, "changed")
+
+    def reload(self, is_last: bool) -> None:
+        """Undoes the script's code that has run a second time."""
+        if self.resume is None:
+            return
+        self.steps.note_loaded(self.resume.load())
+        if is_last:
+            self.resume = None
+            self._resuming.close()
+
+    def seed(self, place: str | None) -> None:
+        """Not collective. ``place`` is None for the next step."""
+        number = self.position.step
+        if place is not None:
+            number = generators.number_for(place, *self.position[: 2 if place != "pass" else 0])
+        generators.seed(self.bases, number, self._device)
+
+    # Between steps.
+
+    def meet(self, place: int, is_last_step: bool = False, is_final: bool = False) -> None:
+        """It may save, and it may stop the process."""
+        saver, rescuer, own, position = self._saver, self._rescuer, self._progress, self.position
+        whole, digest, wants_save, problem = None, 0, False, ""
+        if saver is not None and rescuer is not None:
+            if self.resume is None:
+                whole = self._take_whole(rescuer, is_last_step or place == rounds.EPOCH_END)
+            digest = 0 if whole is None else 1 | whole.snapshot.digest
+            wants_save = is_final or self._is_due or saver.is_due(position.step)
+            wants_save |= own.suspect_run == own.run and own.suspect_step == position.step
+            # Nothing else would cover the script's code for the epoch's end.
+            is_exposed = is_last_step and whole is None
+            wants_save |= is_exposed and saver.seconds_unsaved() >= saving.SHORTEST_SECONDS
+            problem = saver.problem
+        stop = self._signals.received or rounds.RESTART * (own.request == Request.STOP)
+        own.step = position.step
+        verdict = self.rounds.meet(position, place, digest, stop, wants_save, problem)
+        if rescuer is not None and (verdict is not None or whole is not None):
+            rescuer.confirm(whole, verdict is not None and verdict.differs)
+        if verdict is None:
+            return
+        stop = 0 if is_final and verdict.stop == rounds.RESTART else verdict.stop
+        # The last step of an epoch is saved with what the script does at the epoch's end.
+        waits = is_last_step and (rescuer is None or rescuer.can_rescue)
+        self._is_due = verdict.saves
+        if waits or not (self.steps.can_save or is_final):
+            return
+        if stop and self._watchdog is not None:
+            self._watchdog.is_stopping = True
+        if saver is not None and (verdict.saves or stop):
+            self._is_due = False
+            if not saver.is_saved(position):
+                saver.save(self._pack_live, position, loops=self.loops)
+            if stop or is_final or own.suspect_run:
+                saver.finish()
+        if stop:
+            self._stop(stop)
+
+    def _take_whole(self, rescuer: Rescuer, is_thorough: bool) -> Whole | None:
+        is_doubtful = self.steps.has_unconfirmed_collectives()
+        if (snapshot := rescuer.take(self.steps.pending(), is_thorough)) is None:
+            return None
+        whole = Whole(snapshot, self.position, {"loops": self.loops})
+        if not (is_doubtful or is_thorough):
+            rescuer.offer(whole)
+        return whole
+
+    def _pack_live(self) -> Packed:
+        assert self._saver is not None
+        return self._saver.pack_live(self.steps.pending() if self.steps.can_save else [])
+
+    def _stop(self, reason: int) -> NoReturn:
+        self._progress.phase = Phase.SAVED
+        if reason == rounds.RESTART:
+            message = f"saved step {self.position.step}, to start again with other ranks."
+            self._say("run", message, "restart")
+            raise SystemExit(exit_status(signal.SIGTERM))
+        self._progress.signal = reason
+        if self.rounds.rank == 0:
+            outcome = ", and saved" if self._saver else ". Run has no checkpoint folder to save in"
+            announce_stop(self._log, self.position.step, reason, outcome)
+        raise SystemExit(exit_status(reason))
+
+    def note_step(self) -> None:
+        """Not collective. Before its batch is fetched."""
+        own = self._progress
+        own.is_in_step, self._left = True, None
+        if own.suspect_run == own.run and own.suspect_step == self.position.step:
+            own.note_samples(self._cursor.indices(self.position))
+
+    def save_as(self, name: str, position: Position) -> None:
+        assert self._saver is not None
+        self.rounds.meet(position, rounds.NAMED_SAVE, 0, 0, False, self._saver.problem)
+        self._saver.save(self._pack_live, position, name, loops=self.loops)
+        self._saver.finish()
+
+    @property
+    def has_folder(self) -> bool:
+        return self._saver is not None
+
+    # Leaving.
+
+    def note_break(self, position: Position) -> None:
+        """Not collective. The script's code after the loop is no part of the saved state."""
+        if self._left is None and self._saver is not None and not self._state.sharded:
+            with contextlib.suppress(Exception):
+                snapshot = Snapshot(self._state, self.steps.pending())
+                self._left = Whole(snapshot, position, {})
+
+    def forget_break(self) -> None:
+        self._left = None
+
+    def finish(self, was_left: bool) -> None:
+        """``was_left`` if the loop ended by the script's choice, which a restart must not undo."""
+        saver, own = self._saver, self._progress
+        self.reload(is_last=True) if self.resume and not self.loops else None
+        verdict = self.rounds.meet(
+            self.position, rounds.EXIT, 0, self._signals.received, False, saver.problem if saver else ""
+        )
+        if saver is not None:
+            if not self.is_replayed and (was_left or not saver.is_saved(self.position)):
+                saver.save(self._pack_left, self.position, loops=self.loops, is_finished=True)
+            saver.finish()
+        own.phase = Phase.IDLE
+        if verdict is not None and verdict.stop:
+            self._stop(verdict.stop)
+        self.seed("exit")
+
+    def _pack_left(self) -> Packed:
+        packed = None
+        if self._left is not None and self._left.position == self.position:
+            with contextlib.suppress(ChangedError):
+                packed = self._left.snapshot.pack()
+        return packed if all(self.rounds.gather(packed is not None)) and packed else self._pack_live()
+
+    def fail(self, error: BaseException) -> None:
+        """Not collective. Saves what is whole."""
+        if self._watchdog is None or self._watchdog.is_stopping:
+            return
+        # After a mismatch, no rank's state stands for the others'.
+        if isinstance(error, _C.MismatchError) or self.resume is not None:
+            self._progress.phase = Phase.IDLE
+            return
+        self._watchdog.is_stopping = True
+        self._watchdog.rescue(is_last_try=True)
+        number, rescued = self._signals.received, self._watchdog.rescued
+        if number and rescued is not None and isinstance(error, RuntimeError):
+            announce_stop(self._log, rescued.step, number, ", and saved")
+            raise SystemExit(exit_status(number)) from error
