@@ -62,6 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _exec(words, options.grace_period)
         if options.command == "build":
             return _build(options.force)
+        if options.command == "checkpoints":
+            return _checkpoints(options.folder, options.export)
         return _doctor() if options.command == "doctor" else _report(options.folder)
     except BuildError as error:
         print(error, file=sys.stderr)
@@ -102,6 +104,13 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("report", help=summary, description=f"{summary} into one file")
     command.add_argument("folder", metavar="DIR", type=Path, help="what INSTEP_TRACE was set to")
 
+    summary = "list and check the checkpoints of a Run"
+    command = commands.add_parser("checkpoints", help=summary, description=summary)
+    command.add_argument("folder", metavar="FOLDER", type=Path, help="a Run's, or one checkpoint")
+    command.add_argument(
+        "--export", metavar="FILE", type=Path, help="write the newest sound weights as safetensors"
+    )
+
     command = commands.add_parser(
         "build",
         help="compile for the installed torch now, not at the first import",
@@ -124,7 +133,7 @@ def _run(arguments: list[str]) -> int:
 
 def _exec(command: list[str], grace_period: float) -> int:
     instep._start()
-    from instep._cli.execute import execute
+    from instep._launch.execute import execute
 
     return execute(command, grace_period)
 
@@ -148,6 +157,13 @@ def _doctor() -> int:
     from instep._cli.doctor import doctor
 
     return 0 if doctor() else 1
+
+
+def _checkpoints(folder: Path, export: Path | None) -> int:
+    instep._start()
+    from instep._cli.checkpoints import main as checkpoints
+
+    return checkpoints(folder, export)
 
 
 def _report(folder: Path) -> int:

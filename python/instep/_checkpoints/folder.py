@@ -35,6 +35,11 @@ def is_free_name(name: str) -> bool:
     return bool(name) and not (is_ours or name.startswith(".") or set(name) & {os.sep, "\0"})
 
 
+def is_remains(name: str) -> bool:
+    """Whether it is being written, or was by a writer that died."""
+    return bool(_REMAINS.fullmatch(name) or _REPLACED.fullmatch(name) or name.startswith(".rank-"))
+
+
 def is_checkpoint(path: Path) -> bool:
     return (path / ".metadata").is_file() or any(path.glob("*.distcp"))
 
@@ -102,7 +107,7 @@ class Folder:
         for path in list(self.path.iterdir()):
             if (replaced := _REPLACED.fullmatch(path.name)) and not (self.path / replaced[1]).exists():
                 path.rename(self.path / replaced[1])
-            elif replaced or _REMAINS.fullmatch(path.name) or path.name.startswith(".rank-"):
+            elif is_remains(path.name):
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
 
     def beat(self) -> None:

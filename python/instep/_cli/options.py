@@ -6,14 +6,16 @@ import argparse
 import contextlib
 import math
 
+DEFAULT_GRACE_PERIOD = 30.0
+
 
 def add_grace_period(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grace-period",
         type=_seconds,
-        default=30.0,
+        default=DEFAULT_GRACE_PERIOD,
         metavar="SECONDS",
-        help="how long the other ranks have to save and exit once one has failed (30)",
+        help="how long ranks have to save and exit, after a failure or SIGTERM (30)",
     )
 
 

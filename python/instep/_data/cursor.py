@@ -38,6 +38,8 @@ class Cursor:
         self.loader = loader
         self.stream = loader
         self._batches: Iterator[Any] | None = None
+        self._fetched: Batch | None = None
+        self._unused: Batch | None = None
         self._last: object = None  # its classes may come from a peer
 
     def start(self) -> tuple[int, int]:
@@ -69,6 +71,10 @@ class Cursor:
 
     def fetch(self, position: Position, peers: Peers) -> Batch | None:
         """Collective. A rank whose stream has ended gets another's batch, with no weight."""
+        self._fetched, self._unused = self._unused or self._fetch_new(peers), None
+        return self._fetched
+
+    def _fetch_new(self, peers: Peers) -> Batch | None:
         assert self._batches is not None
         mine = [batch for _, batch in zip(range(1), self._batches, strict=False)]
         if mine:
@@ -83,9 +89,13 @@ class Cursor:
             return Batch(mine[0], 1, 1)
         return Batch(unpack("batch", packed, trusted=lambda: self._last), 1, 0)
 
+    def put_back(self, position: Position) -> None:
+        """The loop was left before it used the last batch."""
+        self._unused = self._fetched
+
     def leave(self, position: Position) -> None:
         """The next ``fetch``, if any, is in another pass."""
-        self._batches = None
+        self._batches = self._unused = None
 
 
 class SamplerCursor(Cursor):
@@ -155,6 +165,9 @@ class SamplerCursor(Cursor):
             return Batch(data, samples, None)
         share = sampling.share_of(samples, rank, size)
         return Batch(data, samples, share.stop - share.start)
+
+    def put_back(self, position: Position) -> None:
+        self.leave(position)
 
     def leave(self, position: Position) -> None:
         super().leave(position)

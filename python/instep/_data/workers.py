@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,7 +32,7 @@ def _seed_worker(indices: list[int], bases: generators.Bases, number: int) -> li
 
 @contextlib.contextmanager
 def protected(stream: object) -> Iterator[None]:
-    """The workers that any loader starts meanwhile outlive a SIGTERM to the whole job.
+    """The workers that any loader starts meanwhile outlive a signal to the whole job.
 
     A worker's death would raise in its rank before that could save. ``stream``'s workers also add
     their generators to their data set's state.
@@ -61,6 +62,9 @@ class _WorkerStart:
 
     def __call__(self, worker: int) -> None:
         _C.obey_sigterm_only_from(self._rank)
+        for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                signal.signal(number, lambda *_: None)  # SIG_IGN would pass to its own programs
         if self.users is not None:
             self.users(worker)
         info = get_worker_info()

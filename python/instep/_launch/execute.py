@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 
 from instep import _C
-from instep._cli import job, launch, worker
-from instep._cli.summary import describe_status
+from instep._launch import job, launch, worker
+from instep._launch.summary import describe_status
 
 _NAME = "instep exec"
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)

@@ -17,9 +17,9 @@ from types import ModuleType
 from typing import Any
 
 from instep import _C
-from instep._cli import job
+from instep._launch import job
+from instep._recovery import progress
 
-SECONDS = "_INSTEP_GRACE_PERIOD"
 # A claim in the job's folder: the ranks have nothing to save.
 WAIVED = "no grace period"
 _TICK_SECONDS = 0.05
@@ -40,7 +40,7 @@ def await_survivors(members: Sequence[Member], attempt: int) -> None:
         about: job.Record = {"pid": member.pid, "rank": member.rank, "attempt": attempt}
         job.write({**about, "status": status, "ended": time.time()})
 
-    seconds = float(os.environ.get(SECONDS, 0))
+    seconds = progress.grace_seconds()
     since, running, is_quiet = time.monotonic(), list(members), True
     while True:
         for member in list(running):

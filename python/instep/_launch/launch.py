@@ -9,9 +9,10 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from instep._cli import grace, job, worker
-from instep._cli.summary import summarize
+from instep._launch import job, worker
+from instep._launch.summary import summarize
 from instep._logger import printable
+from instep._recovery import progress
 
 _NEVER_WRAPPED = """\
 warning: several ranks ran, and none on this host wrapped a model.
@@ -32,7 +33,7 @@ def job_folder(
         "", "instep-run-", parent, ignore_cleanup_errors=True
     ) as folder:
         os.environ.update(settings, PYTHONPATH=os.pathsep.join(filter(None, path)))
-        os.environ.update({job.FOLDER: folder, grace.SECONDS: str(grace_period)})
+        os.environ.update({job.FOLDER: folder, progress.GRACE_SECONDS: str(grace_period)})
         try:
             yield folder
         finally:

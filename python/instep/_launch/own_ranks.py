@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from instep import _C
-from instep._cli import grace, job
+from instep._launch import grace, job
 from instep._logger import Logger, raise_logged
 
 _LAUNCHED = "_INSTEP_LAUNCHED"  # what torchrun said, since the script may overwrite it

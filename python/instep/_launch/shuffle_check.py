@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep import _C
-from instep._cli import job
+from instep._launch import job
 from instep._ddp import registry
 from instep._logger import Logger, record
 

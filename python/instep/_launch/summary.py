@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Sequence
 
 from instep import _C
-from instep._cli.job import Diagnosis, Record
+from instep._launch.job import Diagnosis, Record
 
 _MOST_ENDINGS = 2
 # What torch's backends raise on the survivors of another rank's failure.
@@ -25,16 +25,9 @@ def summarize(records: Sequence[Record], command: str) -> str | None:
     failed = [record for record in ranks if _has_failed(record)]
     if diagnosis is None and not failed:
         return None
-    if diagnosis is not None:
-        at_fault = sorted(diagnosis["ranks"])
-        shown = [record for record in ranks if record["rank"] in at_fault]
-    else:
-        first = min(failed, key=_order_of_failure)
-        shown = [record for record in failed if _ending(record) == _ending(first)]
-        at_fault = [record["rank"] for record in shown if record["rank"] is not None]
+    blamed, shown = _blame(records)
     lines = [
-        f"{command}: the job failed"
-        + (f" because of {_C.name_ranks(at_fault)}." if at_fault else ".")
+        f"{command}: the job failed" + (f" because of {_C.name_ranks(blamed)}." if blamed else ".")
     ]
     if stopped := [
         r["rank"] for r in ranks if r.get("status", 0) is None and r["rank"] is not None
@@ -44,6 +37,31 @@ def summarize(records: Sequence[Record], command: str) -> str | None:
         lines += ["What instep found:", _indent(diagnosis["message"])]
         shown = [record for record in shown if _adds_to(diagnosis, record)]
     return "\n".join(lines + _endings(shown))
+
+
+def _blame(records: Sequence[Record]) -> tuple[list[int], list[Record]]:
+    """The ranks at fault, and the records that there are of them."""
+    ranks = _by_rank(records)
+    if (diagnosis := _first_diagnosis(records)) is not None:
+        return sorted(diagnosis["ranks"]), [r for r in ranks if r["rank"] in diagnosis["ranks"]]
+    failed = sorted(filter(_has_failed, ranks), key=_order_of_failure)
+    shown = [r for r in ranks if r in failed and _ending(r) == _ending(failed[0])]
+    return [record["rank"] for record in shown if record["rank"] is not None], shown
+
+
+def at_fault(records: Sequence[Record]) -> list[int]:
+    return _blame(records)[0]
+
+
+def describe_cause(records: Sequence[Record]) -> str:
+    """In a few words, for a job that goes on."""
+    blamed, shown = _blame(records)
+    if not blamed:
+        return "a rank has failed"
+    crash, status = (shown[0].get("crash"), shown[0].get("status")) if shown else (None, None)
+    if crash:
+        return f"{_C.name_ranks(blamed)} raised {crash['text'].splitlines()[0].rstrip('.')}"
+    return f"{_C.name_ranks(blamed)} {describe_status(status) if status else 'did not answer'}"
 
 
 def _by_rank(records: Sequence[Record]) -> list[Record]:

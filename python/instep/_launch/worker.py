@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import importlib
 import multiprocessing.process
 import os
 import sys
@@ -17,14 +16,13 @@ from typing import Any
 import torch.distributed as dist
 
 from instep import _C, _logger
-from instep._cli import grace, job, own_ranks, shuffle_check
-from instep._cli.input_check import InputCheck
+from instep._launch import grace, job, own_ranks, shuffle_check, warm
+from instep._launch.input_check import InputCheck
 from instep._comm import groups
 from instep._comm.monitor import cause_of_exit
 from instep._ddp import registry
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.interfaces import Wrapper
-from instep._elastic import records
 from instep._patch import patch
 from instep._version import __version__
 
@@ -42,8 +40,7 @@ def enter(after_import: AfterImport) -> None:
     shuffle_check.install()
     own_ranks.watch_rendezvous()
     extend_launchers(after_import)
-    if records.SETTINGS in os.environ:
-        importlib.import_module("instep._elastic.install").install()
+    warm.note_import()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         job.claim(SEVERAL_RANKS, "yes")
     reporter = _Reporter()

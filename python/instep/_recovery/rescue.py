@@ -202,8 +202,10 @@ class Watchdog:
             if self.rescued is None and (has_failed or waited > grace / 3):
                 if self._rescuer.can_rescue:
                     self.rescue(is_last_try=False)
-                elif self._rescuer.obstacle and not self._saver.is_writing():
-                    progress.own().phase = Phase.IDLE
+                elif self._saver.is_writing():
+                    progress.own().phase = Phase.SAVING
+                else:  # unless the step under way ends, and gives a whole state
+                    progress.own().phase = Phase.IDLE if self._rescuer.obstacle else Phase.TRAINING
             elif self.rescued is not None and waited > grace * 2 / 3:
                 self._exit()
 

@@ -20,6 +20,34 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+class _BeforeImport:
+    """Finds nothing. Notes for ``warm.py`` whether a script prepares anything for an import."""
+
+    # What torch reads from the environment between its own import and its compiler's.
+    _PREFIXES = ("TORCH", "PYTORCH", "TRITON", "OMP_", "MKL_", "INSTEP")
+
+    def __init__(self) -> None:
+        self._first = self._look()
+
+    @staticmethod
+    def _look() -> dict[str, object]:
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        return {**os.environ, "the cores": cores}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name not in ("torch", "instep", "torch._dynamo") or name in sys.modules:
+            return
+        first, now = self._first, self._look()
+        changed = [key for key in {*first, *now} if first.get(key) != now.get(key)]
+        if "torch" in sys.modules:
+            changed = [key for key in changed if key.startswith(self._PREFIXES)]
+        if changed and "RANK" in first and "_INSTEP_JOB" in first:
+            try:  # noqa: SIM105
+                os.symlink(changed[0], f"{first['_INSTEP_JOB']}/the script prepares for torch")
+            except OSError:
+                pass
+
+
 class _AfterImport:
     """Finds nothing itself. It acts when the outermost import of any of ``names`` has ended."""
 
@@ -83,7 +111,7 @@ def _enter(_: ModuleType) -> None:
         # The launcher has loaded instep, so this is a helper process with another torch.
         print(f"instep: torch's wrapper stays in place, because {error}", file=sys.stderr)
     else:
-        importlib.import_module("instep._cli.worker").enter(_after_import)
+        importlib.import_module("instep._launch.worker").enter(_after_import)
         atexit.unregister(_record_early_crash)
 
 
@@ -104,4 +132,5 @@ if __name__ == "sitecustomize":
         _run_the_next_sitecustomize()
     finally:
         atexit.register(_record_early_crash)
+        sys.meta_path.insert(0, _BeforeImport())
         _after_import("torch", _enter, "instep")
