@@ -10,6 +10,7 @@ from instep._version import __version__
 if TYPE_CHECKING:
     from instep import functional, pipeline
     from instep._C import DesyncError, Error, MismatchError, PeerLostError
+    from instep._data.sampler import GlobalBatchSampler
     from instep._ddp.direct_calls import (
         compute_bucket_assignment_by_size,
         verify_model_across_ranks,
@@ -17,10 +18,9 @@ if TYPE_CHECKING:
     )
     from instep._ddp.wrapper import DistributedDataParallel
     from instep._logger import Logger
+    from instep._loops.run import Run
     from instep._patch import patch
     from instep._replicated import ReplicatedTensor, replicated_parameters
-    from instep._loops.run import Run
-    from instep._data.sampler import GlobalBatchSampler
     from instep._sharded.optimizer import OSS
     from instep._sharded.wrapper import ShardedDataParallel
 

@@ -82,5 +82,7 @@ def _globals_in(value: object) -> dict[str, Any]:
                 found[f"{item.__module__}.{item.__qualname__}"] = item
             return 0 if isinstance(item, torch.Tensor) else None
 
-    Finder(types.SimpleNamespace(write=bool), protocol=5, buffer_callback=lambda _: None).dump(value)
+    Finder(types.SimpleNamespace(write=bool), protocol=5, buffer_callback=lambda _: None).dump(
+        value
+    )
     return found

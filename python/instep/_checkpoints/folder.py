@@ -105,7 +105,9 @@ class Folder:
                 )
             other.unlink(missing_ok=True)
         for path in list(self.path.iterdir()):
-            if (replaced := _REPLACED.fullmatch(path.name)) and not (self.path / replaced[1]).exists():
+            if (replaced := _REPLACED.fullmatch(path.name)) and not (
+                self.path / replaced[1]
+            ).exists():
                 path.rename(self.path / replaced[1])
             elif is_remains(path.name):
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
@@ -153,7 +155,9 @@ class Folder:
             return path, packed
         if bad:
             reasons = "\n".join(reason for _, reason in bad.values())
-            raise _C.Error(f"{reasons}\nThere is no older one. To start afresh, pass another folder.")
+            raise _C.Error(
+                f"{reasons}\nThere is no older one. To start afresh, pass another folder."
+            )
         return None
 
     def has(self, key: Key) -> bool:
@@ -185,7 +189,9 @@ class Folder:
         try:
             files.write(part, packed, non_finite)
             if self._owner is not None and not self._owner.exists():
-                raise _C.Error(f"another job has taken {self.path} over, so nothing is saved there.")
+                raise _C.Error(
+                    f"another job has taken {self.path} over, so nothing is saved there."
+                )
             replaced = self.path / f".replaced-{name}"
             shutil.rmtree(replaced, ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):

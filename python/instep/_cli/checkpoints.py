@@ -36,7 +36,9 @@ def main(folder: Path, export: Path | None) -> int:
         usable = [folder] if is_checkpoint(folder) else numbered_in(folder).values()
         sound = [row for row in rows if row.path in usable and row.state.startswith(_SOUND)]
         if not sound:
-            return _fail(f"{folder} has no sound checkpoint that a Run would resume from. Name one.")
+            return _fail(
+                f"{folder} has no sound checkpoint that a Run would resume from. Name one."
+            )
         count = _export(sound[-1].path, export)
     except (OSError, files.DamagedError) as error:
         return _fail(str(error))

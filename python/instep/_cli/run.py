@@ -95,7 +95,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             parser.error(f"--signals-to-handle: there is no signal called {name}.")
     shutdown_timeout = getattr(options, "shutdown_timeout", None)
     if options.grace_period is None:
-        options.grace_period = DEFAULT_GRACE_PERIOD if shutdown_timeout is None else shutdown_timeout
+        options.grace_period = (
+            DEFAULT_GRACE_PERIOD if shutdown_timeout is None else shutdown_timeout
+        )
     elif shutdown_timeout not in (None, options.grace_period):
         parser.error("--shutdown-timeout is another name for --grace-period. Give one of them.")
     script = options.training_script

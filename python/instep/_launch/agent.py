@@ -86,7 +86,11 @@ class Launcher:
         """Returns the status to exit with."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._handling_signals(config))
-            if self._options.rules.max_restarts and arguments[:1] == ["-u"] and sys.platform == "linux":
+            if (
+                self._options.rules.max_restarts
+                and arguments[:1] == ["-u"]
+                and sys.platform == "linux"
+            ):
                 self._server = warm.Server(program)
                 stack.callback(self._server.close)
             stack.enter_context(self._extending_torch(config))
@@ -96,7 +100,10 @@ class Launcher:
 
     @contextlib.contextmanager
     def _handling_signals(self, config: launcher.LaunchConfig) -> Iterator[None]:
-        names = [*getattr(config, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP").split(","), "SIGUSR1"]
+        names = [
+            *getattr(config, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP").split(","),
+            "SIGUSR1",
+        ]
         numbers = {signal.Signals[name.strip()] for name in names if name.strip()}
         # What is ignored, as under nohup, stays so.
         numbers = {number for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
@@ -124,7 +131,8 @@ class Launcher:
                 this._status = this._run_attempts(self)
                 if this._status:
                     raise _FailedError
-                return agents.RunResult(agents.WorkerState.SUCCEEDED)
+                ranks = (worker.global_rank for worker in self._worker_group.workers)
+                return agents.RunResult(agents.WorkerState.SUCCEEDED, dict.fromkeys(ranks))
 
             def _assign_worker_ranks(self, *_: object) -> list[agents.Worker]:
                 sizes, first = this._hosts.sizes, sum(this._hosts.sizes[: this._hosts.rank])
@@ -162,7 +170,9 @@ class Launcher:
         with (
             mock.patch.object(launcher, "LocalElasticAgent", Agent),
             mock.patch.object(launcher, "_get_addr_and_port", lambda _: (None, None)),
-            mock.patch.object(launcher.rdzv_registry, "get_rendezvous_handler", lambda _: Handler()),
+            mock.patch.object(
+                launcher.rdzv_registry, "get_rendezvous_handler", lambda _: Handler()
+            ),
             mock.patch.object(processes.api, "_terminate_process_handler", self._on_signal),
             mock.patch.object(SubprocessHandler, "_popen", start),
         ):
@@ -177,7 +187,11 @@ class Launcher:
                 self._meet(agent._worker_group.spec.local_world_size)
             except Exception as error:
                 if not self._signal:
-                    say(str(error) if isinstance(error, RefusedError) else self._describe_loss(error))
+                    say(
+                        str(error)
+                        if isinstance(error, RefusedError)
+                        else self._describe_loss(error)
+                    )
                     return 1
             if self._signal:
                 return exit_status(self._signal)
@@ -243,8 +257,14 @@ class Launcher:
         report = ranks.report()
         deadline = time.monotonic() + options.grace_period
         try:
-            verdict = None if lost else hosts.settle(
-                report, options.rules, lambda: bool(self._signal) and time.monotonic() > deadline
+            verdict = (
+                None
+                if lost
+                else hosts.settle(
+                    report,
+                    options.rules,
+                    lambda: bool(self._signal) and time.monotonic() > deadline,
+                )
             )
         except EndpointLostError as error:
             verdict, lost = None, error
@@ -295,4 +315,6 @@ class Launcher:
                 samples, count = rank.progress.samples
                 if count and rank.progress.is_in_step and rank.rank in at_fault(records):
                     more = f" and {count - len(samples)} more" * (count > len(samples))
-                    say(f"in step {verdict.history.step + 1}, rank {rank.rank} had the samples {samples}{more}.")
+                    say(
+                        f"in step {verdict.history.step + 1}, rank {rank.rank} had the samples {samples}{more}."
+                    )

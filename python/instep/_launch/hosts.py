@@ -95,7 +95,9 @@ class Hosts:
     def greet(self, since: int, node_rank: int, ranks: int, history: History, wait: float) -> bool:
         """It blocks. False if a host has been lost since the rendezvous."""
         has_begun = self._rendezvous.has_begun()  # before any host of this round can say so
-        self._put(f"hello/{self._index}", Hello(since, node_rank, socket.gethostname(), ranks, history))
+        self._put(
+            f"hello/{self._index}", Hello(since, node_rank, socket.gethostname(), ranks, history)
+        )
         found = [self._await(f"hello/{index}", wait) for index in range(self.count)]
         if None in found:
             return False
@@ -105,7 +107,9 @@ class Hosts:
         order = sorted(range(self.count), key=lambda index: self._hellos[index][:2])
         self.rank = order.index(self._index)
         self.sizes = [self._hellos[index].ranks for index in order]
-        self.history = max((self._hellos[index].history for index in order), key=lambda h: h.attempt)
+        self.history = max(
+            (self._hellos[index].history for index in order), key=lambda h: h.attempt
+        )
         if self.rank == 0:
             self._ranks_store = self._rendezvous.store_for_ranks()
             self._put("master", [self._rendezvous.address, self._ranks_store.port])
@@ -163,6 +167,8 @@ class Hosts:
     def _linger(self, verdict: Verdict) -> None:
         """The store may live in this process, and the others have yet to read from it."""
         deadline, readers = time.monotonic() + 5, self.store.add("readers", 1)
-        while verdict.status is not None and readers < self._readers and time.monotonic() < deadline:
+        while (
+            verdict.status is not None and readers < self._readers and time.monotonic() < deadline
+        ):
             time.sleep(_TICK_SECONDS)
             readers = self.store.add("readers", 0)

@@ -13,8 +13,8 @@ from torch.utils.data import DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep import _C
-from instep._launch import job
 from instep._ddp import registry
+from instep._launch import job
 from instep._logger import Logger, record
 
 _MESSAGE = """\

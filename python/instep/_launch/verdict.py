@@ -73,7 +73,9 @@ def judge(
     statuses = {status for report in heard for status in report.statuses}
     if number := min((report.signal for report in heard if report.signal), default=0):
         status = status_after_signal(heard, number)
-        return Verdict(status, "the ranks outlasted the --grace-period." * (status == KILLED), history)
+        return Verdict(
+            status, "the ranks outlasted the --grace-period." * (status == KILLED), history
+        )
     if not lost and statuses == {0}:
         return Verdict(0, "", history)
     history = history._replace(attempt=history.attempt + 1)

@@ -76,7 +76,10 @@ class Server:
             )
 
     def start(
-        self, command: Sequence[str], environment: Mapping[str, str], files: Sequence[IO[str] | None]
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        files: Sequence[IO[str] | None],
     ) -> Forked | None:
         """``files`` are its standard output and error. None if it must start cold."""
         is_plain = list(command[:2]) == [self._python, "-u"]

@@ -16,13 +16,13 @@ from typing import Any
 import torch.distributed as dist
 
 from instep import _C, _logger
-from instep._launch import grace, job, own_ranks, shuffle_check, warm
-from instep._launch.input_check import InputCheck
 from instep._comm import groups
 from instep._comm.monitor import cause_of_exit
 from instep._ddp import registry
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.interfaces import Wrapper
+from instep._launch import grace, job, own_ranks, shuffle_check, warm
+from instep._launch.input_check import InputCheck
 from instep._patch import patch
 from instep._version import __version__
 

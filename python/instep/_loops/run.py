@@ -82,7 +82,10 @@ class Run:
             raise_logged(self._log, _C.Error("this Run has already been entered."))
         group = self._state.ddp.process_group
         cursor = self._cursor
-        if isinstance(cursor, SamplerCursor) and place_of(cursor.sampler) != (group.rank(), group.size()):
+        if isinstance(cursor, SamplerCursor) and place_of(cursor.sampler) != (
+            group.rank(),
+            group.size(),
+        ):
             raise_logged(self._log, _C.Error("the sampler must have the wrapper's process_group."))
         position = Position(self.step, *cursor.start())
         session = Session(self._state, cursor, self._options, position)
@@ -124,10 +127,14 @@ class Run:
         """Collective. Saves the state as it is now under ``name``, which is never rotated away."""
         session = self._session()
         if not isinstance(name, str) or not is_free_name(name):
-            raise ValueError(f"{name!r} cannot name a checkpoint. Use a plain word, such as 'best'.")
+            raise ValueError(
+                f"{name!r} cannot name a checkpoint. Use a plain word, such as 'best'."
+            )
         if self._options.folder is None:
             raise ValueError("run.save() needs a folder to save in. Pass checkpoint to Run.")
-        if not (session.is_replayed or session.resume):  # or it would replace what the first time saved
+        if not (
+            session.is_replayed or session.resume
+        ):  # or it would replace what the first time saved
             session.save_as(name, self._position_after_open_step())
 
     def epochs(self, count: int) -> Iterator[int]:

@@ -150,7 +150,9 @@ class Session:
         self.is_replayed = resume.is_same_job and theirs > mine
         for part in self._state.optimizers.values():
             self._resuming.enter_context(part.ignoring_known_groups())
-        self._say("warning", f"resuming after step {resume.position.step}, from {resume.path}", "resume")
+        self._say(
+            "warning", f"resuming after step {resume.position.step}, from {resume.path}", "resume"
+        )
         for note in notes:
             self._say("warning", note, "changed")
 
@@ -269,7 +271,12 @@ class Session:
         saver, own = self._saver, self._progress
         self.reload(is_last=True) if self.resume and not self.loops else None
         verdict = self.rounds.meet(
-            self.position, rounds.EXIT, 0, self._signals.received, False, saver.problem if saver else ""
+            self.position,
+            rounds.EXIT,
+            0,
+            self._signals.received,
+            False,
+            saver.problem if saver else "",
         )
         if saver is not None:
             if not self.is_replayed and (was_left or not saver.is_saved(self.position)):
@@ -285,7 +292,9 @@ class Session:
         if self._left is not None and self._left.position == self.position:
             with contextlib.suppress(ChangedError):
                 packed = self._left.snapshot.pack()
-        return packed if all(self.rounds.gather(packed is not None)) and packed else self._pack_live()
+        return (
+            packed if all(self.rounds.gather(packed is not None)) and packed else self._pack_live()
+        )
 
     def fail(self, error: BaseException) -> None:
         """Not collective. Saves what is whole."""

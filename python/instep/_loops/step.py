@@ -63,7 +63,10 @@ class Steps:
     @property
     def can_save(self) -> bool:
         """A sharded gradient cannot be saved."""
-        return not (self._state.sharded and self._unused & {id(p.item) for p in self._state.sharded.values()})
+        return not (
+            self._state.sharded
+            and self._unused & {id(p.item) for p in self._state.sharded.values()}
+        )
 
     def open(self, weight: int | None) -> None:
         """``weight`` is this rank's share, or None if all ranks' shares are equal."""

@@ -48,7 +48,9 @@ class Rescuer:
         self._saver = saver
         self._rounds = rounds
         self._log = log
-        self.devices = [d for d in {p.device for p in state.named_params().values()} if d.type != "cpu"]
+        self.devices = [
+            d for d in {p.device for p in state.named_params().values()} if d.type != "cpu"
+        ]
         self.has_aborted = False  # after which nothing that a device computes counts
         self.obstacle = ""  # to any rescue
         if state.sharded:
@@ -223,7 +225,9 @@ class Watchdog:
                 record(self._log, "warning", message, {"cause": "saved", "step": None})
             return
         if position != self.rescued:
-            message = f"saved step {position.step}. When the job starts again, it resumes from there."
+            message = (
+                f"saved step {position.step}. When the job starts again, it resumes from there."
+            )
             record(self._log, "warning", message, {"cause": "saved", "step": position.step})
         self.rescued, own.phase = position, Phase.SAVED
 

@@ -63,7 +63,9 @@ class Resume:
         whole, before = self._packed, self.about.get("ranks", size)
         self._packed = {key: tensor for key, tensor in whole.items() if not key.startswith("rank")}
         if before == size:
-            self._packed |= {key: whole[f"rank{rank}/{key}"] for key in differing.get(str(rank), ())}
+            self._packed |= {
+                key: whole[f"rank{rank}/{key}"] for key in differing.get(str(rank), ())
+            }
             return
         keys = [key for keys in differing.values() for key in keys]
         keys += [key for key in self._packed if key.startswith("loader#")]

@@ -39,7 +39,9 @@ def decide(statuses: Sequence[tuple[Any, ...]]) -> Verdict:
     """From each rank's digest, reason to stop, and flags."""
     digests, stops, flags = zip(*statuses, strict=True)
     stop = min(filter(None, stops), default=0)
-    return Verdict(stop, any(f & 1 for f in flags), len(set(digests)) > 1, any(f & 2 for f in flags))
+    return Verdict(
+        stop, any(f & 1 for f in flags), len(set(digests)) > 1, any(f & 2 for f in flags)
+    )
 
 
 class Rounds:
@@ -79,7 +81,9 @@ class Rounds:
     def gather(self, mine: Any) -> list[Any]:
         """Every rank's JSON value."""
         encoded = json.dumps(mine).encode()
-        return list(map(json.loads, self.peers.exchange(encoded))) or [json.loads(encoded)] * self.size
+        return (
+            list(map(json.loads, self.peers.exchange(encoded))) or [json.loads(encoded)] * self.size
+        )
 
     def require_equal(self, settings: str) -> None:
         if len(set(found := self.gather(settings))) > 1:

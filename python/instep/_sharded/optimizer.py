@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from instep import _C
 from instep._comm import groups
 from instep._compat.checkpoint_caller import checkpoint_caller
-from instep._logger import Logger, raise_logged
+from instep._logger import Logger
 from instep._sharded import loading, optimizer_traits, saving, update
 from instep._sharded.coordinator import Coordinator, OSSJoinHook
 from instep._sharded.protocol import CHECKPOINT_ADVICE

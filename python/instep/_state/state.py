@@ -106,7 +106,9 @@ class TrainingState:
 
     def unaveraged(self) -> list[str]:
         """The trainable parameters of the optimizers that no wrapper has."""
-        wrapped = {id(p) for m in self.modules.values() if m.wrapper for p in m.named_params().values()}
+        wrapped = {
+            id(p) for m in self.modules.values() if m.wrapper for p in m.named_params().values()
+        }
         trained = {id(p) for part in self.optimizers.values() for p in part.params()} - wrapped
         return [n for n, p in self.named_params().items() if id(p) in trained and p.requires_grad]
 
@@ -146,7 +148,9 @@ class TrainingState:
                 elif states[name] is not None:
                     packed |= pack(name, states[name])
             except (pickle.PicklingError, TypeError, AttributeError) as error:
-                raise _C.Error(f"the {self.describe(name)}'s state cannot be saved: {error}") from error
+                raise _C.Error(
+                    f"the {self.describe(name)}'s state cannot be saved: {error}"
+                ) from error
         params = self.named_params().items()
         grads = {name: p.grad for name, p in params if id(p) in wanted and p.grad is not None}
         return packed | pack(_GRADIENTS, grads)
@@ -219,7 +223,9 @@ class TrainingState:
             listed: list[torch.Tensor] = [p for w in self.wrappers for p in w.parameters()]
             listed += [p for part in self.optimizers.values() for p in part.params()]
             names = {id(param): name for name, param in params.items()}
-            gradients = dict(zip(dict.fromkeys(names[id(p)] for p in listed), gradients, strict=True))
+            gradients = dict(
+                zip(dict.fromkeys(names[id(p)] for p in listed), gradients, strict=True)
+            )
         for name, param in params.items():
             param.grad = None
             if (gradient := gradients.get(name)) is not None and local(param) is not param:
