@@ -25,6 +25,7 @@ _PLAIN_DATA = {
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 }
+_OPCODES: Any = pickle._Unpickler.dispatch
 _NAMED = type | types.FunctionType | types.BuiltinFunctionType
 
 
@@ -67,9 +68,9 @@ class _Unpickler(pickle._Unpickler):
     def _build(self) -> None:
         if isinstance(self.stack[-2], _NAMED):
             raise pickle.UnpicklingError("it changes a class or a function.")
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        _OPCODES[pickle.BUILD[0]](self)
 
-    dispatch = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: _build}  # type: ignore[dict-item]  # noqa: RUF012
+    dispatch = _OPCODES | {pickle.BUILD[0]: _build}
 
 
 def _globals_in(value: object) -> dict[str, Any]:

@@ -58,9 +58,9 @@ def groups_in(path: Path) -> list[Path]:
 def explained(problem: str, *passing: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (_C.Error, *passing):
-        raise
     except Exception as error:
+        if isinstance(error, (_C.Error, *passing)):
+            raise
         # torch.save reports a full disk as an unexpected position in its file.
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):

@@ -54,7 +54,7 @@ def _fail(message: str) -> int:
 def _paths(folder: Path) -> list[Path]:
     if is_checkpoint(folder):
         return [folder]
-    found = set()
+    found: set[Path] = set()
     for parent in (folder, *groups_in(folder)):
         found.update(numbered_in(parent).values())
         found.update(p for p in parent.iterdir() if is_checkpoint(p) and not is_remains(p.name))

@@ -15,7 +15,7 @@ from unittest import mock
 from torch.distributed.elastic import multiprocessing as processes
 from torch.distributed.elastic.agent.server import api as agents
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo, registry
 from torch.distributed.launcher import api as launcher
 
 from instep._launch import job, warm
@@ -170,9 +170,7 @@ class Launcher:
         with (
             mock.patch.object(launcher, "LocalElasticAgent", Agent),
             mock.patch.object(launcher, "_get_addr_and_port", lambda _: (None, None)),
-            mock.patch.object(
-                launcher.rdzv_registry, "get_rendezvous_handler", lambda _: Handler()
-            ),
+            mock.patch.object(registry, "get_rendezvous_handler", lambda _: Handler()),
             mock.patch.object(processes.api, "_terminate_process_handler", self._on_signal),
             mock.patch.object(SubprocessHandler, "_popen", start),
         ):
@@ -315,6 +313,5 @@ class Launcher:
                 samples, count = rank.progress.samples
                 if count and rank.progress.is_in_step and rank.rank in at_fault(records):
                     more = f" and {count - len(samples)} more" * (count > len(samples))
-                    say(
-                        f"in step {verdict.history.step + 1}, rank {rank.rank} had the samples {samples}{more}."
-                    )
+                    step = verdict.history.step + 1
+                    say(f"in step {step}, rank {rank.rank} had the samples {samples}{more}.")

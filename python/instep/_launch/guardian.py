@@ -19,7 +19,7 @@ _LAST_SECONDS = 1.0  # for what the ranks have left behind
 
 @contextlib.contextmanager
 def guarding(folder: str, grace_period: float) -> Iterator[Callable[[Iterable[int]], None]]:
-    """It yields a function that takes the ids of the ranks that are running. Enter it before threads start."""
+    """Enter it before any thread starts. Tell what it yields the ids of the running ranks."""
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
         try:
@@ -73,7 +73,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _descendants(folder: str) -> list[int]:
-    """By the variable that they have inherited, which also finds those in a session of their own."""
+    """By a variable that they inherit, which also finds those in a session of their own."""
     mark, found = os.fsencode(f"{job.FOLDER}={folder}"), []
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

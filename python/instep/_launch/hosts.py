@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import socket
 import threading
@@ -71,7 +72,7 @@ class Hosts:
         self._beats: dict[int, tuple[int, int]] = {}  # each one's last, and the looks since
 
     def _ask(self, call: Callable[[], T]) -> T:
-        if self.count == 1 and type(self._rendezvous) is Rendezvous:
+        if self._rendezvous.is_local:
             return call()
         try:
             return within(max(2 * self._silence, 10), call)
@@ -101,7 +102,7 @@ class Hosts:
         found = [self._await(f"hello/{index}", wait) for index in range(self.count)]
         if None in found:
             return False
-        self._hellos = [Hello(*fields[:4], History(*fields[4])) for fields in found]
+        self._hellos = [Hello._make([*own[:4], History(*own[4])]) for own in found]
         # The old ones may be training still, cut off from the endpoint.
         self.has_no_old_host = has_begun and all(hello.since == NEW for hello in self._hellos)
         order = sorted(range(self.count), key=lambda index: self._hellos[index][:2])
@@ -138,16 +139,15 @@ class Hosts:
             if self.poll(has_failed).is_over and not self._ask(lambda: self._get("verdict")):
                 return Verdict(None, "the other hosts have gone on without this one", self.history)
             time.sleep(5 * _TICK_SECONDS)
-        try:
+        with contextlib.suppress(EndpointLostError):  # its host has had the verdict too
             self._ask(lambda: self._linger(verdict))
-        except EndpointLostError:  # its host has had the verdict too
-            pass
         return verdict
 
     def _look(self, rules: Rules) -> Verdict | None:
         if (found := self._get("verdict")) is None:
             reports = [self._get(f"report/{index}") for index in range(self.count)]
-            if not all([report or self._is_silent(index) for index, report in enumerate(reports)]):
+            awaited = [n for n, report in enumerate(reports) if not (report or self._is_silent(n))]
+            if awaited:
                 return None
             if self.store.add("judges", 1) == 1:
                 names = [hello.name for hello in self._hellos]

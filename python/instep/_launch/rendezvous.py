@@ -11,7 +11,7 @@ import time
 import types
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 from torch.distributed.elastic.rendezvous import RendezvousParameters, dynamic_rendezvous
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
@@ -33,26 +33,27 @@ class RefusedError(Exception):
 class Place(NamedTuple):
     """In one round of the rendezvous."""
 
-    store: dist.Store  # for this round alone
-    index: int
+    store: c10d.Store  # for this round alone
+    host: int
     hosts: int
 
 
 class Rendezvous:
     """For one host. ``identity`` is equal on the launchers of one job."""
 
-    address = LOOPBACK
+    address = LOOPBACK  # at which other hosts reach this one
+    is_local = True
 
     def __init__(self, parameters: RendezvousParameters, identity: dict[str, str]) -> None:
         self._parameters = parameters
         self._identity = {**identity, "--rdzv-id": parameters.run_id}
         self.endpoint = parameters.endpoint
-        self._first: dist.TCPStore | None = None
+        self._first: c10d.TCPStore | None = None
 
     def next(self) -> Place:
-        return Place(dist.HashStore(), 0, 1)
+        return Place(c10d.HashStore(), 0, 1)
 
-    def store_for_ranks(self) -> dist.TCPStore:
+    def store_for_ranks(self) -> c10d.TCPStore:
         """A new one for each attempt, since in an old one a rank may find a dead peer's address."""
         if self._first is not None:
             return _store_on_loopback(0)
@@ -88,29 +89,31 @@ class Rendezvous:
         """The job is over, for all hosts."""
 
 
-def _store_on_loopback(port: int) -> dist.TCPStore:
+def _store_on_loopback(port: int) -> c10d.TCPStore:
     """By itself, a TCPStore listens on every interface."""
     listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return c10d.TCPStore(
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def _identity_at(port: int) -> dict[str, str]:
     try:
-        return dict(json.loads(dist.TCPStore(LOOPBACK, port, timeout=_ASKING).get(_IDENTITY)))
+        return dict(json.loads(c10d.TCPStore(LOOPBACK, port, timeout=_ASKING).get(_IDENTITY)))
     except (RuntimeError, ValueError):
         return {}
 
 
 class _SeveralHosts(Rendezvous):
+    is_local = False
     _handler: Any = None
+    _holder: Any = None  # of a dynamic rendezvous's state
 
-    def store_for_ranks(self) -> dist.TCPStore:
-        return dist.TCPStore(self.address, 0, is_master=True, wait_for_workers=False)
+    def store_for_ranks(self) -> c10d.TCPStore:
+        return c10d.TCPStore(self.address, 0, is_master=True, wait_for_workers=False)
 
-    def _require_same_job(self, store: dist.Store) -> None:
+    def _require_same_job(self, store: c10d.Store) -> None:
         if store.add(f"{_IDENTITY}/readers", 1) == 1:
             store.set(_IDENTITY, json.dumps(self._identity))
         theirs = json.loads(store.get(_IDENTITY))
@@ -143,9 +146,9 @@ class StaticRendezvous(_SeveralHosts):
                     f"the job at {self.endpoint} already has its host with --node-rank {index}."
                 )
         self._round += 1
-        return Place(dist.PrefixStore(f"instep/{self._round}", self._handler._store), index, hosts)
+        return Place(c10d.PrefixStore(f"instep/{self._round}", self._handler._store), index, hosts)
 
-    def store_for_ranks(self) -> dist.TCPStore:
+    def store_for_ranks(self) -> c10d.TCPStore:
         """The first is at --master-port, which may be the only port that is open."""
         return self._handler._store if self._round == 1 else super().store_for_ranks()
 
@@ -174,7 +177,7 @@ class DynamicRendezvous(_SeveralHosts):
         self._holder = getattr(self._handler, "_state_holder", None)
         if self._holder is not None:
             self._holder._cache_duration = 0
-            self._job_store = dist.PrefixStore(parameters.run_id, self._handler._store)
+            self._job_store = c10d.PrefixStore(parameters.run_id, self._handler._store)
             self._require_same_job(self._job_store)
             self._require_room()
 

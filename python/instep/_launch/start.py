@@ -13,7 +13,7 @@ import torch
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import api as processes
 from torch.distributed.elastic.rendezvous import RendezvousParameters
-from torch.distributed.launcher import LaunchConfig
+from torch.distributed.launcher.api import LaunchConfig
 
 from instep._launch import agent, allocator, guardian, launch, own_ranks
 from instep._launch.rendezvous import LOOPBACK, DynamicRendezvous, Rendezvous, StaticRendezvous

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -90,8 +91,7 @@ class Run:
         position = Position(self.step, *cursor.start())
         session = Session(self._state, cursor, self._options, position)
         self._thread = threading.get_ident()
-        self._has_left_step = self._has_ended_epoch = self._is_in_epochs = False
-        self._was_left = False
+        self._has_left_step = self._has_ended_epoch = self._was_left = False
         with contextlib.ExitStack() as stack:
             stack.callback(self._leave, session)
             session.enter(stack)
@@ -148,6 +148,7 @@ class Run:
         self._close_step()
         if self._has_ended_epoch:
             self._next_epoch()
+        session.begin_loop()
         session.loops += 1
         session.forget_break()
         if (resume := session.resume) is not None:
@@ -158,7 +159,7 @@ class Run:
         if session.is_replayed and not session.position.has_begun:
             return
         while session.position.epoch < count:
-            session.seed("start")
+            session.seed("start", session.position.epoch)
             try:
                 yield session.position.epoch
             except GeneratorExit:
@@ -170,7 +171,7 @@ class Run:
                 return
             self._next_epoch()
             session.meet(rounds.EPOCH_END, is_final=session.position.epoch >= count)
-        session.seed("after")
+        session.seed("after", count)
 
     def batches(self) -> Iterator[Any]:
         """This rank's shares of the batches that are left in the epoch."""
@@ -188,25 +189,25 @@ class Run:
         self._close_step()
         if self._has_ended_epoch:
             self._next_epoch()
-        is_resumed = session.resume is not None and session.position.has_begun
+        session.begin_loop()
         session.reload(is_last=True)
         if session.is_replayed:
             return
-        if not is_resumed and not session.position.has_begun:
+        if not session.position.has_begun:
             cursor.leave(session.position)
         session.position = session.position._replace(has_begun=True)
         self._was_left, reader = False, None
         session.meet(rounds.EPOCH_START, is_last_step=cursor.steps_left(session.position) == 0)
         while cursor.steps_left(session.position) != 0:
             session.note_step()
-            session.seed(None)
+            session.seed()
             if cursor.prepare(session.position, session.bases):
-                session.seed(None)
+                session.seed()
             if (batch := cursor.fetch(session.position, session.rounds.peers)) is None:
                 break
             if reader is None:
                 reader = Reader(batch.data)
-                steps.on_backward = lambda reader=reader: self._check_reader(reader)  # type: ignore[misc]
+                steps.on_backward = functools.partial(self._check_reader, reader)
             self._samples, self._has_left_step = batch.samples, False
             steps.open(batch.weight)
             data = [batch.data]
@@ -216,7 +217,9 @@ class Run:
             except GeneratorExit:
                 if self._entered is session and steps.is_open:
                     self._has_left_step = self._was_left = True
-                    session.note_break(self._position_after_open_step())
+                    position = self._position_after_open_step()
+                    session.note_break(position)
+                    session.seed("end", *position[:2])
                 raise
             if not steps.is_open:  # a later call has closed it
                 return
@@ -228,7 +231,7 @@ class Run:
                 session.meet(rounds.STEP_END, is_last)
         steps.on_backward, self._has_ended_epoch = None, True
         progress.own().is_in_step = False
-        session.seed("end")
+        session.seed("end", *session.position[:2])
 
     def _check_reader(self, reader: Reader) -> None:
         self._session().steps.on_backward = None

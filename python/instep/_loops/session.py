@@ -58,7 +58,7 @@ class Session:
         self._rescuer: Rescuer | None = None
         self._watchdog: Watchdog | None = None
         self._resuming = contextlib.ExitStack()
-        self._is_due = False
+        self._is_due = self._has_looped = False
         self._left: Whole | None = None  # the state when the script left a loop
 
     # Entering.
@@ -70,8 +70,8 @@ class Session:
         stack.enter_context(self._signals.caught())
         stack.enter_context(workers.protected(self._cursor.stream))
         stack.enter_context(self._resuming)
+        self.rounds.require_equal(self._describe(is_whole=False))
         if (folder := self._folder()) is not None:
-            self.rounds.require_equal(self._describe(is_whole=False))
             self._saver = Saver(folder, state, self.rounds, self._options.save_every)
             self._rescuer = Rescuer(state, self._saver, self.rounds, self._log)
             stack.callback(self._saver.close)
@@ -79,8 +79,6 @@ class Session:
             self._saver.note_saved(None, self.position.step)
             state.note_settings()
             self.resume = resuming.find(self._saver, state, self.rounds, self._log)
-        else:
-            self.rounds.require_equal(self._describe(is_whole=False))
         self.steps = Steps(state, self.rounds.peers, self._rescuer)
         stack.enter_context(self.steps.attached())
         bases = self.rounds.gather(generators.draw_bases(self._device))
@@ -107,7 +105,9 @@ class Session:
                 "bases": bases,
                 "job": progress.launched_job(),
                 "run": own.run,
+                "written": self.resume.about.get("written", {}) if self.resume else {},
             }
+            state.note_entry()
             self._watchdog = Watchdog(self._rescuer, self._saver, self._signals, self._log)
             own.phase = Phase.TRAINING
             stack.enter_context(self._watchdog.running())
@@ -127,7 +127,7 @@ class Session:
         return Folder(root, group, self._options.keep)
 
     def _describe(self, is_whole: bool) -> str:
-        """The sampler's settings are compared last, since a restart takes some from its checkpoint."""
+        """The sampler's are compared last, since a restart takes some from its checkpoint."""
         settings = self._cursor.settings() if is_whole else {}
         settings |= {"stateful": self._state.kinds, "save_every": self._options.save_every}
         settings["checkpoint"] = self._options.folder and "a folder"
@@ -144,7 +144,6 @@ class Session:
         self.position = resume.position
         self._saver.note_saved(resume.position)
         self.steps.note_loaded(resume.load())
-        self._loaded_settings = self._state.settings()
         mine = self._progress.run, False
         theirs = resume.about.get("run", 0), resume.about.get("is_finished", False)
         self.is_replayed = resume.is_same_job and theirs > mine
@@ -156,6 +155,13 @@ class Session:
         for note in notes:
             self._say("warning", note, "changed")
 
+    def begin_loop(self) -> None:
+        """Not collective. The script has called ``epochs()`` or ``batches()``."""
+        if self._saver is not None and not self._has_looped:
+            for note in self._state.keep_new_writes(self._saver.about["written"]):
+                self._say("warning", note, "changed")
+        self._has_looped = True
+
     def reload(self, is_last: bool) -> None:
         """Undoes the script's code that has run a second time."""
         if self.resume is None:
@@ -165,11 +171,9 @@ class Session:
             self.resume = None
             self._resuming.close()
 
-    def seed(self, place: str | None) -> None:
-        """Not collective. ``place`` is None for the next step."""
-        number = self.position.step
-        if place is not None:
-            number = generators.number_for(place, *self.position[: 2 if place != "pass" else 0])
+    def seed(self, *place: object) -> None:
+        """Not collective. With no ``place`` in the loop, it is for the next step."""
+        number = generators.number_for(*place) if place else self.position.step
         generators.seed(self.bases, number, self._device)
 
     # Between steps.
@@ -269,7 +273,6 @@ class Session:
     def finish(self, was_left: bool) -> None:
         """``was_left`` if the loop ended by the script's choice, which a restart must not undo."""
         saver, own = self._saver, self._progress
-        self.reload(is_last=True) if self.resume and not self.loops else None
         verdict = self.rounds.meet(
             self.position,
             rounds.EXIT,
@@ -285,7 +288,7 @@ class Session:
         own.phase = Phase.IDLE
         if verdict is not None and verdict.stop:
             self._stop(verdict.stop)
-        self.seed("exit")
+        self.seed("exit", self.position.step)
 
     def _pack_left(self) -> Packed:
         packed = None

@@ -85,7 +85,7 @@ class Steps:
                 # The next batch may be shared otherwise, and a lost rank's part would be gone.
                 adapter.reducer.reduce_now()
         for wrapper in self._state.wrappers:  # a resumed run could not know otherwise
-            vars(wrapper)["require_forward_param_sync"] = True
+            wrapper.__dict__["require_forward_param_sync"] = True
         self.is_open = False
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

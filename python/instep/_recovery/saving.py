@@ -68,14 +68,15 @@ class Saver:
             rounds.attempt(explained_work)
 
         try:
-            checked(lambda: (folder.create(), markers[-1].touch()))
+            checked(folder.create)
+            checked(markers[-1].touch)
             self.is_writer = not any(marker.exists() for marker in markers[:-1])
             rounds.gather(None)
         finally:
             with contextlib.suppress(OSError):
                 markers[-1].unlink()
         job = progress.launched_job() or token
-        checked(lambda: self.is_writer and folder.own(f"{token}-{rounds.rank}", job))  # type: ignore[func-returns-value]
+        checked(lambda: folder.own(f"{token}-{rounds.rank}", job) if self.is_writer else None)
 
     def close(self) -> None:
         self.wait()
@@ -187,7 +188,7 @@ class Saver:
                 self.folder.rotate(position[:2])
 
     def _non_finite(self, staged: Packed) -> list[str]:
-        """Not in a meter or a scaled gradient, where that is no harm. Some optimizers hold infinity."""
+        """In a meter or a scaled gradient that is no harm, and some optimizers hold infinity."""
         state, found = self._state, []
         for key, tensor in staged.items():
             own = key.partition("/")[2] if key.startswith("rank") else key

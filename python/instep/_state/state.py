@@ -131,12 +131,9 @@ class TrainingState:
             return plain_name(key) in {plain_name(f"{name}.{buffer}") for buffer, _ in buffers}
         return name == _SETTINGS or (name == STREAM and is_between_epochs)
 
-    def settings(self) -> dict[str, dict[str, str]]:
-        return {name: settings.texts_of(part.settings()) for name, part in self.parts.items()}
-
     def note_settings(self) -> None:
         """Before anything is loaded or trained."""
-        self._first = self.settings()
+        self._first = {name: settings.texts_of(p.settings()) for name, p in self.parts.items()}
 
     def pack(self, states: Mapping[str, Any], gradients: Iterable[torch.Tensor]) -> Packed:
         """``states`` replace the live ones. ``gradients`` are the parameters whose own count."""
@@ -168,7 +165,7 @@ class TrainingState:
         return states
 
     def check(self, packed: Packed, kinds: Sequence[str], is_same_script: bool) -> list[str]:
-        """Before ``load``. Raises ValueError if it does not fit, or says what the script changes."""
+        """Raises ValueError if it does not fit. Returns what the script changes in it."""
         if kinds != self.kinds:
             raise ValueError(
                 f"it has the state of [{', '.join(kinds)}], and Run was given "
@@ -196,7 +193,7 @@ class TrainingState:
         if change.was_trained and part.is_schedule:
             raise ValueError(
                 f"{what} in the script, but training had taken it to {change.saved}.\nBegin with "
-                f"{change.first} again, and make the change in the loop, at a run.step of your choice."
+                f"{change.first} again, and make the change inside `with Run(...)`."
             )
         if change.was_trained or isinstance(part, DictPart):
             return f"{what} in the script. The checkpoint's {change.saved} holds."
@@ -204,12 +201,42 @@ class TrainingState:
         self._asked[name, change.name] = copy.deepcopy(holder[key])
         return f"{what}, which holds from here on."
 
+    def note_entry(self) -> None:
+        """Once the checkpoint is loaded, if there is one."""
+        self._at_entry = self._schedules()
+
+    def _schedules(self) -> dict[tuple[str, str], str]:
+        parts = {name: part for name, part in self.parts.items() if part.is_schedule}
+        texts = {name: settings.texts_of(part.settings()) for name, part in parts.items()}
+        return {(name, key): text for name, own in texts.items() for key, text in own.items()}
+
+    def keep_new_writes(self, known: dict[str, str]) -> list[str]:
+        """For the script's code between its entry and its loop, which ``load`` would undo.
+
+        ``known`` is what earlier starts set there, and is brought up to date. Returns warnings.
+        """
+        notes = []
+        for (name, setting), text in self._schedules().items():
+            if (loaded := self._at_entry.get((name, setting), text)) == text:
+                continue
+            if (key := f"{name} {setting}") not in known:
+                known[key] = text
+                holder, slot = self.parts[name].settings()[setting]
+                self._asked[name, setting] = copy.deepcopy(holder[slot])
+            elif known[key] != text:
+                notes.append(
+                    f"the script sets the {self.parts[name].kind}'s {setting} to {text} before its "
+                    f"loop, and first set it to {known[key]}. The checkpoint's {loaded} holds. To "
+                    "change it, do so in the loop, at a run.step of your choice."
+                )
+        return notes
+
     def load(self, packed: Packed) -> list[torch.Tensor]:
         """Returns the parameters that got gradients. ``packed`` can be loaded again."""
         states = self._unpack(packed)
         for (name, setting), value in self._asked.items():
-            holder, key = self.parts[name].settings_in(states[name])[setting]
-            holder[key] = copy.deepcopy(value)
+            if slot := self.parts[name].settings_in(states[name]).get(setting):
+                slot[0][slot[1]] = copy.deepcopy(value)
         for name, new in self._new_keys.items():
             states[name].update(new)
         for name in list(states):
