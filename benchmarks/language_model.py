@@ -22,7 +22,7 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 
-from instep._cli.allocator import KEEP_FREED_MEMORY
+from instep._launch.allocator import KEEP_FREED_MEMORY
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "finetune.py"
 TEXT = "\n\n".join(topics.values())  # the language reference, which comes with Python

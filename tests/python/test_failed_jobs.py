@@ -11,7 +11,7 @@ import textwrap
 import pytest
 
 from instep.__main__ import main
-from instep._cli.summary import summarize
+from instep._launch.summary import summarize
 from ranks import python, wait_until
 
 RUN = ["-m", "instep", "run", "--standalone", "--local-addr=127.0.0.1"]

@@ -14,7 +14,7 @@ import textwrap
 import pytest
 
 import instep
-from instep._cli import allocator, job, worker
+from instep._launch import allocator, job, worker
 from instep._cli import run as run_command
 from ranks import on_simulator, python, wait_until
 

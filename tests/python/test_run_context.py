@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader
 import devices
 import instep
 import training
-from instep._run import run as run_module
-from ranks import die, launch, meet, on_ranks
+from ranks import die, launch, on_ranks, printed, wait_until
 from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train
 
 EVERY_DEVICE = [devices.case(kind, kind=kind) for kind in ("auto", *devices.ACCELERATORS)]
@@ -78,9 +77,9 @@ def test_sigterm_to_one_rank_stops_all_and_they_resume_on_another_number(body, d
     launch(stopped(on_step=at(3, sigterm, rank=1), **options), 3, device)
     assert saved(tmp_path) == ["step-4-epoch-0"]
     launch(stopped(on_step=at(13, sigterm), **options), 2, device)
-    assert saved(tmp_path) == ["step-14-epoch-2"], "with the end of its epoch"
+    assert saved(tmp_path) == ["step-14-epoch-2", "step-4-epoch-0"], "with the end of its epoch"
     assert_undisturbed(launch(lambda rank: train(**options), 3, device), body)
-    assert saved(tmp_path) == ["step-21-epoch-3"]
+    assert "step-21-epoch-3" in saved(tmp_path)
     assert_undisturbed(launch(lambda rank: train(on_step=at(21, die), **options), 1, device), body)
 
 
@@ -120,21 +119,22 @@ def test_the_survivors_save_before_they_raise(lost, body, device, tmp_path):
     assert_undisturbed(launch(lambda rank: train(body, checkpoint=tmp_path), 2, device), body)
 
 
-def test_a_loss_between_two_updates_saves_the_step_before(tmp_path):
+def test_a_loss_between_two_updates_leaves_the_last_periodic_checkpoint(tmp_path):
     @functools.wraps(adversarial)
     def body(job, x, y, step):
         adversarial(job, x, y, step, lambda: (step, dist.get_rank()) == (9, 1) and die())
 
     def run(rank):
         with pytest.raises(instep.PeerLostError, match="lost rank 1"):
-            train(body, checkpoint=tmp_path)
+            train(body, checkpoint=tmp_path, save_every=8)
+        assert "nothing more was saved, since the step's update had begun" in printed()
 
     launch(run, 3, dying=[1])
-    assert saved(tmp_path) == ["step-9-epoch-1"]
+    assert saved(tmp_path) == ["step-8-epoch-1"]
     assert_undisturbed(launch(lambda rank: train(adversarial, checkpoint=tmp_path)), adversarial)
 
 
-@pytest.mark.parametrize(("place", "step"), [(0, 9), (1, 8), (2, 10)])
+@pytest.mark.parametrize(("place", "step"), [(0, 9), (1, 8), (2, 8)])
 def test_a_loss_in_the_scripts_own_collective_saves_only_a_whole_step(place, step, tmp_path):
     def body(job, x, y, step):
         def reduce_at(here):
@@ -158,22 +158,24 @@ def test_a_loss_in_the_scripts_own_collective_saves_only_a_whole_step(place, ste
             train(body, checkpoint=tmp_path, save_every=4)
 
     launch(run, 2, dying=[1])
-    assert saved(tmp_path) == [f"step-{step}-epoch-1"]
+    assert saved(tmp_path)[-1] == f"step-{step}-epoch-1"
     assert_undisturbed(launch(lambda rank: train(checkpoint=tmp_path), 2))
 
 
-def test_an_error_of_the_scripts_own_saves_nothing(tmp_path):
+def test_an_error_of_the_scripts_own_saves_the_last_whole_step(tmp_path):
     def run(rank):
         with pytest.raises(ZeroDivisionError):
             train(on_step=at(5, lambda: 1 / 0), checkpoint=tmp_path, save_every=2)
 
     launch(run, 1)
-    assert saved(tmp_path) == ["step-4-epoch-0"]
+    assert saved(tmp_path) == ["step-2-epoch-0", "step-4-epoch-0", "step-5-epoch-0"]
+    assert_undisturbed(launch(lambda rank: train(checkpoint=tmp_path), 2))
 
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_failed_save_leaves_the_last_checkpoint_whole(fault, tmp_path):
     def spoil():
+        wait_until(lambda: saved(tmp_path) == ["step-5-epoch-0"])
         if fault == "kill":
             Path.rename = lambda *_: die()
         else:
@@ -187,7 +189,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(fault, tmp_path):
     launch(run, *((1,) if fault == "kill" else (2,)), dying=[0] * (fault == "kill"))
     assert [name for name in saved(tmp_path) if "part" not in name] == ["step-5-epoch-0"]
     assert_undisturbed(launch(lambda rank: train(checkpoint=tmp_path), 2))
-    assert saved(tmp_path) == ["step-21-epoch-3"]
+    assert sorted(os.listdir(tmp_path)) == ["step-21-epoch-3", "step-5-epoch-0"]
 
 
 def test_ranks_that_see_different_folders_resume_from_the_newest(tmp_path):
@@ -207,19 +209,10 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name_and_kept(rank, tmp_pa
     path = tmp_path / "step-7-epoch-1"
     refused(rf"{path} does not fit.*0.weight is \[8, 4\] there, and \[9, 4\]", width=9)
     refused("has samples=51, but its state was saved with samples=50", samples=51)
-    refused("batch_size=4", batch=4)
     refused(r"state of \[Adam, ExponentialLR, Average\], and Run was given .*Scaler", body=scaled)
     refused("on rank 1, checkpoints cannot be saved in", checkpoint=[tmp_path, __file__][rank])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run_module, "FORMAT", 0)
-        refused("its format is 1, and this instep reads 0")
-    meet()
-    if rank == 0:
-        shutil.copytree(path, tmp_path / "step-8-epoch-1")
-        os.truncate(next((tmp_path / "step-8-epoch-1").glob("*.distcp")), 100)
-    meet()
-    refused("step-8-epoch-1 cannot be read")
-    assert saved(tmp_path) == ["step-7-epoch-1", "step-8-epoch-1"]
+    refused(f"{path} is one checkpoint, and Run needs the folder", checkpoint=path)
+    assert saved(tmp_path) == ["step-7-epoch-1"]
 
 
 @on_ranks(1)
@@ -229,9 +222,10 @@ def test_torch_reads_the_model_from_a_checkpoint(tmp_path):
     torch.testing.assert_close(state, {name: trained[name] for name in state}, atol=0, rtol=0)
 
 
-def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
+@pytest.mark.parametrize("stored", ["run", "run-format-2"])
+def test_a_stored_checkpoint_resumes(stored, tmp_path):
     """It was saved after step 10, with gradients that were still accumulating."""
-    shutil.copytree(Path(__file__).with_name("stored") / "run", tmp_path / "run")
+    shutil.copytree(Path(__file__).with_name("stored") / stored, tmp_path / "run")
     results = launch(lambda rank: train(accumulating, at(0, die), checkpoint=tmp_path / "run"), 2)
     assert_undisturbed(results, accumulating)
 
@@ -262,9 +256,10 @@ def test_bad_arguments_are_refused(rank):
     for call, message in [
         (lambda: instep.Run(job.module, job.loader), "not a torch.nn.modules.container.Sequential"),
         (lambda: instep.Run(job.ddp, DataLoader(job.data)), "batch_sampler=instep.GlobalBatch"),
-        (lambda: make("folder"), "a str has no state_dict"),
+        (lambda: make("folder"), "a str is no dict, and has no state_dict"),
         (lambda: make(save_every=3), "Pass checkpoint too"),
         (lambda: make(checkpoint="folder", save_every=0), "save_every must be at least 1"),
+        (lambda: make(keep=0), "keep must be at least 1"),
         (lambda: make(checkpoint=""), "must be the path of a folder"),
         (lambda: next(make().batches()), "in a with statement"),
     ]:

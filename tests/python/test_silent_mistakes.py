@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from devices import delay_stream, here, no_host_waits, synchronize
-from instep._cli import input_check, worker
+from instep._launch import input_check, worker
 from oracle import WIDTH, batch, mlp, wrap
 from ranks import gathered, on_accelerators, on_every_device, on_ranks
 
