@@ -19,6 +19,7 @@ from instep import _C
 
 _log = logging.getLogger("instep")
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "step": logging.DEBUG}
+_LEVELS["run"] = logging.WARNING  # which is shown unless the program says otherwise
 _MOST_RECENT = 100
 _MOST_NAMES = 3
 

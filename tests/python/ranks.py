@@ -21,12 +21,14 @@ import torch
 import torch.distributed as dist
 
 import devices
+from instep import _logger
 
 # "hosts" deals the ranks out to two pretended hosts, which mixes the other two from 3 ranks up.
 TRANSPORTS = ("shm", "c10d")
 EVERY = object()  # for tests whose subject is how data moves: all transports that the size allows
 _DEFAULT = EVERY if os.environ.get("SWEEP_TRANSPORTS") else ("shm",)
 ALL_SIZES = (1, 2, 3, 4, 7)
+_warnings = []
 _FORK = multiprocessing.get_context("fork")
 _GRACE_SECONDS = 3
 
@@ -58,6 +60,7 @@ def launch(
 
         def run(rank):
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            _logger.listeners.append(lambda _, e: e.kind == "warning" and _warnings.append(e.message))
             os.environ.update(INSTEP_TRANSPORT=transport, **{k: str(v) for k, v in env.items()})
             if transport == "hosts":
                 os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")
@@ -162,6 +165,11 @@ def on_ranks(*sizes, transports=_DEFAULT, accelerators=(), backends=None, **opti
 on_every_device = functools.partial(on_ranks, accelerators=devices.ACCELERATORS)
 on_accelerators = functools.partial(on_every_device, transports=())
 on_simulator = functools.partial(on_ranks, transports=(), accelerators=["sim"])
+
+
+def warned():
+    """What instep has warned this rank of."""
+    return "\n".join(_warnings)
 
 
 def gathered(value, group=None):

@@ -19,7 +19,7 @@ import instep
 import loops
 from devices import here
 from loops import Kinds, assert_same_bits
-from ranks import die, launch, on_ranks, printed
+from ranks import die, launch, on_ranks, warned
 
 EVERY_DEVICE = [devices.case(kind, kind=kind) for kind in ("auto", *devices.ACCELERATORS)]
 
@@ -173,7 +173,7 @@ def test_a_survivor_never_passes_its_own_state_off_as_a_lost_ranks(tmp_path):
 
         with pytest.raises(instep.PeerLostError):
             fit(tmp_path, *parts(), bank, each=each)
-        assert "nothing more was saved, since the ranks' states differ" in printed()
+        assert "nothing more was saved, since the ranks' states differ" in warned()
 
     launch(run, dying=[1])
     assert not list(tmp_path.glob("step-*"))
@@ -243,7 +243,7 @@ def test_a_parameter_that_no_wrapper_averages_is_named(rank):
     optimizer.add_param_group({"params": loss.parameters()})
     with instep.Run(ddp, loader, optimizer, loss):
         pass
-    assert ("averages the gradient of stateful.1.weight" in printed()) == (rank == 0)
+    assert ("averages the gradient of stateful.1.weight" in warned()) == (rank == 0)
 
 
 # The position.
@@ -338,7 +338,7 @@ def test_a_setting_that_training_left_alone_takes_effect_and_stays(rank, tmp_pat
         job = scheduled(length=24)
         fit(tmp_path, *job, stop=stop)
         assert job[3].T_max == 24
-    assert printed().count("T_max was 12 and is now 24") == (rank == 0)
+    assert warned().count("T_max was 12 and is now 24") == (rank == 0)
 
 
 @on_ranks(2)
@@ -363,7 +363,7 @@ def test_counters_keep_their_values_and_a_new_one_its_own(rank, tmp_path):
     fit(tmp_path, *parts(), {"id": "first", "count": 1}, stop=3)
     fit(tmp_path, *parts(), counters := {"id": "second", "count": 1, "new": 2})
     assert counters == {"id": "first", "count": 1, "new": 2}
-    assert ("The checkpoint's 'first' holds" in printed()) == (rank == 0)
+    assert ("The checkpoint's 'first' holds" in warned()) == (rank == 0)
 
 
 @on_ranks(2)

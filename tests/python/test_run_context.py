@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import devices
 import instep
 import training
-from ranks import die, launch, on_ranks, printed, wait_until
+from ranks import die, launch, on_ranks, warned, wait_until
 from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train
 
 EVERY_DEVICE = [devices.case(kind, kind=kind) for kind in ("auto", *devices.ACCELERATORS)]
@@ -127,7 +127,7 @@ def test_a_loss_between_two_updates_leaves_the_last_periodic_checkpoint(tmp_path
     def run(rank):
         with pytest.raises(instep.PeerLostError, match="lost rank 1"):
             train(body, checkpoint=tmp_path, save_every=8)
-        assert "nothing more was saved, since the step's update had begun" in printed()
+        assert "nothing more was saved, since the step's update had begun" in warned()
 
     launch(run, 3, dying=[1])
     assert saved(tmp_path) == ["step-8-epoch-1"]

@@ -150,7 +150,7 @@ class Session:
         for part in self._state.optimizers.values():
             self._resuming.enter_context(part.ignoring_known_groups())
         self._say(
-            "warning", f"resuming after step {resume.position.step}, from {resume.path}", "resume"
+            "run", f"resuming after step {resume.position.step}, from {resume.path}", "resume"
         )
         for note in notes:
             self._say("warning", note, "changed")
