@@ -60,7 +60,9 @@ def launch(
 
         def run(rank):
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            _logger.listeners.append(lambda _, e: e.kind == "warning" and _warnings.append(e.message))
+            _logger.listeners.append(
+                lambda _, e: e.kind == "warning" and _warnings.append(e.message)
+            )
             os.environ.update(INSTEP_TRANSPORT=transport, **{k: str(v) for k, v in env.items()})
             if transport == "hosts":
                 os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")

@@ -39,7 +39,11 @@ def disturb_and_compare(seed, device, folder, **fixed):
     expected = launch(lambda rank: loops.train(kinds, None), size, device)
     save_every = rng.choice([None, 2, 4])
     for _ in range(2):
-        victim, action, moment = rng.randrange(size), rng.choice([die, sigterm]), rng.randrange(2, 45)
+        victim, action, moment = (
+            rng.randrange(size),
+            rng.choice([die, sigterm]),
+            rng.randrange(2, 45),
+        )
 
         def disturbed(rank, victim=victim, action=action, moment=moment):
             ticks = itertools.count()
@@ -82,9 +86,9 @@ def test_a_survivor_saves_rank_0s_buffers_and_the_step_before_the_loss(lost, dev
             loops.train(
                 kinds,
                 tmp_path,
-                lambda place: (place, rank) == ("before backward", lost)
-                and next(passes) == 7
-                and die(),
+                lambda place: (
+                    (place, rank) == ("before backward", lost) and next(passes) == 7 and die()
+                ),
             )
 
     launch(disturbed, 2, device, dying=[lost])
@@ -190,7 +194,11 @@ def test_groups_that_name_one_folder_resume_from_a_step_that_all_have(tmp_path):
         with (
             contextlib.suppress(SystemExit),
             instep.Run(
-                ddp, DataLoader(data, batch_sampler=sampler), optimizer, checkpoint=folder, save_every=2
+                ddp,
+                DataLoader(data, batch_sampler=sampler),
+                optimizer,
+                checkpoint=folder,
+                save_every=2,
             ) as run,
         ):
             first = run.step
@@ -345,7 +353,9 @@ def test_a_setting_that_training_left_alone_takes_effect_and_stays(rank, tmp_pat
 def test_a_setting_that_a_schedule_has_changed_is_refused_with_a_way_that_works(tmp_path):
     job = scheduled()
     fit(tmp_path, *job, stop=3, each=lambda *_: job[3].step())
-    with pytest.raises(instep.Error, match=r"(?s)AdamW's lr .* was 0.02 and is now 0.01.*inside `with"):
+    with pytest.raises(
+        instep.Error, match=r"(?s)AdamW's lr .* was 0.02 and is now 0.01.*inside `with"
+    ):
         fit(tmp_path, *scheduled(lr=0.01))
     job, rates = scheduled(), []
     group = lambda: job[2].param_groups[0]  # noqa: E731
@@ -391,7 +401,9 @@ def test_another_batch_size_goes_on_from_the_same_sample(tmp_path):
 def test_another_split_of_the_data_is_refused(tmp_path):
     def split(seed):
         generator = torch.Generator().manual_seed(seed)
-        return torch.utils.data.random_split(TensorDataset(torch.ones(20, 4)), [16, 4], generator)[0]
+        return torch.utils.data.random_split(TensorDataset(torch.ones(20, 4)), [16, 4], generator)[
+            0
+        ]
 
     fit(tmp_path, *parts(data=split(0)), stop=3)
     with pytest.raises(instep.Error, match="Subset with other indices"):
@@ -434,7 +446,11 @@ def stream(rank, folder, workers, stop=None):
 
 @pytest.mark.parametrize(
     ("device", "workers"),
-    [("auto", 0), ("auto", 2), *(devices.case(kind, 0, kind=kind) for kind in devices.ACCELERATORS)],
+    [
+        ("auto", 0),
+        ("auto", 2),
+        *(devices.case(kind, 0, kind=kind) for kind in devices.ACCELERATORS),
+    ],
 )
 def test_streams_of_unequal_length_lose_nothing_and_resume_exactly(device, workers, tmp_path):
     expected = launch(lambda rank: stream(rank, None, workers), 2, device)
@@ -453,7 +469,13 @@ def test_a_rank_whose_stream_has_ended_adds_nothing_to_the_gradient():
         ddp, _, optimizer = parts()
         x = torch.randn(6, 4, generator=torch.Generator().manual_seed(1))
         plain = copy.deepcopy(ddp.module)
-        fit(None, ddp, StatefulDataLoader(TensorDataset([x[:4], x[4:]][rank]), 2), optimizer, epochs=1)
+        fit(
+            None,
+            ddp,
+            StatefulDataLoader(TensorDataset([x[:4], x[4:]][rank]), 2),
+            optimizer,
+            epochs=1,
+        )
         optimizer = torch.optim.Adam(plain.parameters(), 0.02)
         for rows in ([0, 1, 4, 5], [2, 3]):
             update(plain, optimizer, [x[rows]])

@@ -184,7 +184,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(fault, tmp_path):
 
     def run(rank):
         with pytest.raises(instep.Error, match=r"step 10 could not be saved.*File too large"):
-            train(on_step=at(8, spoil), checkpoint=tmp_path, save_every=5)
+            train(on_step=at(8, spoil, rank), checkpoint=tmp_path, save_every=5)
 
     launch(run, *((1,) if fault == "kill" else (2,)), dying=[0] * (fault == "kill"))
     assert [name for name in saved(tmp_path) if "part" not in name] == ["step-5-epoch-0"]

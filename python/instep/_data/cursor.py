@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -36,11 +37,22 @@ class Cursor:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.stream = loader
+        self.stream: Cursor | None = self  # what a checkpoint keeps besides the position
+        self.is_in_stream = False  # whether any rank's has begun and not ended
+        self._has_ended = False  # this rank's, while another's goes on
         self._batches: Iterator[Any] | None = None
         self._fetched: Batch | None = None
         self._unused: Batch | None = None
-        self._last: object = None  # its classes may come from a peer
+        self._last: list[Any] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        flags = {"is_in_stream": self.is_in_stream, "has_ended": self._has_ended}
+        return {"loader": self.loader.state_dict(), **flags}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state["loader"])
+        self.is_in_stream, self._has_ended = state["is_in_stream"], state["has_ended"]
+        self._batches = self._unused = None
 
     def start(self) -> tuple[int, int]:
         """The epoch and the samples seen, for a run without a checkpoint."""
@@ -65,7 +77,7 @@ class Cursor:
 
     def prepare(self, position: Position, bases: Bases) -> bool:
         """Before each ``fetch``. Returns whether it may have drawn random numbers."""
-        if is_new := self._batches is None:
+        if is_new := self._batches is None and not self._has_ended:
             self._batches = iter(self.loader)
         return is_new
 
@@ -75,27 +87,36 @@ class Cursor:
         return self._fetched
 
     def _fetch_new(self, peers: Peers) -> Batch | None:
-        assert self._batches is not None
-        mine = [batch for _, batch in zip(range(1), self._batches, strict=False)]
-        if mine:
-            self._last = mine[0]
-        else:
-            self._batches = iter(())  # some would begin again
-        if not (has_batch := peers.exchange(bytes([len(mine)]))):
-            return Batch(mine[0], 1, None) if mine else None
+        mine = [] if self._has_ended else list(itertools.islice(self._batches or (), 1))
+        has_batch = peers.exchange(bytes([len(mine)]))
+        self.is_in_stream = bool(mine or has_batch)
+        self._has_ended = self.is_in_stream and not mine
+        if not self.is_in_stream:
+            self._batches = None
+            return None
+        self._last = mine or self._last
+        if not has_batch:
+            return Batch(mine[0], 1, None)
         lender = has_batch.index(b"\1")
         packed = peers.broadcast(pack("batch", mine[0]) if mine else None, lender, keeps=not mine)
         if mine:
             return Batch(mine[0], 1, 1)
-        return Batch(unpack("batch", packed, trusted=lambda: self._last), 1, 0)
+        return Batch(unpack("batch", packed, trusted=self._any_batch), 1, 0)
+
+    def _any_batch(self) -> object:
+        """The classes in it may come from a peer. A rank may have resumed after its last."""
+        if not self._last:
+            state = self.loader.state_dict()
+            self._last = list(itertools.islice(self.loader, 1))
+            self.loader.load_state_dict(state)
+        return self._last
 
     def put_back(self, position: Position) -> None:
         """The loop was left before it used the last batch."""
         self._unused = self._fetched
 
     def leave(self, position: Position) -> None:
-        """The next ``fetch``, if any, is in another pass."""
-        self._batches = self._unused = None
+        """The next ``fetch``, if any, is in another epoch. A stream that has not ended goes on."""
 
 
 class SamplerCursor(Cursor):
@@ -170,7 +191,7 @@ class SamplerCursor(Cursor):
         self.leave(position)
 
     def leave(self, position: Position) -> None:
-        super().leave(position)
+        self._batches = None
         sampling.move(self.sampler, position.epoch, position.seen, None)
 
 

@@ -68,7 +68,7 @@ class Session:
         own.run += 1
         stack.callback(setattr, own, "is_in_step", False)
         stack.enter_context(self._signals.caught())
-        stack.enter_context(workers.protected(self._cursor.stream))
+        stack.enter_context(workers.protected(self._cursor.loader if self._cursor.stream else None))
         stack.enter_context(self._resuming)
         self.rounds.require_equal(self._describe(is_whole=False))
         if (folder := self._folder()) is not None:
@@ -183,8 +183,10 @@ class Session:
         saver, rescuer, own, position = self._saver, self._rescuer, self._progress, self.position
         whole, digest, wants_save, problem = None, 0, False, ""
         if saver is not None and rescuer is not None:
-            if self.resume is None:
-                whole = self._take_whole(rescuer, is_last_step or place == rounds.EPOCH_END)
+            if self.resume is None and not (
+                place == rounds.EPOCH_START and self._is_covered(rescuer)
+            ):
+                whole = self._take_whole(rescuer, is_last_step or place != rounds.STEP_END)
             digest = 0 if whole is None else 1 | whole.snapshot.digest
             wants_save = is_final or self._is_due or saver.is_due(position.step)
             wants_save |= own.suspect_run == own.run and own.suspect_step == position.step
@@ -201,7 +203,7 @@ class Session:
             return
         stop = 0 if is_final and verdict.stop == rounds.RESTART else verdict.stop
         # The last step of an epoch is saved with what the script does at the epoch's end.
-        waits = is_last_step and (rescuer is None or rescuer.can_rescue)
+        waits = is_last_step and (rescuer is None or (whole is not None and not rescuer.obstacle))
         self._is_due = verdict.saves
         if waits or not (self.steps.can_save or is_final):
             return
@@ -210,20 +212,28 @@ class Session:
         if saver is not None and (verdict.saves or stop):
             self._is_due = False
             if not saver.is_saved(position):
-                saver.save(self._pack_live, position, loops=self.loops)
+                saver.save(self._pack_live, position, **self._about())
             if stop or is_final or own.suspect_run:
                 saver.finish()
         if stop:
             self._stop(stop)
 
+    def _is_covered(self, rescuer: Rescuer) -> bool:
+        """Whether the state from before the script's code for an epoch's start will do."""
+        self.rounds.meet(self.position, rounds.EPOCH_START, 0, 0, False, "")
+        return all(self.rounds.gather(rescuer.still_holds()))
+
     def _take_whole(self, rescuer: Rescuer, is_thorough: bool) -> Whole | None:
         is_doubtful = self.steps.has_unconfirmed_collectives()
         if (snapshot := rescuer.take(self.steps.pending(), is_thorough)) is None:
             return None
-        whole = Whole(snapshot, self.position, {"loops": self.loops})
+        whole = Whole(snapshot, self.position, self._about())
         if not (is_doubtful or is_thorough):
             rescuer.offer(whole)
         return whole
+
+    def _about(self) -> dict[str, Any]:
+        return {"loops": self.loops, "is_in_stream": self._cursor.is_in_stream}
 
     def _pack_live(self) -> Packed:
         assert self._saver is not None
@@ -251,7 +261,7 @@ class Session:
     def save_as(self, name: str, position: Position) -> None:
         assert self._saver is not None
         self.rounds.meet(position, rounds.NAMED_SAVE, 0, 0, False, self._saver.problem)
-        self._saver.save(self._pack_live, position, name, loops=self.loops)
+        self._saver.save(self._pack_live, position, name, **self._about())
         self._saver.finish()
 
     @property
@@ -283,7 +293,7 @@ class Session:
         )
         if saver is not None:
             if not self.is_replayed and (was_left or not saver.is_saved(self.position)):
-                saver.save(self._pack_left, self.position, loops=self.loops, is_finished=True)
+                saver.save(self._pack_left, self.position, **self._about(), is_finished=True)
             saver.finish()
         own.phase = Phase.IDLE
         if verdict is not None and verdict.stop:

@@ -89,10 +89,14 @@ class Rescuer:
 
     def confirm(self, whole: Whole | None, differs: bool) -> None:
         """Collective. After the round, in which ``differs`` was found."""
-        if not differs and whole is not None and whole.snapshot.digests is not None:
-            digests = self._rounds.gather(whole.snapshot.digests)
-            differs = any(theirs != digests[0] for theirs in digests)
-            self._has_compared |= whole.position.has_begun and whole.position.seen > 0
+        if not differs and whole is not None and (mine := whole.snapshot.digests) is not None:
+            digests, roots_alone = self._rounds.gather(mine), self._state.keys_of_rank_0()
+            apart = {key for theirs in digests for key, _ in theirs.items() ^ digests[0].items()}
+            differs = not apart <= roots_alone
+            self._has_compared |= whole.position.seen > 0
+            if mine != digests[0]:  # this rank does not know rank 0's buffers
+                self.forget()
+                whole = None
         if differs:
             self.obstacle = self.obstacle or "the ranks' states differ"
             self.forget()
@@ -116,6 +120,13 @@ class Rescuer:
     @property
     def can_rescue(self) -> bool:
         return bool(self._wholes)
+
+    def still_holds(self) -> bool:
+        """Whether the newest state is still to be had."""
+        with contextlib.suppress(ChangedError, IndexError):
+            self._wholes[0].snapshot.check()
+            return True
+        return False
 
     # For any thread.
 

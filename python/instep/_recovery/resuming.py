@@ -69,7 +69,9 @@ class Resume:
             return
         keys = [key for keys in differing.values() for key in keys]
         keys += [key for key in self._packed if key.startswith("loader#")]
-        fixed = (key for key in keys if not state.can_move(key, not self.position.has_begun))
+        fixed = (
+            key for key in keys if not state.can_move(key, self.about.get("is_in_stream", False))
+        )
         if names := list(dict.fromkeys(map(state.describe, fixed))):
             raise ValueError(
                 f"each of its {before} ranks has its own state of the {list_names(names)}, and "

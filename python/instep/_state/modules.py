@@ -147,6 +147,8 @@ class _ModuleMark(Mark):
 
     def check(self, what: str) -> None:
         self._stamp.check(what)
+        if self._roots is not None and self._roots.unknown:
+            raise ChangedError(self._roots.unknown)
         if self._extra is not None:
             self._extra.check(what)
 
@@ -167,17 +169,14 @@ class _ModuleMark(Mark):
 
 
 class _RootsBuffers:
-    """Rank 0's buffers, which came with the last step's gradients."""
+    """Rank 0's buffers, which came with the last step's gradients, unless it has taken them."""
 
     def __init__(self, wrapper: DistributedDataParallel, synced: dict[str, torch.Tensor]) -> None:
-        adapter = wrapper._adapter
-        self._flats = adapter.reducer.pending_buffers()
-        self._has_taken_them = adapter.has_evaluated or not adapter.has_trained
+        self._flats = wrapper._adapter.reducer.pending_buffers()
         self._synced = synced
+        self.unknown = ""  # after put_into, what it could not put
 
     def put_into(self, state: dict[str, Any]) -> None:
-        if not self._flats and not self._has_taken_them:
-            raise ChangedError("rank 0's buffers")
         for own, roots in self._flats:
             at = 0
             for key, buffer in self._synced.items():
@@ -187,8 +186,9 @@ class _RootsBuffers:
                 at += buffer.nbytes
                 if key not in state or torch.equal(mine, theirs):
                     continue
-                if not buffer.is_contiguous() or not torch.equal(bytes_of(state[key]), mine):
-                    raise ChangedError(f"rank 0's {key}")
-                state[key] = theirs.clone().view(buffer.dtype).view(buffer.shape)
+                if buffer.is_contiguous() and torch.equal(bytes_of(state[key]), mine):
+                    state[key] = theirs.clone().view(buffer.dtype).view(buffer.shape)
+                else:
+                    self.unknown = f"the buffer {key}"
             if at != len(own):
-                raise ChangedError("rank 0's buffers")
+                self.unknown = "the buffers"

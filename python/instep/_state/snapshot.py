@@ -13,10 +13,8 @@ from instep._state.packing import Packed, digest
 from instep._state.state import TrainingState
 
 
-def digests_of(packed: Packed, state: TrainingState) -> dict[str, str]:
-    """Of all that must be equal on the ranks, if one is to stand in for the others."""
-    left_out = state.keys_of_rank_0()
-    return {key: digest(tensor) for key, tensor in packed.items() if key not in left_out}
+def _digests_of(packed: Packed) -> dict[str, str]:
+    return {key: digest(tensor) for key, tensor in packed.items()}
 
 
 class Snapshot:
@@ -48,7 +46,7 @@ class Snapshot:
         self._has_lost_grads = False
         self.digests: dict[str, str] | None = None
         if is_thorough:
-            self.digests = digests_of(self._pack(), state)
+            self.digests = _digests_of(self._pack())
 
     @property
     def has_gradients(self) -> bool:
@@ -70,7 +68,7 @@ class Snapshot:
         self.check()
         packed = self._pack()
         if self.digests is not None:
-            now = digests_of(packed, self._state)
+            now = _digests_of(packed)
             for key, was in self.digests.items():
                 is_dropped = key.startswith("gradients") and not self._grads
                 if now.get(key) != was and not is_dropped and not self._is_copied(key):

@@ -55,7 +55,7 @@ class _Stream(Part):
 
 
 class TrainingState:
-    """``stream`` is a loader that keeps its own position, if the run has one."""
+    """``stream`` has the position of a loader that keeps its own, if the run has one."""
 
     def __init__(
         self, ddp: DistributedDataParallel, stateful: Sequence[Any], stream: object = None
@@ -123,13 +123,13 @@ class TrainingState:
         """The packed keys whose values on other ranks do not count."""
         return {f"{n}.{key}" for n, part in self.modules.items() for key in part.synced_buffers()}
 
-    def can_move(self, key: str, is_between_epochs: bool) -> bool:
+    def can_move(self, key: str, is_in_stream: bool) -> bool:
         """Whether rank 0's value will do for all, on another number of ranks."""
         name = part_of(key)
         if name in self.modules:
             buffers = self.modules[name].item.named_buffers(remove_duplicate=False)
             return plain_name(key) in {plain_name(f"{name}.{buffer}") for buffer, _ in buffers}
-        return name == _SETTINGS or (name == STREAM and is_between_epochs)
+        return name == _SETTINGS or (name == STREAM and not is_in_stream)
 
     def note_settings(self) -> None:
         """Before anything is loaded or trained."""
