@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import socket
 import sys
@@ -109,6 +110,7 @@ class Job:
         (self.folder / "notes").touch()
         self._script, self._timeout, self._device, self._backend = script, timeout, device, backend
         self._launchers = []
+        self.temporary = Path(tempfile.mkdtemp())  # short, for the loaders' sockets
 
     def __enter__(self):
         return self
@@ -119,6 +121,8 @@ class Job:
                 self.signal_host(host, signal.SIGKILL)
             launcher.join()
             print(f"--- host {host}\n{self.output(host)}")
+        self.leftovers = [path.name for path in self.temporary.glob("instep-*")]
+        shutil.rmtree(self.temporary, ignore_errors=True)
 
     def work(self):
         note("started", rank=int(os.environ["RANK"]), attempt=attempt(), host=self._host)
@@ -148,7 +152,7 @@ class Job:
                 if name == "" or name.startswith("instep"):
                     logger.handlers = []
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            os.environ.update(INSTEP_HOST=f"node{host}", TMPDIR=str(self.folder))
+            os.environ.update(INSTEP_HOST=f"node{host}", TMPDIR=str(self.temporary))
             tempfile.tempdir = None
             if enter is not None:
                 enter()

@@ -53,7 +53,7 @@ def test_a_kill_costs_one_restart_and_no_step(lost, settings, tmp_path):
     assert_undisturbed(job.results())
     assert f"rank {lost} was ended by signal 9" in job.output()
     assert job.output().count("resuming after step 10") == 1
-    assert not list(job.folder.glob("instep-run-*")), "the private folder is gone"
+    assert not job.leftovers, "the private folder is gone"
 
 
 def test_a_sharded_optimizer_and_a_subgroup_resume_from_the_last_checkpoint(tmp_path):
@@ -142,7 +142,7 @@ def test_a_signal_to_the_launcher_saves_and_stops(number, status, tmp_path):
 
 def has_caught(job):
     return any(
-        progress.Progress(path).signal for path in job.folder.glob("instep-run-*/progress *")
+        progress.Progress(path).signal for path in job.temporary.glob("instep-run-*/progress *")
     )
 
 
@@ -196,7 +196,7 @@ def test_the_ranks_of_a_killed_launcher_save_and_end(tmp_path):
         wait_until(lambda: has_caught(job))
         (job.folder / "go").touch()
         wait_until(lambda: not any(_C.process_start(e["pid"]) for e in job.notes("started")))
-        wait_until(lambda: not list(job.folder.glob("instep-run-*")))
+        wait_until(lambda: not list(job.temporary.glob("instep-run-*")))
     assert (tmp_path / "run" / "step-5-epoch-0").exists()
 
 
@@ -286,6 +286,7 @@ def test_a_job_that_cannot_go_on_saves_and_says_why(lost, more, reason, tmp_path
         add_later_host(job, *options)
         wait_until(lambda: len(job.notes("waiting")) == 2)
         job.signal_host(lost, signal.SIGKILL)
+        (job.folder / "go").touch()
         assert job.wait()[1 - lost] == 1
     assert re.search(reason, job.output(1 - lost))
     assert ((folder := tmp_path / f"node{1 - lost}") / "step-4-epoch-0").exists()

@@ -87,7 +87,8 @@ class Cursor:
         return self._fetched
 
     def _fetch_new(self, peers: Peers) -> Batch | None:
-        mine = [] if self._has_ended else list(itertools.islice(self._batches or (), 1))
+        batches = () if self._has_ended or self._batches is None else self._batches
+        mine = list(itertools.islice(batches, 1))
         has_batch = peers.exchange(bytes([len(mine)]))
         self.is_in_stream = bool(mine or has_batch)
         self._has_ended = self.is_in_stream and not mine
@@ -167,7 +168,7 @@ class SamplerCursor(Cursor):
 
     def indices(self, position: Position) -> list[int]:
         share = sampling.share_of(self._samples(position), *sampling.place_of(self.sampler))
-        return self.sampler._order()[position.seen :][share].tolist()
+        return self.sampler._order(position.epoch)[position.seen :][share].tolist()
 
     def prepare(self, position: Position, bases: Bases) -> bool:
         # A look at a loader with persistent workers restarts the one iterator that it has.

@@ -69,7 +69,7 @@ class GlobalBatchSampler(Sampler[list[int]]):
         delivered = delivered_by(sys._getframe(1))
         first, self._start = self._start, 0
         (rank, size), end, width = place_of(self), end_of_epoch(self, first), self.batch_size
-        bases, epoch, order, yielded = self._bases, self.epoch, self._order(), 0
+        bases, epoch, order, yielded = self._bases, self.epoch, self._order(self.epoch), 0
         self._passes += 1
 
         def seen() -> int:
@@ -91,10 +91,10 @@ class GlobalBatchSampler(Sampler[list[int]]):
                 yield share
         has_ended = True
 
-    def _order(self) -> torch.Tensor:
+    def _order(self, epoch: int) -> torch.Tensor:
         if not self.shuffle:
             return torch.arange(len(self.dataset), device="cpu")
-        generator = torch.Generator().manual_seed((self.seed + self.epoch) % 2**64)
+        generator = torch.Generator().manual_seed((self.seed + epoch) % 2**64)
         return torch.randperm(len(self.dataset), generator=generator, device="cpu")
 
     def set_epoch(self, epoch: int) -> None:

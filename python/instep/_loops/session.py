@@ -66,7 +66,6 @@ class Session:
     def enter(self, stack: contextlib.ExitStack) -> None:
         own, state = self._progress, self._state
         own.run += 1
-        stack.callback(setattr, own, "is_in_step", False)
         stack.enter_context(self._signals.caught())
         stack.enter_context(workers.protected(self._cursor.loader if self._cursor.stream else None))
         stack.enter_context(self._resuming)
@@ -283,6 +282,7 @@ class Session:
     def finish(self, was_left: bool) -> None:
         """``was_left`` if the loop ended by the script's choice, which a restart must not undo."""
         saver, own = self._saver, self._progress
+        own.is_in_step = False
         verdict = self.rounds.meet(
             self.position,
             rounds.EXIT,

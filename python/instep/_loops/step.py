@@ -33,7 +33,7 @@ class Steps:
         self._unused: set[int] = set()  # optimizers that have not stepped since the last backward
         # Whether the script lets gradients outlast an update. None until it has shown that.
         self._keeps_gradients: bool | None = None
-        self._witness: tuple[weakref.ref[torch.Tensor], int] | None = None
+        self._witness: tuple[torch.Tensor, weakref.ref[torch.Tensor], int] | None = None
         self._collectives = 0
         trained = {id(p) for part in self._optimizers.values() for p in part.params()}
         self._others = [p for p in state.named_params().values() if id(p) not in trained]
@@ -96,17 +96,18 @@ class Steps:
         self._unused.discard(id(optimizer))
         if self._keeps_gradients is None:
             # The first parameter's gradient comes last, so the next backward begins without it.
-            grads = (p.grad for p in self._optimizers[id(optimizer)].params() if p.grad is not None)
-            if (grad := next(grads, None)) is not None:
-                self._witness = weakref.ref(grad), grad._version
+            for param in self._optimizers[id(optimizer)].params():
+                if param.grad is not None:
+                    self._witness = param, weakref.ref(param.grad), param.grad._version
+                    break
 
     def before_step(self, adapter: ReducerAdapter) -> None:
         if self.on_backward is not None:
             self.on_backward()
         if self._witness is not None:
-            (witness, version), self._witness = self._witness, None
-            grad = witness()
-            self._keeps_gradients = grad is not None and grad._version == version
+            (param, was, version), self._witness = self._witness, None
+            grad = param.grad
+            self._keeps_gradients = grad is not None and grad is was() and grad._version == version
         if self._rescuer is not None:
             self._rescuer.before_backward()
         if not self.is_open:

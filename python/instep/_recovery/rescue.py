@@ -29,6 +29,7 @@ from instep._state.snapshot import Snapshot
 from instep._state.state import STREAM, TrainingState
 
 _TICK_SECONDS = 0.05
+_UPDATING = "the step's update had begun"
 _LOSSES = ("lost", "left", "timeout")
 
 
@@ -60,6 +61,7 @@ class Rescuer:
         self._is_too_large = False
         self._has_compared = False
         self._steps = 0
+        self._last_reason = _UPDATING
         self._lock = threading.RLock()  # held while the state is copied
         self._wholes: tuple[Whole, ...] = ()  # newest first
 
@@ -106,7 +108,7 @@ class Rescuer:
     def _keep(self, whole: Whole) -> None:
         # Accumulated gradients do not outlast the next backward. The state before them does.
         older = self._wholes[-1:] if whole.snapshot.has_gradients else ()
-        self._wholes = (whole, *older)
+        self._wholes, self._last_reason = (whole, *older), _UPDATING
 
     def before_backward(self) -> None:
         for whole in self._wholes:
@@ -141,7 +143,7 @@ class Rescuer:
     def rescue(self) -> Position:
         """Raises ``instep.Error`` with the reason if there is nothing whole to save."""
         self._saver.wait()
-        reason = self.obstacle or "the step's update had begun"
+        reason = self.obstacle or self._last_reason
         if self._is_too_large and not self.obstacle:
             reason = "an object in stateful is too large to copy in every step"
         with self._lock:
@@ -151,6 +153,7 @@ class Rescuer:
                     return whole.position
                 except ChangedError as error:
                     reason = f"{error} had changed since the last whole step"
+            self._last_reason = reason
         raise _C.Error(f"nothing more was saved, since {reason}.")
 
     def _save(self, whole: Whole) -> None:

@@ -41,7 +41,7 @@ class Snapshot:
             else:
                 self.digest = (self.digest * 31 + mark.digest) & 0xFFFFFFFF
         grads = [param.grad for param in pending]
-        self._grads = [weakref.ref(grad) for grad in grads if grad is not None]
+        self._grads = [(p, weakref.ref(p.grad)) for p in pending if p.grad is not None]
         self._grads_stamp = _C.stamp(grads)
         self._has_lost_grads = False
         self.digests: dict[str, str] | None = None
@@ -55,7 +55,8 @@ class Snapshot:
     def before_backward(self) -> None:
         """Gradients that the script has dropped by now were not pending after all."""
         if self._grads and not self._has_lost_grads:
-            self._has_lost_grads = any(grad() is not None for grad in self._grads)
+            is_any_kept = any(p.grad is not None and p.grad is was() for p, was in self._grads)
+            self._has_lost_grads = is_any_kept or all(p.grad is not None for p, _ in self._grads)
             if not self._has_lost_grads:
                 self._grads, self._pending = [], ()
 
