@@ -25,7 +25,7 @@ from instep._checkpoints import claims, files, staging
 from instep._checkpoints.folder import Folder
 from instep._recovery import saving
 from instep._state.packing import digest, pack, unpack
-from ranks import flag, launch, on_ranks, wait_until, warned
+from ranks import flag, launch, on_ranks, warned
 from training import assert_undisturbed, ordinary, train
 
 STORED = Path(__file__).with_name("stored")
@@ -219,11 +219,11 @@ def test_a_folder_that_a_live_job_holds_is_refused(tmp_path):
     has_entered, may_end = flag(), flag()
 
     def first(rank):
-        each = lambda *_: (has_entered.set(), wait_until(may_end.is_set))  # noqa: E731
+        each = lambda *_: (has_entered.set(), may_end.wait())  # noqa: E731
         return train(on_step=each, checkpoint=tmp_path)
 
     def second(rank):
-        wait_until(has_entered.is_set)
+        has_entered.wait()
         with pytest.raises(instep.Error, match=r"another job is using .*: process \d+ on"):
             train(checkpoint=tmp_path)
         may_end.set()

@@ -34,7 +34,7 @@ def script_of(kinds, folder, rng, on_fault):
     for place in rng.choices(places, k=3):
         times = 1 if place in ("set-up", "export") else 3 if " " not in place[:7] else 8
         plan.append((place, rng.randint(1, times), rng.randrange(2), rng.random()))
-    save_every = rng.choice([None, 2, 3])
+    save_every = folder and rng.choice([None, 2, 3])
 
     def script():
         counts = dict.fromkeys(places, 0)

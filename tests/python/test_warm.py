@@ -48,8 +48,8 @@ def test_a_warm_start_looks_like_a_cold_one_and_nothing_outlives_the_launcher(tm
     assert not any(map(_C.process_start, children))
 
 
-@pytest.mark.skipif(os.cpu_count() < 2, reason="one thread is the default")
+@pytest.mark.skipif(os.cpu_count() < 2, reason="torch takes no more threads than cores")
 def test_a_script_that_sets_a_variable_for_torch_starts_cold(tmp_path):
-    are_warm, facts, _, _ = starts(tmp_path, "os.environ['OMP_NUM_THREADS'] = '1'", 1)
+    are_warm, facts, _, _ = starts(tmp_path, "os.environ['OMP_NUM_THREADS'] = '2'", 1)
     assert are_warm == (False, False)
-    assert [own["threads"] for own in facts] == [1, 1]
+    assert [own["threads"] for own in facts] == [2, 2]

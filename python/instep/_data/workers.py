@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from instep import _C
 from instep._state import generators
 
+Place = tuple[generators.Bases, int]  # a rank's, and the epoch
+
 
 class SeededIndices(list[int]):
     """A batch's indices. A worker unpickles them just before it loads the batch, which seeds it."""
@@ -31,15 +33,15 @@ def _seed_worker(indices: list[int], bases: generators.Bases, number: int) -> li
 
 
 @contextlib.contextmanager
-def protected(stream: object) -> Iterator[None]:
+def protected(stream: object, place: Callable[[], Place]) -> Iterator[None]:
     """The workers that any loader starts meanwhile outlive a signal to the whole job.
 
-    A worker's death would raise in its rank before that could save. ``stream``'s workers also add
-    their generators to their data set's state.
+    A worker's death would raise in its rank before that could save. ``stream``'s workers are also
+    seeded from ``place()``, and add their generators to their data set's state.
     """
 
     def get(loader: DataLoader[Any]) -> _WorkerStart:
-        return _WorkerStart(vars(loader).get("worker_init_fn"), loader is stream)
+        return _WorkerStart(vars(loader).get("worker_init_fn"), place() if loader is stream else None)
 
     def put(loader: DataLoader[Any], start: Any) -> None:
         vars(loader)["worker_init_fn"] = start.users if isinstance(start, _WorkerStart) else start
@@ -55,9 +57,9 @@ def protected(stream: object) -> Iterator[None]:
 
 
 class _WorkerStart:
-    def __init__(self, users: Callable[[int], None] | None, is_stream: bool) -> None:
+    def __init__(self, users: Callable[[int], None] | None, place: Place | None) -> None:
         self.users = users
-        self._is_stream = is_stream
+        self._place = place
         self._rank = os.getpid()
 
     def __call__(self, worker: int) -> None:
@@ -67,9 +69,11 @@ class _WorkerStart:
                 signal.signal(number, lambda *_: None)  # SIG_IGN would pass to its own programs
         if self.users is not None:
             self.users(worker)
-        info = get_worker_info()
-        if self._is_stream and info is not None and hasattr(info.dataset, "state_dict"):
-            _add_generators_to_state(info.dataset)
+        if self._place is not None and (info := get_worker_info()) is not None:
+            bases, epoch = self._place
+            generators.seed(bases, generators.number_for("worker", worker, epoch))
+            if hasattr(info.dataset, "state_dict"):
+                _add_generators_to_state(info.dataset)
 
 
 def _add_generators_to_state(dataset: Any) -> None:

@@ -67,7 +67,9 @@ class Session:
         own, state = self._progress, self._state
         own.run += 1
         stack.enter_context(self._signals.caught())
-        stack.enter_context(workers.protected(self._cursor.loader if self._cursor.stream else None))
+        self.bases: generators.Bases = generators.draw_bases(self._device)
+        stream = self._cursor.loader if self._cursor.stream else None
+        stack.enter_context(workers.protected(stream, lambda: (self.bases, self.position.epoch)))
         stack.enter_context(self._resuming)
         self.rounds.require_equal(self._describe(is_whole=False))
         if (folder := self._folder()) is not None:
@@ -80,7 +82,7 @@ class Session:
             self.resume = resuming.find(self._saver, state, self.rounds, self._log)
         self.steps = Steps(state, self.rounds.peers, self._rescuer)
         stack.enter_context(self.steps.attached())
-        bases = self.rounds.gather(generators.draw_bases(self._device))
+        bases = self.rounds.gather(self.bases)
         if self.resume is not None:
             self._begin_resume(self.resume)
             bases = generators.bases_for(self.resume.about.get("bases", bases), self.rounds.size)
