@@ -34,10 +34,11 @@ bench: $(VENV)/.extra-demo build
 	python benchmarks/faults.py
 	instep run --elastic --nproc-per-node 2 benchmarks/run_step.py
 	python benchmarks/survival.py
+	torchrun --standalone --nproc-per-node 2 benchmarks/saving.py
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build-tests
-	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py soak_calls.py leaks.py random_loops.py parity.py elastic_soak.py)
+	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py soak_calls.py leaks.py random_loops.py parity.py elastic_soak.py exact_resume.py checkpoints.py)
 	SWEEP_TRANSPORTS=1 pytest -n 2 --dist worksteal
 
 gpu: gpu-build gpu-test gpu-bench

@@ -1,13 +1,15 @@
-"""The seconds that a kill costs under instep run --elastic, and under torchrun --max-restarts.
+"""The seconds that a kill costs under instep run --elastic and torchrun, and that a lost host does.
 
 python benchmarks/survival.py [--plot docs/survival.svg]  # the plot needs matplotlib
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -49,7 +51,7 @@ def train_step(ddp, optimizer, x, y, step, folder):
     loss.backward()
     optimizer.step()
     dist.all_reduce(total := loss.detach() * len(x) / BATCH)
-    if dist.get_rank() == 0 and next(ddp.parameters()).grad is not None:
+    if dist.get_rank() == 0:
         with open(folder / "log", "a") as file:
             print(json.dumps([step, time.time(), total.item()]), file=file)
     time.sleep(PAUSE_SECONDS)
@@ -103,6 +105,37 @@ def run_job(name):
     return log, [ended[step] - float(mark) for step, mark in sorted(marks.items())]
 
 
+def descendants(pid):
+    children = Path(f"/proc/{pid}/task").glob("*/children")
+    found = [int(child) for path in children for child in path.read_text().split()]
+    return [pid, *(process for child in found for process in descendants(child))]
+
+
+def lose_a_host():
+    """The longest pause, when one of two launchers is killed with all of its processes."""
+    with tempfile.TemporaryDirectory() as text, socket.create_server(("127.0.0.1", 0)) as probe:
+        log, endpoint = Path(text, "log"), f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
+        probe.close()
+        command = [sys.executable, "-m", "instep", "run", "--elastic", "--nnodes=2", endpoint]
+        first, second = (
+            subprocess.Popen(
+                [*command, f"--node-rank={host}", __file__, "--rank-in", text],
+                env=os.environ | {"INSTEP_HOST": f"host{host}", "TMPDIR": text},
+                stderr=subprocess.DEVNULL,
+            )
+            for host in range(2)
+        )
+        while first.poll() is None and not (log.exists() and log.read_text().count("\n") > 700):
+            time.sleep(0.1)
+        for pid in descendants(second.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        if (first.wait(600), second.wait()) != (0, -signal.SIGKILL):
+            sys.exit("the job did not survive its lost host.")
+        times = [json.loads(line)[1] for line in log.read_text().splitlines()]
+    return max(after - before for before, after in itertools.pairwise(times))
+
+
 def plot(logs, path):
     import matplotlib.pyplot as plt
 
@@ -147,6 +180,7 @@ def main():
             " | ".join([name, *cells, f"{log[-1][1] - log[0][1]:.1f}", f"{log[-1][2]:.6f}"]),
             "|",
         )
+    print(f"\nA lost host costs {lose_a_host():.1f} s.")
     if options.plot:
         plot(logs, options.plot)
 

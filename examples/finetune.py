@@ -3,7 +3,7 @@
 torchrun --standalone --nproc-per-node 2 examples/finetune.py book.txt --output tuned
 
 Run it again with the same --output, and it resumes from the last checkpoint. Under
-`instep run --elastic` it goes on when a rank dies.
+`instep run --elastic` it starts again by itself when a rank dies.
 """
 
 import argparse
@@ -140,20 +140,6 @@ def global_batch_size(folder, wanted):
     return int(path.read_text())
 
 
-def load_single_file(folder, module, optimizer, losses, sampler):
-    """instep 0.1's version of this script saved everything in checkpoint.pt.
-
-    A checkpoint that Run has saved since then replaces what this loads.
-    """
-    if folder and (folder / "checkpoint.pt").exists():
-        state = torch.load(folder / "checkpoint.pt", map_location="cpu", mmap=True)
-        module.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        losses.load_state_dict(state)
-        epoch, seen = divmod(state["seen"], len(sampler.dataset))
-        sampler.load_state_dict({**sampler.state_dict(), "epoch": epoch, "seen": seen})
-
-
 def say(text):
     if dist.get_rank() == 0:
         print(text, flush=True)
@@ -171,8 +157,6 @@ def train(run, model, optimizer, losses, options, device):
             if run.step == options.steps:
                 break
             began, step = time.perf_counter(), run.step + 1
-            # So that a resumed run has the same dropout.
-            torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
             for group in optimizer.param_groups:
                 group["lr"] = options.lr * min(1, step / WARM_UP_STEPS)
             loss, tokens = train_step(model, optimizer, inputs.to(device), targets.to(device))
@@ -205,7 +189,6 @@ def finetune(options, device="cpu"):
     sampler = instep.GlobalBatchSampler(samples, batch_size, drop_last=True)
     loader = DataLoader(samples, batch_sampler=sampler, collate_fn=collate)
     losses = Losses()
-    load_single_file(options.output, module, optimizer, losses, sampler)
 
     wrapper = model
     if options.torch_ddp:  # Run takes only instep's wrapper, so it gets one that is never called
@@ -214,11 +197,8 @@ def finetune(options, device="cpu"):
     saving = {}
     if options.output:
         saving = {"checkpoint": options.output / "run", "save_every": options.save_every}
-    run = instep.Run(wrapper, loader, optimizer, losses, **saving)
-    run.step = len(losses)
-    with run:
-        if run.step:
-            say(f"resuming after step {run.step}")
+    torch.manual_seed(dist.get_rank())  # so that each rank has its own dropout
+    with instep.Run(wrapper, loader, optimizer, losses, **saving) as run:
         train(run, model, optimizer, losses, options, device)
 
     losses.write(options.output)

@@ -147,7 +147,7 @@ class Session:
         self.steps.note_loaded(resume.load())
         mine = self._progress.run, False
         theirs = resume.about.get("run", 0), resume.about.get("is_finished", False)
-        self.is_replayed = resume.is_same_job and theirs > mine
+        self.is_replayed = resume.is_restart and theirs > mine
         for part in self._state.optimizers.values():
             self._resuming.enter_context(part.ignoring_known_groups())
         self._say(

@@ -29,7 +29,9 @@ class Resume:
         self.path = path
         self.about = files.about(packed)
         self.position = Position(*self.about["position"])
-        self.is_same_job = self.about.get("job", None) == progress.launched_job() != ""
+        # Whether the launcher has started this very script again, which had got to this Run before.
+        is_same_job = self.about.get("job") == progress.launched_job() != ""
+        self.is_restart = is_same_job and self.about["run"] >= progress.own().run
         self._packed = packed
         self._state = state
         self._rounds = rounds
@@ -49,10 +51,10 @@ class Resume:
 
         def check_own() -> list[str]:
             with self._explained():
-                notes = cursor.adopt(self.about["sampler"], self.is_same_job)
+                notes = cursor.adopt(self.about["sampler"], self.is_restart)
                 self._take_own()
                 return notes + self._state.check(
-                    self._packed, self.about["stateful"], self.is_same_job
+                    self._packed, self.about["stateful"], self.is_restart
                 )
 
         return self._rounds.attempt(check_own)
