@@ -21,11 +21,11 @@ import torch
 
 import instep
 from instep._ddp import registry
-from instep._run.checkpoints import Checkpoints
-from instep._run.packing import unpack
+from instep._checkpoints.folder import Folder
+from instep._state.packing import unpack
 from oracle import assert_same_everywhere
 from ranks import die, launch
-from scripts import output_of_example
+from scripts import output_of, output_of_example
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 MISSING = [
@@ -181,8 +181,7 @@ def example(folder, dropout=0.1):
 
 
 def saved_in(output):
-    checkpoints = Checkpoints(output / "run")
-    packed = checkpoints.read(checkpoints.newest())
+    _, packed = Folder(output / "run", None, 1).newest_sound(pytest.fail)
     return torch.tensor(unpack("stateful.1", packed)["losses"]), unpack("model", packed)
 
 
@@ -235,13 +234,19 @@ def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_
 
 
 @with_frameworks
-def test_the_example_resumes_from_the_single_file_that_instep_0_1_saved(tmp_path):
+def test_the_changelogs_step_brings_in_the_single_file_that_instep_0_1_saved(tmp_path):
     run = example(tmp_path, dropout=0)
     (tmp_path / "old").mkdir()
     stored = pathlib.Path(__file__).with_name("stored")
     shutil.copy(stored / "finetune-0.1.pt", tmp_path / "old" / "checkpoint.pt")
     # The file has 2 of the 4 steps whose losses that version of the script printed here.
     expected = torch.tensor(json.loads((stored / "finetune-0.1.json").read_text()))
+    root = pathlib.Path(__file__).parents[2]
+    code = (root / "CHANGELOG.md").read_text().split("```python\n")[-1].partition("```")[0]
+    (script := tmp_path / "convert.py").write_text(code)
+    shutil.copy(root / "examples" / "finetune.py", tmp_path)
+    arguments = "--model", tmp_path / "tiny", "--output", tmp_path / "old", "--length=12"
+    output_of(script, tmp_path / "text", *arguments, "--lr=0.01")
     run("old", "--steps=3")
     torch.testing.assert_close(run("old", "--steps=4", size=1)[0], expected, atol=1e-4, rtol=0)
 

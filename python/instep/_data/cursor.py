@@ -175,14 +175,14 @@ class SamplerCursor(Cursor):
         if self._batches is not None and self._passes == self.sampler._passes:
             return False
         sampling.move(self.sampler, position.epoch, position.seen, bases)
-        self._batches = iter(self.loader)
+        self._batches, self._place = iter(self.loader), sampling.place_of(self.sampler)
         return True
 
     def fetch(self, position: Position, peers: Peers) -> Batch:
         assert self._batches is not None
         data, samples = next(self._batches), self._samples(position)
         self._passes = self.sampler._passes
-        rank, size = sampling.place_of(self.sampler)
+        rank, size = self._place
         if samples % size == 0:
             return Batch(data, samples, None)
         share = sampling.share_of(samples, rank, size)

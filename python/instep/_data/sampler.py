@@ -69,7 +69,8 @@ class GlobalBatchSampler(Sampler[list[int]]):
         delivered = delivered_by(sys._getframe(1))
         first, self._start = self._start, 0
         (rank, size), end, width = place_of(self), end_of_epoch(self, first), self.batch_size
-        bases, epoch, order, yielded = self._bases, self.epoch, self._order(self.epoch), 0
+        bases, order, yielded = self._bases, self._order(self.epoch), 0
+        first_number = number_for("samples", self.epoch)
         self._passes += 1
 
         def seen() -> int:
@@ -84,8 +85,10 @@ class GlobalBatchSampler(Sampler[list[int]]):
             mine = share_of(len(batch), rank, size)
             share = batch[mine].tolist()
             if bases is not None:
-                share = SeededIndices(share or batch[:1].tolist())
-                share.bases, share.number = bases, number_for(epoch, begin + mine.start)
+                share = share or batch[:1].tolist()
+            if bases is not None and delivered:
+                share = SeededIndices(share)
+                share.bases, share.number = bases, first_number + begin + mine.start
             if share:
                 yielded += 1
                 yield share

@@ -197,8 +197,9 @@ class Run:
             cursor.leave(session.position)
         session.position = session.position._replace(has_begun=True)
         self._was_left, reader = False, None
-        session.meet(rounds.EPOCH_START, is_last_step=cursor.steps_left(session.position) == 0)
-        while cursor.steps_left(session.position) != 0:
+        is_last = cursor.steps_left(session.position) == 0
+        session.meet(rounds.EPOCH_START, is_last)
+        while not is_last:
             session.note_step()
             session.seed()
             if cursor.prepare(session.position, session.bases):

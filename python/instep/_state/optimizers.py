@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -147,11 +146,11 @@ class _OptimizerMark(Mark):
         groups = part.item.param_groups
         self._groups = list(map(dict.copy, groups))
         self._stamp = Stamp((part.item.state, [group["params"] for group in groups]))
-        self._rates = None
-        rates = [group.get("lr") for group in groups]
-        if isinstance(rates[0], torch.Tensor):  # a scheduler writes into it
-            self._rates = Copy(rates)
-        self.digest = self._rates.digest if self._rates else zlib.crc32(repr(rates).encode())
+        is_plain = not isinstance(groups[0].get("lr"), torch.Tensor)
+        rates = tuple([group.get("lr") or 0 for group in groups]) if is_plain else ()
+        # A scheduler writes into a rate that is a tensor.
+        self._rates = None if rates else Copy([group.get("lr") for group in groups])
+        self.digest = self._rates.digest if self._rates else hash(rates)
 
     def check(self, what: str) -> None:
         self._stamp.check(what)
