@@ -75,6 +75,7 @@ add_library(instep_core STATIC
   csrc/observers/device_checksum.cpp
   csrc/observers/dist_autograd.cpp
   csrc/observers/drift.cpp
+  csrc/observers/straggler.cpp
   csrc/observers/non_finite.cpp
   csrc/observers/second_order.cpp
   csrc/backend/arguments.cpp

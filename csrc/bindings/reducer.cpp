@@ -80,6 +80,7 @@ std::shared_ptr<Reducer> make_reducer(bool as_views, py::handle wrapper,
       guarded(new Reducer(std::make_shared<PythonWrapper>(wrapper), dist_autograd, Log(logger)));
   reducer->add_observer(make_drift_check());
   reducer->add_observer(make_non_finite_check());
+  reducer->add_observer(make_straggler_check());
   reducer->add_observer(make_second_order(reducer));
   reducer->add_observer(dist_autograd);
   return reducer;

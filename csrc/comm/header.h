@@ -77,7 +77,7 @@ struct Header {
   uint32_t collectives = 0;  // the user's so far, on the backends that carry our tensors too
   uint64_t detail = 0;       // kEnd: digest of the gradients' states; otherwise up to the kind
   uint64_t checksum = 0;     // kEnd: of a window of the parameters' values
-  double weight = 1;         // kBegin, kShadow
+  double weight = 1;         // kBegin, kShadow; kEnd: the seconds waited in the step before
   int64_t non_finite = -1;   // kEnd, kNonFinite: the tag of the first gradient that was not finite
 
   bool has(Flag flag) const { return (flags & flag) != 0; }

@@ -25,6 +25,7 @@ class Watchdog final : public Waiter {
   ~Watchdog() override { leave("dropped the wrapper"); }
 
   WrapperId wrapper() const { return registration_.first; }
+  Seconds patience() const { return patience_; }
   LiveProgress& progress() const { return *registration_.second; }
 
   void still_waiting(Seconds since) override;

@@ -8,6 +8,8 @@ namespace instep {
 // These two warn of the numbers themselves. Every rank draws the warning from the same headers.
 std::shared_ptr<StepObserver> make_drift_check();
 std::shared_ptr<StepObserver> make_non_finite_check();
+// Warns once of each rank that keeps the others waiting.
+std::shared_ptr<StepObserver> make_straggler_check();
 // Keeps averaged gradients differentiable under create_graph=True.
 std::shared_ptr<StepObserver> make_second_order(std::weak_ptr<Reducer> reducer);
 

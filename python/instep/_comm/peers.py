@@ -27,7 +27,7 @@ class Peers:
     """Every method is collective, unless it says otherwise, and the first connects."""
 
     def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
-        self._rank = group.rank()
+        self.rank, self.size = group.rank(), group.size()
         self._bootstrap = Bootstrap(group, log)
         self._comm = _C.Communicator(_C.Holder.BACKEND, self._bootstrap, handle_of(log))
 
@@ -46,7 +46,7 @@ class Peers:
         messages = self.exchange(mine)
         received = {}
         for key, shape, dtype in json.loads(messages[root] if messages else mine):
-            if tensors is not None and self._rank == root:
+            if tensors is not None and self.rank == root:
                 tensor = tensors[key].cpu().contiguous()
             else:
                 kind = getattr(torch, dtype.removeprefix("torch."))

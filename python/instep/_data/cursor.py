@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping
@@ -10,9 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Subset
 
+from instep import _C
 from instep._comm.peers import Peers, to_bytes
 from instep._data import sampler as sampling
 from instep._data.sampler import GlobalBatchSampler
+from instep._data.shares import MicroBatch, Sharing, deal
+from instep._data.weighting import Share
+from instep._state import generators
 from instep._state.generators import Bases
 from instep._state.packing import pack, unpack
 
@@ -29,7 +34,17 @@ class Position(NamedTuple):
 class Batch(NamedTuple):
     data: Any
     samples: int  # of all ranks
-    weight: int | None  # this rank's, or None if all ranks' are equal
+    share: Share | None  # None if all ranks' are equal
+
+
+class Cut(NamedTuple):
+    """A global batch, as micro-batches."""
+
+    mine: list[MicroBatch]
+    counts: tuple[int, ...]  # of each rank's
+    samples: int  # of all ranks. For a stream, its batches.
+    is_tied: bool
+    is_full: bool  # whether it is as large as most
 
 
 class Cursor:
@@ -44,6 +59,9 @@ class Cursor:
         self._fetched: Batch | None = None
         self._unused: Batch | None = None
         self._last: list[Any] = []
+        self.micro_batch_size: int | None = None
+        self.is_tied = False  # whether every rank must get as many micro-batches
+        self.cut: Cut | None = None  # the last
 
     def state_dict(self) -> dict[str, Any]:
         flags = {"is_in_stream": self.is_in_stream, "has_ended": self._has_ended}
@@ -75,8 +93,8 @@ class Cursor:
         """This rank's samples in the next step, if they have indices."""
         return []
 
-    def prepare(self, position: Position, bases: Bases) -> bool:
-        """Before each ``fetch``. Returns whether it may have drawn random numbers."""
+    def prepare(self, position: Position, bases: Bases, cuts: bool) -> bool:
+        """Before each ``fetch``, or ``fetch_cut`` if it ``cuts``. Returns whether it may have drawn random numbers."""
         if is_new := self._batches is None and not self._has_ended:
             self._batches = iter(self.loader)
         return is_new
@@ -100,9 +118,28 @@ class Cursor:
             return Batch(mine[0], 1, None)
         lender = has_batch.index(b"\1")
         packed = peers.broadcast(pack("batch", mine[0]) if mine else None, lender, keeps=not mine)
-        if mine:
-            return Batch(mine[0], 1, 1)
-        return Batch(unpack("batch", packed, trusted=self._any_batch), 1, 0)
+        data = mine[0] if mine else unpack("batch", packed, trusted=self._any_batch)
+        return Batch(data, 1, Share(len(mine), 1, True))
+
+    def fetch_cut(self, position: Position, peers: Peers) -> Cut | None:
+        """Collective. A stream's batch is its rank's one micro-batch."""
+        if (batch := self.fetch(position, peers)) is None:
+            return None
+        count = 1 if batch.share is None else batch.share.samples
+        counts = tuple(own[0] for own in peers.exchange(bytes([count]))) or (1,) * peers.size
+        mine = [MicroBatch(sum(counts[: peers.rank]), 0, 1)] * count
+        self.cut = Cut(mine, counts, sum(counts), self.is_tied, False)
+        return self.cut
+
+    def next_micro_batch(self) -> Any:
+        assert self._fetched is not None
+        return self._fetched.data
+
+    def tie(self) -> None:
+        self.is_tied = True
+
+    def set_counts(self, counts: tuple[int, ...]) -> None:
+        """Of each rank's micro-batches, from the next step on."""
 
     def _any_batch(self) -> object:
         """The classes in it may come from a peer. A rank may have resumed after its last."""
@@ -124,8 +161,11 @@ class SamplerCursor(Cursor):
     def __init__(self, loader: Any, sampler: GlobalBatchSampler) -> None:
         super().__init__(loader)
         self.stream = None
-        self.sampler = sampler
+        self.sampler, self.micro_batch_size = sampler, sampler.micro_batch_size
         self._passes = 0
+        self._asked: sampling.Pass | None = None  # of the pass under way
+        self._counts: tuple[int, ...] | None = None
+        self._owed: list[MicroBatch] = []  # of the last cut, and not yet fetched
 
     def start(self) -> tuple[int, int]:
         return self.sampler._placed
@@ -136,6 +176,7 @@ class SamplerCursor(Cursor):
             indices = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
             subset = zlib.crc32(to_bytes(indices.contiguous()), subset)
             dataset = dataset.dataset  # type: ignore[assignment]
+        settings["micro_batch_size"] = self.sampler.micro_batch_size
         return settings | ({"subset": subset} if dataset is not self.sampler.dataset else {})
 
     def adopt(self, saved: Mapping[str, Any], is_same_script: bool) -> list[str]:
@@ -148,12 +189,7 @@ class SamplerCursor(Cursor):
                 "the data set is a Subset with other indices than it had. Give random_split a "
                 "seeded generator, so that every start makes the same split."
             )
-        for name in ("samples", "shuffle", "seed", "drop_last"):
-            if saved[name] != own[name]:
-                raise ValueError(
-                    f"the sampler has {name}={own[name]}, but its state was saved with "
-                    f"{name}={saved[name]}."
-                )
+        sampling.adopt(self.sampler, saved)
         if saved["batch_size"] == own["batch_size"]:
             return []
         sizes = f"was {saved['batch_size']} and is now {own['batch_size']}"
@@ -166,34 +202,73 @@ class SamplerCursor(Cursor):
     def _samples(self, position: Position) -> int:
         return min(self.sampler.batch_size, len(self.sampler.dataset) - position.seen)
 
-    def indices(self, position: Position) -> list[int]:
-        share = sampling.share_of(self._samples(position), *sampling.place_of(self.sampler))
-        return self.sampler._order(position.epoch)[position.seen :][share].tolist()
+    def _sharing(self) -> Sharing:
+        counts = None if self.is_tied else self._counts
+        return Sharing(self._place[1], self.sampler.micro_batch_size, self.is_tied, counts)
 
-    def prepare(self, position: Position, bases: Bases) -> bool:
+    @functools.cached_property
+    def _place(self) -> tuple[int, int]:
+        return sampling.place_of(self.sampler)
+
+    def indices(self, position: Position) -> list[int]:
+        order, seen = self.sampler._order(position.epoch), position.seen
+        mine = deal(self._samples(position), self._sharing())[self._place[0]]
+        return [index for own in mine for index in order.between(seen + own.start, seen + own.stop)]
+
+    def prepare(self, position: Position, bases: Bases, cuts: bool) -> bool:
+        asked = bases, self._sharing(), not cuts
         # A look at a loader with persistent workers restarts the one iterator that it has.
-        if self._batches is not None and self._passes == self.sampler._passes:
-            return False
-        sampling.move(self.sampler, position.epoch, position.seen, bases)
-        self._batches, self._place = iter(self.loader), sampling.place_of(self.sampler)
+        is_undisturbed = self._passes == self.sampler._passes
+        if self._batches is not None and asked == self._asked and is_undisturbed:
+            for _ in self._owed:  # the script has skipped the last step's loop
+                next(self._batches)
+            has_drawn, self._owed = bool(self._owed), []
+            return has_drawn
+        self._asked, self._owed = sampling.Pass(*asked), []
+        sampling.move(self.sampler, position.epoch, position.seen, self._asked)
+        self._batches = iter(self.loader)
+        # A loader without workers begins its pass only at the first fetch.
+        self._passes = self.sampler._passes
         return True
 
-    def fetch(self, position: Position, peers: Peers) -> Batch:
+    def _next(self) -> Any:
         assert self._batches is not None
-        data, samples = next(self._batches), self._samples(position)
+        data = next(self._batches)
         self._passes = self.sampler._passes
-        rank, size = self._place
-        if samples % size == 0:
-            return Batch(data, samples, None)
-        share = sampling.share_of(samples, rank, size)
-        return Batch(data, samples, share.stop - share.start)
+        return data
+
+    def fetch(self, position: Position, peers: Peers) -> Batch:
+        samples = self._samples(position)
+        return Batch(self._next(), samples, sampling.share_of(samples, *self._place))
+
+    def fetch_cut(self, position: Position, peers: Peers) -> Cut:
+        assert self._asked is not None
+        samples = self._samples(position)
+        dealt = deal(samples, self._asked.sharing)
+        mine, is_full = dealt[self._place[0]], samples == self.sampler.batch_size
+        self._owed, self._position = list(mine), position
+        self.cut = Cut(mine, tuple(map(len, dealt)), samples, self.is_tied, is_full)
+        return self.cut
+
+    def next_micro_batch(self) -> Any:
+        assert self._asked is not None
+        if self._passes != self.sampler._passes:
+            raise _C.Error("Run's loader was read in the middle of a step. Read it between steps.")
+        start = self._position.seen + self._owed.pop(0).start
+        if not self.loader.num_workers:  # as a worker would be seeded
+            number = generators.number_for("samples", self._position.epoch) + start
+            generators.seed(self._asked.bases, number)
+        return self._next()
+
+    def set_counts(self, counts: tuple[int, ...]) -> None:
+        self._counts = counts
 
     def put_back(self, position: Position) -> None:
         self.leave(position)
 
     def leave(self, position: Position) -> None:
         self._batches = None
-        sampling.move(self.sampler, position.epoch, position.seen, None)
+        sampling.move(self.sampler, position.epoch, position.seen)
 
 
 def cursor_for(loader: Any) -> Cursor:

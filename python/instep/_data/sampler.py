@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import functools
+import collections
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any
+import zlib
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, Sampler
 
 from instep._comm import groups
-from instep._compat.data_loader import delivered_by
+from instep._comm.peers import to_bytes
+from instep._compat.data_loader import follow_deliveries
+from instep._data import order
+from instep._data.shares import MicroBatch, Sharing, deal
+from instep._data.weighting import Share, WeightingWithoutRun
 from instep._data.workers import SeededIndices
 from instep._logger import Logger
 from instep._state.generators import Bases, number_for
 
 
-def share_of(samples: int, rank: int, size: int) -> slice:
-    """A rank's part of a global batch. Lower ranks get what does not divide."""
-    each, extra = divmod(samples, size)
-    begin = rank * each + min(rank, extra)
-    return slice(begin, begin + each + (rank < extra))
+class Pass(NamedTuple):
+    """What a ``Run`` asks of the sampler's next pass."""
+
+    bases: Bases  # for the workers' generators
+    sharing: Sharing
+    fills_empty_shares: bool  # with a sample of another rank's
 
 
 class GlobalBatchSampler(Sampler[list[int]]):
@@ -32,6 +38,9 @@ class GlobalBatchSampler(Sampler[list[int]]):
     ``batch_size`` counts the samples of all ranks together. Every sample is in exactly one share,
     unless ``drop_last`` leaves out a short last batch. A rank whose share of a batch is empty gets
     nothing for it. ``len()`` counts the global batches, and so is the same on every rank.
+
+    With ``micro_batch_size``, a share comes as micro-batches that do not depend on the number of
+    ranks. With ``weights``, an epoch is ``len(dataset)`` draws with replacement.
     """
 
     def __init__(
@@ -42,6 +51,8 @@ class GlobalBatchSampler(Sampler[list[int]]):
         seed: int = 0,
         drop_last: bool = False,
         process_group: dist.ProcessGroup | None = None,
+        micro_batch_size: int | None = None,
+        weights: Sequence[float] | torch.Tensor | None = None,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             kind = type(dataset).__name__
@@ -54,51 +65,75 @@ class GlobalBatchSampler(Sampler[list[int]]):
         self.seed = whole_number("seed", seed)
         self.drop_last = bool(drop_last)
         self.process_group = process_group and groups.resolve(process_group, Logger())
+        self.micro_batch_size = micro_batch_size
+        if micro_batch_size is not None:
+            self.micro_batch_size = whole_number("micro_batch_size", micro_batch_size, least=1)
         self.epoch = 0
+        self._totals = None if weights is None else _totals_of(weights, len(dataset))
+        self._order_kind = order.KEYED
         self._start = 0  # the samples that the next pass skips
-        self._seen: Callable[[], int] = int
+        self._seen = 0  # after the batches that the loop has got
         self._placed = (0, 0)  # the epoch and the samples seen, which reading does not move
         self._passes = 0
-        self._bases: Bases | None = None  # during a Run
+        self._pass: Pass | None = None
 
     def __len__(self) -> int:
         return -(-end_of_epoch(self) // self.batch_size)
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a loader may ask for an iterator that it never uses.
-        delivered = delivered_by(sys._getframe(1))
-        first, self._start = self._start, 0
+        first, asked, self._start, self._pass = self._start, self._pass, 0, None
+        self._passes, self._seen = self._passes + 1, first
+        this, group = self._passes, self.process_group or dist.group.WORLD
+        is_weighted = asked is None and group is not None and self.micro_batch_size is None
+        weighting = WeightingWithoutRun(group) if group and is_weighted else None
+        on_the_way: collections.deque[tuple[int, Share | None]] = collections.deque()
+
+        def deliver() -> None:
+            seen, share = on_the_way.popleft()
+            if self._passes == this:
+                self._seen = seen
+            if weighting is not None:
+                weighting.set(share)
+
+        close = weighting.close if weighting else bool
+        has_workers = follow_deliveries(sys._getframe(1), deliver, close)
+        number = number_for("samples", self.epoch)
+        try:
+            for indices, start, seen, share in self._shares(first, asked):
+                on_the_way.append((seen, share))
+                if not has_workers:
+                    deliver()
+                elif asked is not None:
+                    indices = SeededIndices(indices)
+                    indices.bases, indices.number = asked.bases, number + start
+                yield indices
+        finally:
+            if not has_workers:
+                close()
+
+    def _shares(
+        self, first: int, asked: Pass | None
+    ) -> Iterator[tuple[list[int], int, int, Share | None]]:
+        """Each with its place in the epoch, and the samples that are seen once it is used."""
         (rank, size), end, width = place_of(self), end_of_epoch(self, first), self.batch_size
-        bases, order, yielded = self._bases, self._order(self.epoch), 0
-        first_number = number_for("samples", self.epoch)
-        self._passes += 1
-
-        def seen() -> int:
-            batches = delivered() if delivered else yielded
-            # The rank's own batches may end before the epoch's do.
-            is_over = has_ended and batches == yielded
-            return end if is_over else min(first + batches * width, end)
-
-        has_ended, self._seen = False, seen
+        sharing = asked.sharing if asked else Sharing(size, self.micro_batch_size)
+        samples, fills = self._order(self.epoch), asked and asked.fills_empty_shares
+        last = first + (end - first - 1) // width * width
+        has_last = end > first and deal(end - last, sharing)[rank]
         for begin in range(first, end, width):
-            batch = order[begin : min(begin + width, end)]
-            mine = share_of(len(batch), rank, size)
-            share = batch[mine].tolist()
-            if bases is not None:
-                share = share or batch[:1].tolist()
-            if bases is not None and delivered:
-                share = SeededIndices(share)
-                share.bases, share.number = bases, first_number + begin + mine.start
-            if share:
-                yielded += 1
-                yield share
-        has_ended = True
+            count = min(width, end - begin)
+            mine = deal(count, sharing)[rank] or [MicroBatch(0, 0, 1)] * bool(fills)
+            # The rank's own batches may end before the epoch's do.
+            after = end if begin + width == last and not has_last else begin + count
+            for own in mine:
+                indices = samples.between(begin + own.start, begin + own.stop)
+                seen = after if own is mine[-1] else begin
+                yield indices, begin + own.start, seen, share_of(count, rank, size)
 
-    def _order(self, epoch: int) -> torch.Tensor:
-        if not self.shuffle:
-            return torch.arange(len(self.dataset), device="cpu")
-        generator = torch.Generator().manual_seed((self.seed + epoch) % 2**64)
-        return torch.randperm(len(self.dataset), generator=generator, device="cpu")
+    def _order(self, epoch: int) -> order.Order:
+        seed = self.seed if self.shuffle or self._totals is not None else None
+        return order.Order(len(self.dataset), seed, epoch, self._order_kind, self._totals)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. A position that was loaded holds if it is in this epoch."""
@@ -106,31 +141,33 @@ class GlobalBatchSampler(Sampler[list[int]]):
         self._move(epoch, self._start if epoch == self.epoch else 0)
 
     def _move(self, epoch: int, seen: int) -> None:
-        self.epoch, self._start, self._seen = epoch, seen, functools.partial(int, seen)
-        self._placed = epoch, seen
+        self.epoch, self._start, self._seen, self._placed = epoch, seen, seen, (epoch, seen)
+        self._passes += 1
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the loop has got. It suits any number of ranks."""
-        return {**settings_of(self), "epoch": self.epoch, "seen": self._seen()}
+        return {**settings_of(self), "epoch": self.epoch, "seen": self._seen}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next pass starts at that position."""
-        settings = settings_of(self)
-        if missing := sorted({*settings, "epoch", "seen"} - set(state_dict)):
+        needed = ("samples", "batch_size", "shuffle", "seed", "drop_last", "epoch", "seen")
+        if missing := sorted(set(needed) - set(state_dict)):
             raise ValueError(
                 f"this is no GlobalBatchSampler's state: it lacks {', '.join(missing)}."
             )
-        for name, value in settings.items():
-            if state_dict[name] != value:
-                raise ValueError(
-                    f"the sampler has {name}={value}, but its state was saved with "
-                    f"{name}={state_dict[name]}."
-                )
+        adopt(self, state_dict, "batch_size")
         epoch, seen = (whole_number(name, state_dict[name], least=0) for name in ("epoch", "seen"))
         self._move(epoch, seen)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_seen": functools.partial(int, self._seen())}
+
+def _totals_of(weights: Sequence[float] | torch.Tensor, length: int) -> torch.Tensor:
+    values = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
+    if values.shape != (length,):
+        raise ValueError(f"weights has the shape {list(values.shape)}, for {length} samples.")
+    totals = values.cumsum(0)
+    if not (length and values.min() >= 0 and 0 < totals[-1] < torch.inf):
+        raise ValueError("weights must be finite and not negative, and not all zero.")
+    return totals
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
@@ -147,7 +184,30 @@ def whole_number(name: str, value: Any, least: int | None = None) -> int:
 def settings_of(sampler: GlobalBatchSampler) -> dict[str, Any]:
     """All that decides the global batches."""
     names = ("batch_size", "shuffle", "seed", "drop_last")
-    return {"samples": len(sampler.dataset), **{name: getattr(sampler, name) for name in names}}
+    settings = {"samples": len(sampler.dataset), **{name: getattr(sampler, name) for name in names}}
+    if sampler._totals is not None:
+        settings["weights"] = f"CRC {zlib.crc32(to_bytes(sampler._totals))}"
+    return settings | {"order": sampler._order_kind}
+
+
+def adopt(sampler: GlobalBatchSampler, saved: Mapping[str, Any], *also: str) -> None:
+    """Raises ValueError unless a position under the saved settings is one under the sampler's."""
+    own = settings_of(sampler)
+    for name in ("samples", *also, "shuffle", "seed", "drop_last", "weights"):
+        if saved.get(name) != own.get(name):
+            raise ValueError(
+                f"the sampler has {name}={own.get(name)}, but its state was saved with "
+                f"{name}={saved.get(name)}."
+            )
+    if (kind := saved.get("order", order.TABLE)) not in (order.TABLE, order.KEYED):
+        raise ValueError(f"its order of samples is number {kind}, which a later instep wrote.")
+    sampler._order_kind = kind
+
+
+def share_of(samples: int, rank: int, size: int) -> Share | None:
+    """None if all ranks' shares of so many samples are equal."""
+    each, extra = divmod(samples, size)
+    return Share(each + (rank < extra), samples / min(samples, size), not each) if extra else None
 
 
 def end_of_epoch(sampler: GlobalBatchSampler, seen: int = 0) -> int:
@@ -162,7 +222,6 @@ def place_of(sampler: GlobalBatchSampler) -> tuple[int, int]:
     return (0, 1) if group is None else (group.rank(), group.size())
 
 
-def move(sampler: GlobalBatchSampler, epoch: int, seen: int, bases: Bases | None) -> None:
-    """With ``bases``, workers are seeded, and an empty share gets a sample of another rank's."""
+def move(sampler: GlobalBatchSampler, epoch: int, seen: int, asked: Pass | None = None) -> None:
     sampler._move(epoch, seen)
-    sampler._bases = bases
+    sampler._pass = asked

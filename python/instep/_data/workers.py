@@ -41,7 +41,9 @@ def protected(stream: object, place: Callable[[], Place]) -> Iterator[None]:
     """
 
     def get(loader: DataLoader[Any]) -> _WorkerStart:
-        return _WorkerStart(vars(loader).get("worker_init_fn"), place() if loader is stream else None)
+        return _WorkerStart(
+            vars(loader).get("worker_init_fn"), place() if loader is stream else None
+        )
 
     def put(loader: DataLoader[Any], start: Any) -> None:
         vars(loader)["worker_init_fn"] = start.users if isinstance(start, _WorkerStart) else start

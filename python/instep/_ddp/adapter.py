@@ -70,9 +70,12 @@ class ReducerAdapter:
         self.traced: PythonReducer | None = None
         self.on_inputs: Callable[[object], None] | None = None  # of calls that record gradients
         self.has_trained: bool = False
-        self.has_users_weight = False  # for the coming step, under a supervisor
+        self.has_users_weight = False  # for the coming step, if there are step callbacks
         self.was_last_call_local = False
-        self._supervisor: Supervisor | None = None
+        # While set, the supervisor weights the gradient and shares the buffers.
+        self.is_in_micro_batch = False
+        self.micro_batch_weight: float | None = None
+        self.supervisor: Supervisor | None = None
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
         self.has_warned_of_attribute = False
@@ -164,7 +167,10 @@ class ReducerAdapter:
             return
         notifier = self.notifier if is_forward and ddp._join_config.enable else None
         records = torch.is_grad_enabled()
-        if not (records and is_forward) and ddp.require_forward_param_sync:
+        if (
+            not (records and is_forward or self.is_in_micro_batch)
+            and ddp.require_forward_param_sync
+        ):
             self._take_pending_buffers(ddp, is_forward)
         if not records:
             if notifier is not None and notifier.announces_evaluation:
@@ -178,6 +184,7 @@ class ReducerAdapter:
         self._started[threading.get_ident()] = self.reducer.begin_call(syncs and is_forward)
         if is_forward and (self.tracker.buffers or notifier) and not self._is_recomputing():
             is_due = ddp.require_forward_param_sync or self.has_evaluated
+            is_due &= not self.is_in_micro_batch
             shares_buffers = bool(is_due and ddp.forward_sync_buffers and self.tracker.buffers)
             if notifier is not None:
                 notifier.before_forward(ddp, syncs, shares_buffers)
@@ -223,7 +230,18 @@ class ReducerAdapter:
         else:
             self._has_due_buffer_hook = True
 
+    def share_buffers_now(self, ddp: Wrapper) -> None:
+        """Collective, outside a forward."""
+        self.tracker.update_buffers(ddp.module)
+        if self.buffer_hook is None:
+            self.reducer.share_buffers(False)
+        else:
+            self.buffer_hook.run(self.tracker.buffers)
+            self.buffer_hook.wait()
+
     def skip_step(self, ddp: Wrapper) -> None:
+        if self.is_in_micro_batch:  # the loop's end synchronises
+            return
         self.update(ddp)
         self.before_step()
         # If this rank skipped the forward too, the others may have buffers to share first.
@@ -233,11 +251,16 @@ class ReducerAdapter:
         self.after_step()
 
     def set_weight(self, weight: float) -> None:
+        if self.is_in_micro_batch:
+            self.micro_batch_weight = weight
+            return
         self.reducer.set_weight(weight)
         self.has_users_weight = True
 
     def set_supervisor(self, supervisor: Supervisor | None) -> None:
-        self._supervisor, self.has_users_weight = supervisor, False
+        if self.supervisor is None and not self.options.has_step_callbacks:
+            self.has_users_weight = False  # nothing has reset it after earlier steps
+        self.supervisor = supervisor
         self._want_step_callbacks()
 
     def claim_comm_hook(self, name: str) -> None:
@@ -321,13 +344,13 @@ class ReducerAdapter:
             self.tracker.confirm(self.log)
         if ddp is not None and self.notifier is not None and ddp._join_config.enable:
             self.notifier.before_step(ddp, self.sharder)
-        if self._supervisor is not None:
-            self._supervisor.before_step(self)
+        if self.supervisor is not None:
+            self.supervisor.before_step(self)
 
     def after_step(self) -> None:
-        if self._supervisor is not None:
-            self.has_users_weight = False
-            self._supervisor.after_step(self)
+        self.has_users_weight = False
+        if self.supervisor is not None:
+            self.supervisor.after_step(self)
         if self.buffer_hook is not None:
             self.buffer_hook.wait()
         self._optimizers.step()

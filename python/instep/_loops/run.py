@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from instep._data.sampler import place_of, whole_number
 from instep._ddp.wrapper import DistributedDataParallel
 from instep._logger import raise_logged
 from instep._loops.batches import READS_AHEAD, Batches, Reader
+from instep._loops.micro_batches import MicroBatching, Step
 from instep._loops.session import Options, Session
 from instep._recovery import progress, rounds
 from instep._state.state import TrainingState, uncompiled
@@ -91,6 +92,8 @@ class Run:
         position = Position(self.step, *cursor.start())
         session = Session(self._state, cursor, self._options, position)
         self._thread = threading.get_ident()
+        self._micro_batching: MicroBatching | None = None
+        self._reader: Reader | None = None
         self._has_left_step = self._has_ended_epoch = self._was_left = False
         with contextlib.ExitStack() as stack:
             stack.callback(self._leave, session)
@@ -176,14 +179,47 @@ class Run:
     def batches(self) -> Iterator[Any]:
         """This rank's shares of the batches that are left in the epoch."""
         session = self._session()
+        if self._cursor.micro_batch_size:
+            raise ValueError("the sampler has a micro_batch_size, so loop over run.steps().")
+        return Batches(self._rest_of_epoch(session, self._open_batch), self._steps_left())
+
+    def steps(self, total: int | None = None) -> Iterator[Iterable[Any]]:
+        """The steps that are left in the epoch, or in any epochs until ``step`` is ``total``.
+
+        Each holds this rank's micro-batches. After a loop over it that runs their backwards,
+        ``.grad`` is the gradient of the mean over all ranks' samples.
+        """
+        session = self._session()
+        if total is None:
+            return Batches(self._rest_of_epoch(session, self._open_cut), self._steps_left())
+        total = whole_number("the number of steps", total, least=0)
+        return Batches(self._until(session, total), max(0, total - self.step))
+
+    def _steps_left(self) -> int | None:
         position = self._position_after_open_step()
         if self._has_ended_epoch:
             position = Position(position.step, position.epoch + 1)
-        length = 0 if session.is_replayed else self._cursor.steps_left(position)
-        return Batches(self._batches(session), length)
+        return 0 if self._session().is_replayed else self._cursor.steps_left(position)
 
-    def _batches(self, session: Session) -> Iterator[Any]:
-        cursor, steps = self._cursor, session.steps
+    def _until(self, session: Session, total: int) -> Iterator[Any]:
+        self._close_step()
+        session.begin_loop()
+        if self.step >= total or session.is_replayed:
+            session.reload(is_last=False)
+            return
+        while self.step < total:
+            before = session.position
+            yield from self._rest_of_epoch(session, self._open_cut, total)
+            if self._has_ended_epoch and session.position.seen == 0 and before.step == self.step:
+                raise_logged(
+                    self._log, _C.Error("the loader has no batch, so no step can be made.")
+                )
+        session.seed("after", total)
+
+    def _rest_of_epoch(
+        self, session: Session, open_step: Callable[[Session], list[Any]], total: int | None = None
+    ) -> Iterator[Any]:
+        cursor, steps, cuts = self._cursor, session.steps, open_step == self._open_cut
         if threading.get_ident() != self._thread:
             raise_logged(self._log, _C.Error(READS_AHEAD))
         self._close_step()
@@ -196,25 +232,23 @@ class Run:
         if not session.position.has_begun:
             cursor.leave(session.position)
         session.position = session.position._replace(has_begun=True)
-        self._was_left, reader = False, None
+        self._was_left, self._reader = False, None
         is_last = cursor.steps_left(session.position) == 0
         session.meet(rounds.EPOCH_START, is_last)
+        if cuts:
+            self._micro_batching = self._micro_batching or MicroBatching(
+                self._state, cursor, session
+            )
+            self._micro_batching.buffers.share()
         while not is_last:
             session.note_step()
             session.seed()
-            if cursor.prepare(session.position, session.bases):
+            if cursor.prepare(session.position, session.bases, cuts):
                 session.seed()
-            if (batch := cursor.fetch(session.position, session.rounds.peers)) is None:
+            if not (opened := open_step(session)):
                 break
-            if reader is None:
-                reader = Reader(batch.data)
-                steps.on_backward = functools.partial(self._check_reader, reader)
-            self._samples, self._has_left_step = batch.samples, False
-            steps.open(batch.weight)
-            data = [batch.data]
-            del batch
             try:
-                yield data.pop()
+                yield opened.pop()  # so that only the script holds it
             except GeneratorExit:
                 if self._entered is session and steps.is_open:
                     self._has_left_step = self._was_left = True
@@ -224,15 +258,39 @@ class Run:
                 raise
             if not steps.is_open:  # a later call has closed it
                 return
-            if steps.on_backward is not None and not steps.has_run():
-                reader.note_skip(sys._getframe())
+            if self._reader and steps.on_backward is not None and not steps.has_run():
+                self._reader.note_skip(sys._getframe())
             self._close_step(has_come_round=True)
             is_last = cursor.steps_left(session.position) == 0
+            if session.position.step == total:
+                session.meet(rounds.STEP_END, is_final=True)
+                progress.own().is_in_step = False
+                return
             if steps.on_backward is None or is_last:  # until then, the position is in doubt
                 session.meet(rounds.STEP_END, is_last)
         steps.on_backward, self._has_ended_epoch = None, True
         progress.own().is_in_step = False
         session.seed("end", *session.position[:2])
+
+    def _open_batch(self, session: Session) -> list[Any]:
+        if (batch := self._cursor.fetch(session.position, session.rounds.peers)) is None:
+            return []
+        if self._reader is None:
+            self._reader = Reader(batch.data)
+            session.steps.on_backward = functools.partial(self._check_reader, self._reader)
+        self._samples, self._has_left_step = batch.samples, False
+        session.steps.open(batch.share)
+        return [batch.data]
+
+    def _open_cut(self, session: Session) -> list[Any]:
+        assert self._micro_batching is not None
+        if (cut := self._cursor.fetch_cut(session.position, session.rounds.peers)) is None:
+            return []
+        self._samples, self._has_left_step = 1 if self._cursor.stream else cut.samples, False
+        session.steps.open(None)
+        if session.bases != session.common_bases or self._cursor.stream:
+            session.seed_micro_batch(session.position.step)
+        return [Step(self._micro_batching, cut)]
 
     def _check_reader(self, reader: Reader) -> None:
         self._session().steps.on_backward = None

@@ -87,11 +87,12 @@ class Session:
             self._begin_resume(self.resume)
             bases = generators.bases_for(self.resume.about.get("bases", bases), self.rounds.size)
         self.rounds.require_equal(self._describe(is_whole=True))
-        self.bases = bases[self.rounds.rank]
+        self.common_bases = bases[0]
+        self.bases = bases[0 if self._cursor.micro_batch_size else self.rounds.rank]
         self.seed("entry")
         own.step = self.position.step
         if names := state.unaveraged():
-            self._say(
+            self.say(
                 "warning",
                 f"no wrapper that Run was given averages the gradient of {list_names(names)}, so "
                 "each rank trains its own. Put it into the wrapped module, or pass its wrapper.",
@@ -134,7 +135,7 @@ class Session:
         settings["checkpoint"] = self._options.folder and "a folder"
         return ", ".join(f"{name}={value}" for name, value in settings.items())
 
-    def _say(self, kind: str, message: str, cause: str) -> None:
+    def say(self, kind: str, message: str, cause: str) -> None:
         """Not collective. One line for all ranks."""
         if self.rounds.rank == 0:
             record(self._log, kind, message, {"cause": cause, "step": self.position.step})
@@ -143,6 +144,8 @@ class Session:
         assert self._saver is not None
         notes = resume.check(self._cursor)
         self.position = resume.position
+        if resume.about.get("is_tied"):
+            self._cursor.tie()
         self._saver.note_saved(resume.position)
         self.steps.note_loaded(resume.load())
         mine = self._progress.run, False
@@ -150,17 +153,15 @@ class Session:
         self.is_replayed = resume.is_restart and theirs > mine
         for part in self._state.optimizers.values():
             self._resuming.enter_context(part.ignoring_known_groups())
-        self._say(
-            "run", f"resuming after step {resume.position.step}, from {resume.path}", "resume"
-        )
+        self.say("run", f"resuming after step {resume.position.step}, from {resume.path}", "resume")
         for note in notes:
-            self._say("warning", note, "changed")
+            self.say("warning", note, "changed")
 
     def begin_loop(self) -> None:
         """Not collective. The script has called ``epochs()`` or ``batches()``."""
         if self._saver is not None and not self._has_looped:
             for note in self._state.keep_new_writes(self._saver.about["written"]):
-                self._say("warning", note, "changed")
+                self.say("warning", note, "changed")
         self._has_looped = True
 
     def reload(self, is_last: bool) -> None:
@@ -176,6 +177,10 @@ class Session:
         """Not collective. With no ``place`` in the loop, it is for the next step."""
         number = generators.number_for(*place) if place else self.position.step
         generators.seed(self.bases, number, self._device)
+
+    def seed_micro_batch(self, number: int) -> None:
+        """Not collective. As any rank would."""
+        generators.seed(self.common_bases, number, self._device)
 
     # Between steps.
 
@@ -234,7 +239,8 @@ class Session:
         return whole
 
     def _about(self) -> dict[str, Any]:
-        return {"loops": self.loops, "is_in_stream": self._cursor.is_in_stream}
+        cursor = self._cursor
+        return {"loops": self.loops, "is_in_stream": cursor.is_in_stream, "is_tied": cursor.is_tied}
 
     def _pack_live(self) -> Packed:
         assert self._saver is not None
@@ -244,7 +250,7 @@ class Session:
         self._progress.phase = Phase.SAVED
         if reason == rounds.RESTART:
             message = f"saved step {self.position.step}, to start again with other ranks."
-            self._say("run", message, "restart")
+            self.say("run", message, "restart")
             raise SystemExit(exit_status(signal.SIGTERM))
         self._progress.signal = reason
         if self.rounds.rank == 0:

@@ -11,6 +11,7 @@ import torch
 from instep import _C
 from instep._comm import groups
 from instep._comm.peers import Peers
+from instep._data.weighting import Share, Weighting
 from instep._ddp.adapter import ReducerAdapter
 from instep._recovery.rescue import Rescuer
 from instep._state.state import TrainingState
@@ -28,7 +29,8 @@ class Steps:
         self.is_open = False
         self.has_trained = False  # in the open pass
         self.on_backward: Callable[[], None] | None = None
-        self._weight: int | None = None
+        self.is_in_micro_batches = False  # or has left their loop early
+        self._weighting = Weighting(self._adapters, state.ddp.process_group)
         self._updates = 0
         self._unused: set[int] = set()  # optimizers that have not stepped since the last backward
         # Whether the script lets gradients outlast an update. None until it has shown that.
@@ -41,6 +43,7 @@ class Steps:
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._weighting.set, None)
             for adapter in self._adapters:
                 adapter.set_supervisor(self)
                 stack.callback(adapter.set_supervisor, None)
@@ -68,9 +71,9 @@ class Steps:
             and self._unused & {id(p.item) for p in self._state.sharded.values()}
         )
 
-    def open(self, weight: int | None) -> None:
-        """``weight`` is this rank's share, or None if all ranks' shares are equal."""
-        self.is_open, self.has_trained, self._weight, self._updates = True, False, weight, 0
+    def open(self, share: Share | None) -> None:
+        self.is_open, self.has_trained, self._updates = True, False, 0
+        self._weighting.set(share)
         for adapter in self._adapters:
             adapter.was_last_call_local = False
 
@@ -80,6 +83,7 @@ class Steps:
 
     def close(self) -> None:
         """Collective. The loop has come round."""
+        self._require_whole_loop()
         for adapter in self._adapters:
             if adapter.was_last_call_local and not self._updates:
                 # The next batch may be shared otherwise, and a lost rank's part would be gone.
@@ -87,8 +91,18 @@ class Steps:
         for wrapper in self._state.wrappers:  # a resumed run could not know otherwise
             wrapper.__dict__["require_forward_param_sync"] = True
         self.is_open = False
+        self._weighting.set(None)
+
+    def _require_whole_loop(self) -> None:
+        if self.is_in_micro_batches:
+            raise _C.Error(
+                "the loop over the step's micro-batches has not run to its end, so the gradients "
+                "are not yet averaged.\nUpdate after that loop, and leave it only by its end. To drop "
+                "a micro-batch, use `continue`."
+            )
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._require_whole_loop()
         if self._rescuer is not None:
             self._rescuer.forget()
             self._require_unaborted()
@@ -113,8 +127,7 @@ class Steps:
         if not self.is_open:
             return
         self.has_trained = True
-        if self._weight == 0 or (self._weight is not None and not adapter.has_users_weight):
-            adapter.reducer.set_weight(self._weight)
+        self._weighting.before_step(adapter)
 
     def after_step(self, adapter: ReducerAdapter) -> None:
         self._unused.update(self._optimizers)

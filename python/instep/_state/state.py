@@ -183,7 +183,9 @@ class TrainingState:
             for change in settings.changes(first.get(name, {}), now, saved):
                 notes.append(self._apply(name, change))
             # An earlier Run in this process has left these, so they are not how the script begins.
-            now |= {k: was for k, was in first.get(name, {}).items() if now.get(k, 0) == saved.get(k)}
+            now |= {
+                k: was for k, was in first.get(name, {}).items() if now.get(k, 0) == saved.get(k)
+            }
             if isinstance(part, DictPart):
                 known = {*state, *(key.partition(".")[0] for key in first.get(name, ()))}
                 self._new_keys[name] = {k: v for k, v in part.item.items() if k not in known}

@@ -1,0 +1,114 @@
+"""Makes the gradient that of the mean over a global batch whose shares are unequal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from instep import _C
+from instep._comm import groups
+from instep._compat import backward
+from instep._ddp import registry
+from instep._ddp.adapter import ReducerAdapter
+
+
+class Share(NamedTuple):
+    samples: int  # this rank's. With none, it runs another's.
+    mean: float  # over the ranks that have any
+    is_any_empty: bool
+
+
+class CollectiveCount:
+    """Of the calls on a process group, which all of its ranks make alike."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._backends = groups.counting_backends(group)
+
+    def __call__(self) -> int:
+        return sum(backend._get_sequence_number_for_group() for backend in self._backends)
+
+
+class Weighting:
+    """For one batch at a time. The script's own ``set_batch_weight`` comes first.
+
+    It weights each rank's finished gradient. But after a collective, a rank's gradient may hold the
+    other ranks' losses too, so then it weights the loss.
+    """
+
+    def __init__(self, adapters: Sequence[ReducerAdapter], group: dist.ProcessGroup) -> None:
+        self._adapters = adapters
+        self._collectives = CollectiveCount(group)
+        self._share: Share | None = None
+
+    def set(self, share: Share | None) -> None:
+        """None if the shares are equal, or the batch is done with."""
+        if self._share is not None:
+            backward.remove_scaler(self._scale)
+        self._share = share
+        if share is not None:
+            backward.add_scaler(self._scale)
+            self._before, self._weights_loss = self._collectives(), None
+
+    @contextlib.contextmanager
+    def _scale(self, roots: Sequence[Any]) -> Iterator[float]:
+        assert self._share is not None
+        is_users = any(adapter.has_users_weight for adapter in self._adapters)
+        if self._weights_loss is None:  # the same for each backward that is accumulated
+            self._weights_loss = self._collectives() != self._before and not is_users
+        if self._weights_loss and self._share.is_any_empty:
+            _refuse_gathers(roots)
+        yield self._share.samples / self._share.mean if self._weights_loss and not is_users else 1
+
+    def before_step(self, adapter: ReducerAdapter) -> None:
+        if (share := self._share) is not None:
+            is_weighted = self._weights_loss or adapter.has_users_weight
+            if share.samples == 0 or not is_weighted:
+                adapter.reducer.set_weight(share.samples)
+
+    def after_step(self, adapter: ReducerAdapter) -> None:
+        pass
+
+
+def _refuse_gathers(roots: Sequence[Any]) -> None:
+    for function in backward.python_nodes(roots):
+        is_ours = function.__module__.startswith("instep._collectives")
+        if is_ours or "gather" in function.__name__.lower():
+            raise _C.Error(
+                "this batch has fewer samples than there are ranks, and its loss takes values from "
+                "all ranks through a collective.\nPass drop_last=True to the sampler."
+            )
+
+
+class WeightingWithoutRun:
+    """For one pass over a sampler, and every wrapper on its ranks that no ``Run`` has."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._weighting: Weighting | None = None
+        self._adapters: list[ReducerAdapter] = []
+
+    def set(self, share: Share | None) -> None:
+        if self._weighting is None and share is not None:
+            self._adapters = [
+                adapter
+                for wrapper, reference in list(registry.wrappers.items())
+                if (adapter := reference()) is not None
+                and adapter.supervisor is None
+                and groups.are_alike(wrapper.process_group, self._group)
+            ]
+            if self._adapters:
+                self._weighting = Weighting(self._adapters, self._group)
+                for adapter in self._adapters:
+                    adapter.set_supervisor(self._weighting)
+        if self._weighting is not None:
+            self._weighting.set(share)
+
+    def close(self) -> None:
+        self.set(None)
+        for adapter in self._adapters:
+            if adapter.supervisor is self._weighting:
+                adapter.set_supervisor(None)
+        self._weighting, self._adapters = None, []
