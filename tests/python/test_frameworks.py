@@ -24,7 +24,7 @@ from instep._ddp import registry
 from instep._checkpoints.folder import Folder
 from instep._state.packing import unpack
 from oracle import assert_same_everywhere
-from ranks import die, launch
+from ranks import die, launch, wait_until
 from scripts import output_of, output_of_example
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
@@ -217,7 +217,14 @@ def test_the_example_has_the_same_losses_on_an_accelerator(tmp_path):
 def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_path):
     def die_in_step_8(rank):
         steps, train_step = iter(range(7)), finetune.train_step
-        finetune.train_step = lambda *a: die() if next(steps, None) is None else train_step(*a)
+
+        def step_or_die(*arguments):
+            if next(steps, None) is None:
+                wait_until(lambda: any((tmp_path / "killed" / "run").glob("step-5-epoch-?")))
+                die()
+            return train_step(*arguments)
+
+        finetune.train_step = step_or_die
 
     def allow_11_steps(rank):
         steps, train_step = iter(range(11)), finetune.train_step

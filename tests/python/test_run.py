@@ -14,11 +14,11 @@ import textwrap
 import pytest
 
 import instep
-from instep._launch import allocator, job, worker
+from instep._launch import allocator, job, start, worker
 from instep._cli import run as run_command
 from ranks import on_simulator, python, wait_until
 
-STARTUP = pathlib.Path(instep.__file__).with_name("_cli") / "startup"
+STARTUP = pathlib.Path(instep.__file__).with_name("_launch") / "startup"
 LOCAL = ["--standalone", "--local-addr=127.0.0.1"]
 WARNING = "none on this host wrapped a model"
 IS_PATCHED = """
@@ -94,7 +94,9 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
 
 @on_simulator(1)
 def test_beside_an_accelerator_the_allocator_is_left_alone():
-    assert run_command._for_workers(argparse.Namespace(no_allocator_tuning=False)) == {}
+    assert (
+        start._for_ranks(argparse.Namespace(no_allocator_tuning=False, elastic=False), False) == {}
+    )
 
 
 def test_several_ranks_that_never_wrap_get_one_warning(script):

@@ -110,3 +110,54 @@ def test_bad_arguments_and_states_are_refused_by_name():
         GlobalBatchSampler(range(8), 2).load_state_dict(state)
     with pytest.raises(ValueError, match="lacks batch_size"):
         GlobalBatchSampler(range(9), 2).load_state_dict({})
+
+
+def test_ten_billion_samples_need_no_table():
+    sampler = instep.GlobalBatchSampler(range(10**10), 1000)
+    sampler.load_state_dict({**sampler.state_dict(), "seen": 10**10 - 1500})
+    first, last = sampler
+    assert (len(first), len(last), len({*first, *last})) == (1000, 500, 1500)
+    assert min(first) < 10**8 and 10**10 - 10**8 < max(first) < 10**10
+
+
+@pytest.mark.parametrize("length", [65_537, 131_072, 200_001])
+def test_the_keyed_order_is_a_permutation_that_mixes_well(length):
+    def order(seed, epoch):
+        sampler = instep.GlobalBatchSampler(range(length), 10_000, seed=seed)
+        sampler.set_epoch(epoch)
+        return torch.tensor([index for batch in sampler for index in batch])
+
+    places, own = torch.arange(length), order(0, 0)
+    assert torch.equal(own.sort().values, places)
+    # Against the place, the next sample, another epoch and another seed. 1,023 degrees of freedom.
+    for other in (places, own.roll(1), order(0, 1), order(1, 0)):
+        for cell in (lambda index: index * 32 // length, lambda index: index % 32):
+            counts = torch.bincount(cell(own) * 32 + cell(other), minlength=1024)
+            assert 750 < ((counts - length / 1024) ** 2).sum() / (length / 1024) < 1200
+
+
+def test_a_position_that_has_no_order_keeps_that_of_its_release_in_later_epochs():
+    sampler = instep.GlobalBatchSampler(range(100_000), 4, seed=3)
+    stored = {key: value for key, value in sampler.state_dict().items() if key != "order"}
+    sampler.load_state_dict(stored)
+    later = instep.GlobalBatchSampler(range(100_000), 4, seed=3)
+    later.load_state_dict(sampler.state_dict())
+    later.set_epoch(2)
+    expected = torch.randperm(100_000, generator=torch.Generator().manual_seed(5))
+    assert next(iter(later)) == expected[:4].tolist()
+
+
+def test_weights_draw_with_replacement_from_any_position():
+    weights = torch.tensor([0.0, 1, 3, 0]).repeat(10_000)
+    sampler = instep.GlobalBatchSampler(weights, 100, weights=weights)
+    batches = list(sampler)
+    counts = torch.bincount(torch.tensor(batches).flatten() % 4, minlength=4) / 40_000
+    torch.testing.assert_close(counts, weights[:4] / 4, atol=0.01, rtol=0)
+    assert counts[0] == counts[3] == 0
+    sampler.load_state_dict({**sampler.state_dict(), "seen": 20_000})
+    assert list(sampler) == batches[200:]
+    with pytest.raises(ValueError, match="has weights=None"):
+        instep.GlobalBatchSampler(weights, 100).load_state_dict(sampler.state_dict())
+    for bad in ([1, 2], [0, 0, 0], [1, -1, 1], [1, float("nan"), 1]):
+        with pytest.raises(ValueError, match="weights"):
+            instep.GlobalBatchSampler(range(3), 1, weights=bad)

@@ -11,9 +11,9 @@ from torch.utils.data import dataloader
 
 
 def follow_deliveries(
-    caller: FrameType, on_batch: Callable[[], None], on_end: Callable[[], None]
+    caller: FrameType, on_batch: Callable[[], None], on_end: Callable[[], object]
 ) -> bool:
-    """If a loader with workers draws indices there: reports each batch that it hands to the loop."""
+    """If a loader with workers draws indices there: reports each batch that it hands on."""
     iterator: Any = caller.f_locals.get("self")
     if not isinstance(iterator, dataloader._BaseDataLoaderIter) or not iterator._num_workers:
         return False
@@ -22,7 +22,7 @@ def follow_deliveries(
 
     def fetch_and_report() -> Any:
         try:
-            batch = fetch(reference())  # type: ignore[arg-type]
+            batch: object = fetch(reference())  # type: ignore[arg-type]
         except StopIteration:
             end()
             raise

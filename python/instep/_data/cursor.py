@@ -94,7 +94,7 @@ class Cursor:
         return []
 
     def prepare(self, position: Position, bases: Bases, cuts: bool) -> bool:
-        """Before each ``fetch``, or ``fetch_cut`` if it ``cuts``. Returns whether it may have drawn random numbers."""
+        """Before each fetch, which ``cuts`` or not. Returns whether it drew random numbers."""
         if is_new := self._batches is None and not self._has_ended:
             self._batches = iter(self.loader)
         return is_new

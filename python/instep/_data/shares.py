@@ -41,7 +41,7 @@ def deal(samples: int, sharing: Sharing) -> list[list[MicroBatch]]:
 
 
 def rebalance(counts: Sequence[int], seconds: Sequence[float]) -> tuple[int, ...] | None:
-    """Better counts for ranks that take ``seconds`` for a micro-batch, if any are worth a change."""
+    """Counts that are worth a change, for ranks that take ``seconds`` for a micro-batch."""
     better = [1] * len(counts)  # so that every rank's speed stays known
     ends = [(2 * own, rank) for rank, own in enumerate(seconds)]
     heapq.heapify(ends)

@@ -42,6 +42,7 @@ class Weighting:
         self._adapters = adapters
         self._collectives = CollectiveCount(group)
         self._share: Share | None = None
+        self._weights_loss: bool | None = None  # until the batch's first backward
 
     def set(self, share: Share | None) -> None:
         """None if the shares are equal, or the batch is done with."""
@@ -58,8 +59,11 @@ class Weighting:
         is_users = any(adapter.has_users_weight for adapter in self._adapters)
         if self._weights_loss is None:  # the same for each backward that is accumulated
             self._weights_loss = self._collectives() != self._before and not is_users
-        if self._weights_loss and self._share.is_any_empty:
-            _refuse_gathers(roots)
+        if self._weights_loss and self._share.is_any_empty and has_collective(roots, "gather"):
+            raise _C.Error(
+                "this batch has fewer samples than there are ranks, and its loss takes values from "
+                "all ranks through a collective.\nPass drop_last=True to the sampler."
+            )
         yield self._share.samples / self._share.mean if self._weights_loss and not is_users else 1
 
     def before_step(self, adapter: ReducerAdapter) -> None:
@@ -72,14 +76,13 @@ class Weighting:
         pass
 
 
-def _refuse_gathers(roots: Sequence[Any]) -> None:
-    for function in backward.python_nodes(roots):
-        is_ours = function.__module__.startswith("instep._collectives")
-        if is_ours or "gather" in function.__name__.lower():
-            raise _C.Error(
-                "this batch has fewer samples than there are ranks, and its loss takes values from "
-                "all ranks through a collective.\nPass drop_last=True to the sampler."
-            )
+def has_collective(roots: Sequence[Any], *words: str) -> bool:
+    """Whether their graph has one of instep's, or a function whose name has one of the words."""
+    return any(
+        function.__module__.startswith("instep._collectives")
+        or any(word in function.__name__.lower() for word in words)
+        for function in backward.python_nodes(roots)
+    )
 
 
 class WeightingWithoutRun:

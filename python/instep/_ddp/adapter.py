@@ -168,7 +168,7 @@ class ReducerAdapter:
         notifier = self.notifier if is_forward and ddp._join_config.enable else None
         records = torch.is_grad_enabled()
         if (
-            not (records and is_forward or self.is_in_micro_batch)
+            not ((records and is_forward) or self.is_in_micro_batch)
             and ddp.require_forward_param_sync
         ):
             self._take_pending_buffers(ddp, is_forward)

@@ -1,4 +1,4 @@
-"""A step that is cut into micro-batches, after which ``.grad`` is that of the mean over them all."""
+"""A step of micro-batches, after which ``.grad`` is that of the mean over them all."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import nn
 from instep import _C
 from instep._compat import backward
 from instep._data.cursor import Cursor, Cut
-from instep._data.weighting import CollectiveCount
+from instep._data.weighting import CollectiveCount, has_collective
 from instep._logger import raise_logged
 from instep._loops.balance import Balance
 from instep._loops.buffers import Buffers
@@ -24,10 +24,6 @@ from instep._state.state import TrainingState
 
 # As a rank's weight, it adds nothing to a mean, and yet keeps gradients from before the loop.
 _NEXT_TO_NOTHING = 1e-30
-_WEIGHT_THROUGH_COLLECTIVE = (
-    "set_batch_weight cannot weight a micro-batch whose loss comes through a collective. Weight "
-    "the loss yourself."
-)
 
 
 class MicroBatching:
@@ -100,7 +96,7 @@ class _Loop:
         self._earlier: dict[torch.Tensor, torch.Tensor] | None = None  # gradients before the loop
         self._had_gradients = False
         self._has_synced = self._has_collective = False
-        self._is_last = False
+        self._has_common_divisor = self._is_last = False
 
     def run(self) -> Iterator[Any]:
         shared, cut, session = self._shared, self._cut, self._shared.session
@@ -177,7 +173,7 @@ class _Loop:
     def _end(self, index: int) -> None:
         pass
 
-    def _weigh(self) -> float:
+    def _weigh(self, roots: Sequence[Any]) -> float:
         """At a backward. The micro-batch's weight, which is its samples unless the script says."""
         shared = self._shared
         self._has_collective |= shared.collectives() != self._count
@@ -189,26 +185,31 @@ class _Loop:
             )
         if self._weight is None:
             given = (adapter.micro_batch_weight for adapter in shared.adapters)
-            self._weight = next((w for w in given if w is not None), self._own_samples)
+            users = next((weight for weight in given if weight is not None), None)
+            self._is_users = users is not None
+            if self._is_users and self._has_collective and has_collective(roots, "gather", "sync"):
+                shared.refuse(
+                    "set_batch_weight cannot weight a micro-batch whose loss comes through a "
+                    "collective. Weight the loss yourself."
+                )
+            self._weight = self._own_samples if users is None else users
             self._total += self._weight
         return self._weight
 
     @contextlib.contextmanager
     def _scale(self, roots: Sequence[Any]) -> Iterator[float]:
-        weight, shared = self._weigh(), self._shared
-        is_users = any(adapter.micro_batch_weight is not None for adapter in shared.adapters)
+        weight, shared, cut = self._weigh(roots), self._shared, self._cut
         syncs = self._is_last and self._overlaps
-        if self._has_collective and any(backward.python_nodes(roots)):
-            # Each rank's gradient may hold the others' losses, so all need one divisor.
-            if is_users:
-                shared.refuse(_WEIGHT_THROUGH_COLLECTIVE)
-            self._divisor = self._cut.samples / len(self._cut.counts)
-            self._total = self._divisor
-        elif self._divisor is None:
+        if self._divisor is None:
+            # After a collective, a rank's gradient may hold the other ranks' losses too.
+            self._has_common_divisor = self._has_collective and not self._is_users
             self._divisor = (weight or 1) / self._own_samples * self._samples
-            self._note_earlier(copies=is_users and len(self._cut.mine) > 1)
+            if self._has_common_divisor:
+                self._divisor = cut.samples / len(cut.counts)
+            self._note_earlier(copies=self._is_users and len(cut.mine) > 1)
         if syncs:
             self._settle()
+        assert self._divisor is not None
         yield weight / self._divisor
         self._has_synced |= syncs and not shared.adapters[0].was_last_call_local
         self._count = shared.collectives()
@@ -223,16 +224,13 @@ class _Loop:
         """Before the ranks synchronise: the weights' total is now known."""
         if self._divisor is None:
             self._note_earlier(copies=False)
-        total = self._total
-        if self._divisor not in (None, total) and total and len(self._cut.mine) > 1:
-            assert self._divisor is not None
-            if self._earlier is None:  # so a micro-batch that ran no backward counts as zero
-                total = self._divisor
+        total, divisor = self._total, self._divisor or 1
+        if total and total != divisor:
+            if self._earlier is None or self._has_common_divisor:
+                total = divisor  # so a micro-batch that ran no backward counts as zero
             else:
-                self._rescale(self._divisor / total, self._earlier)
-        self._divisor = self._total = total or self._divisor or 1
-        if not total:
-            self._total = 0
+                self._rescale(divisor / total, self._earlier)
+        self._total, self._divisor = total, total or divisor
         for adapter in self._shared.adapters:
             adapter.reducer.set_weight(total or _NEXT_TO_NOTHING * self._had_gradients)
 
@@ -254,7 +252,7 @@ class _Loop:
 
 
 class _OrderedLoop(_Loop):
-    """Each micro-batch's gradient is computed alone, and scaled by what no number of ranks changes."""
+    """Each micro-batch's gradient is computed alone, with a scale that is the same on any rank."""
 
     def run(self) -> Iterator[Any]:
         self._sum = OrderedSum(self._shared.params(), self._shared.group)
@@ -269,12 +267,7 @@ class _OrderedLoop(_Loop):
 
     @contextlib.contextmanager
     def _scale(self, roots: Sequence[Any]) -> Iterator[float]:
-        if (
-            self._weigh() != self._own_samples
-            and self._has_collective
-            and any(backward.python_nodes(roots))
-        ):
-            self._shared.refuse(_WEIGHT_THROUGH_COLLECTIVE)
+        self._weigh(roots)
         yield self._own_samples / self._cut.samples
         self._count = self._shared.collectives()
 

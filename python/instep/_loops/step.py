@@ -97,8 +97,8 @@ class Steps:
         if self.is_in_micro_batches:
             raise _C.Error(
                 "the loop over the step's micro-batches has not run to its end, so the gradients "
-                "are not yet averaged.\nUpdate after that loop, and leave it only by its end. To drop "
-                "a micro-batch, use `continue`."
+                "are not yet averaged.\nUpdate after that loop, and leave it only by its end. To "
+                "drop a micro-batch, use `continue`."
             )
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
