@@ -33,6 +33,7 @@ bench: $(VENV)/.extra-demo build
 	python benchmarks/scaling.py
 	python benchmarks/faults.py
 	instep run --elastic --nproc-per-node 2 benchmarks/run_step.py
+	instep run --nproc-per-node 2 benchmarks/micro_batches.py
 	python benchmarks/survival.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/saving.py
 	python benchmarks/assignment.py

@@ -1,4 +1,4 @@
-"""How long a save stalls training, and its extra memory, beside torch's async_save. They take turns.
+"""How long a save stalls training, and its extra memory, beside torch's async_save.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/saving.py [--mib 256]
 """
@@ -64,7 +64,7 @@ def await_writer(_):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mib", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     dist.init_process_group("instep")
     torchs_group = dist.new_group(backend="gloo")

@@ -8,6 +8,7 @@ Run it again with the same --output, and it resumes from the last checkpoint. Un
 
 import argparse
 import functools
+import hashlib
 import os
 import re
 import resource
@@ -43,7 +44,9 @@ def parse(arguments=None):
     add("--output", type=Path, help="a folder for checkpoints, losses.csv and the tuned model")
     add("--steps", type=count, default=200, help="in all, counting those before a resume")
     add("--save-every", type=count, default=50, metavar="STEPS")
-    add("--batch-size", type=count, default=2, help="samples on each rank, when a run starts")
+    add("--batch-size", type=count, default=2, help="the most samples in one forward")
+    add("--global-batch-size", type=count, help="samples in a step (--batch-size for each rank)")
+    add("--deterministic", action="store_true", help="the same bits on any number of ranks")
     add("--length", type=count, default=64, help="the most tokens in a sample")
     add("--lr", type=float, default=5e-5)
     add("--sharded", action="store_true", help="divide gradients and optimizer state among ranks")
@@ -92,20 +95,23 @@ def prepare(module, lr, sharded=False, torch_ddp=False, **torch_options):
     return instep.DistributedDataParallel(module), optimizer
 
 
-def train_step(model, optimizer, inputs, targets):
+def train_step(model, optimizer, micro_batches, device="cpu"):
     """Descends the mean loss over all ranks' tokens. Returns that loss, and their number."""
-    logits = model(input_ids=inputs, use_cache=False).logits
-    loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-    del logits  # backward does not need them, and they are large
-    tokens = (targets != PADDING).sum()
-    totals = torch.stack([loss.detach() * tokens, tokens]).cpu()
-    if hasattr(model, "set_batch_weight"):
-        model.set_batch_weight(tokens)
-        loss.backward()
+    totals, is_ours = torch.zeros(2, dtype=torch.float64), hasattr(model, "set_batch_weight")
+    for inputs, targets in micro_batches:
+        logits = model(input_ids=inputs.to(device), use_cache=False).logits
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.to(device).flatten())
+        del logits  # backward does not need them, and they are large
+        tokens = int((targets != PADDING).sum())
+        totals += torch.tensor([loss.item() * tokens, tokens])
+        if is_ours:
+            model.set_batch_weight(tokens)
+            loss.backward()
+        else:  # torch's wrapper gives ranks equal weights, so the loss has to make up for that
+            dist.all_reduce(totals)
+            (loss * (tokens * dist.get_world_size() / totals[1].item())).backward()
+    if is_ours:
         dist.all_reduce(totals)  # only to report them
-    else:  # torch's wrapper gives ranks equal weights, so the loss has to make up for that
-        dist.all_reduce(totals)
-        (loss * (tokens * dist.get_world_size() / totals[1].item())).backward()
     if hasattr(optimizer, "clip_grad_norm"):
         optimizer.clip_grad_norm(MAX_NORM)
     else:
@@ -145,27 +151,30 @@ def say(text):
         print(text, flush=True)
 
 
+def whole_shares(run, total):
+    """For torch's wrapper: steps in which a rank's share is its one micro-batch."""
+    while run.step < total:
+        for batch in run.batches():
+            if run.step == total:
+                return
+            yield [batch]
+
+
 def train(run, model, optimizer, losses, options, device):
     all_tokens, seconds = 0, 0.0
-    progress = tqdm(
-        initial=run.step, total=options.steps, unit="step", disable=dist.get_rank() != 0
-    )
-    while run.step < options.steps:
-        for inputs, targets in run.batches():
-            if run.step % options.save_every == 0:
-                losses.write(options.output)
-            if run.step == options.steps:
-                break
-            began, step = time.perf_counter(), run.step + 1
-            for group in optimizer.param_groups:
-                group["lr"] = options.lr * min(1, step / WARM_UP_STEPS)
-            loss, tokens = train_step(model, optimizer, inputs.to(device), targets.to(device))
-            losses.append(loss)
-            all_tokens += tokens
-            seconds += time.perf_counter() - began
-            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            progress.update(step - progress.n)
-    progress.close()
+    steps = whole_shares(run, options.steps) if options.torch_ddp else run.steps(options.steps)
+    bar = tqdm(steps, initial=run.step, total=options.steps, disable=dist.get_rank() != 0)
+    for step in bar:
+        if run.step % options.save_every == 0:
+            losses.write(options.output)
+        began = time.perf_counter()
+        for group in optimizer.param_groups:
+            group["lr"] = options.lr * min(1, (run.step + 1) / WARM_UP_STEPS)
+        loss, tokens = train_step(model, optimizer, step, device)
+        losses.append(loss)
+        all_tokens += tokens
+        seconds += time.perf_counter() - began
+        bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
     if all_tokens:
         mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         say(f"loss {loss:.3f}, {all_tokens / seconds:.0f} tokens/s, peak {mib:.0f} MiB on rank 0")
@@ -173,6 +182,10 @@ def train(run, model, optimizer, losses, options, device):
 
 def finetune(options, device="cpu"):
     logging.disable_progress_bar()
+    if options.deterministic:
+        torch.use_deterministic_algorithms(True)
+        # torchrun limits the threads only where a host has several ranks.
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     samples = read_samples(options.text, tokenizer, options.length)
     module = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -184,9 +197,13 @@ def finetune(options, device="cpu"):
     model, optimizer = prepare(module, options.lr, options.sharded, options.torch_ddp)
     if options.torch_ddp and isinstance(model, instep.DistributedDataParallel):
         sys.exit("`instep run` replaces torch's wrapper. Launch --torch-ddp with torchrun.")
-    batch_size = min(options.batch_size * dist.get_world_size(), len(samples))
-    batch_size = global_batch_size(options.output, batch_size)
-    sampler = instep.GlobalBatchSampler(samples, batch_size, drop_last=True)
+    batch_size = options.global_batch_size or options.batch_size * dist.get_world_size()
+    sampler = instep.GlobalBatchSampler(
+        samples,
+        global_batch_size(options.output, min(batch_size, len(samples))),
+        drop_last=True,
+        micro_batch_size=None if options.torch_ddp else options.batch_size,
+    )
     loader = DataLoader(samples, batch_sampler=sampler, collate_fn=collate)
     losses = Losses()
 
@@ -197,10 +214,13 @@ def finetune(options, device="cpu"):
     saving = {}
     if options.output:
         saving = {"checkpoint": options.output / "run", "save_every": options.save_every}
-    torch.manual_seed(dist.get_rank())  # so that each rank has its own dropout
+    torch.manual_seed(dist.get_rank())
     with instep.Run(wrapper, loader, optimizer, losses, **saving) as run:
         train(run, model, optimizer, losses, options, device)
 
+    if options.deterministic:
+        weights = b"".join(p.detach().cpu().numpy().tobytes() for p in module.parameters())
+        say(f"the weights' SHA-256 begins with {hashlib.sha256(weights).hexdigest()[:16]}")
     losses.write(options.output)
     if options.output and dist.get_rank() == 0:
         module.save_pretrained(options.output / "model")

@@ -289,7 +289,8 @@ def test_a_job_that_cannot_go_on_saves_and_says_why(lost, more, reason, tmp_path
         (job.folder / "go").touch()
         assert job.wait()[1 - lost] == 1
     assert re.search(reason, job.output(1 - lost))
-    assert ((folder := tmp_path / f"node{1 - lost}") / "step-4-epoch-0").exists()
+    folder = tmp_path / f"node{1 - lost}"
+    assert (folder / "step-4-epoch-0").exists()
     assert_undisturbed(launch(lambda rank: train(checkpoint=folder), 1))
 
 

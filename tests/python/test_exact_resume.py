@@ -418,7 +418,7 @@ class Stream(IterableDataset):
     """Rank 0's is longer. Each sample has its number, and noise."""
 
     def __init__(self, rank):
-        self.numbers = range(0, 14) if rank == 0 else range(100, 106)
+        self.numbers = range(14) if rank == 0 else range(100, 106)
         self.done = 0
 
     def __iter__(self):

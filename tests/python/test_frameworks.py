@@ -20,8 +20,8 @@ import pytest
 import torch
 
 import instep
-from instep._ddp import registry
 from instep._checkpoints.folder import Folder
+from instep._ddp import registry
 from instep._state.packing import unpack
 from oracle import assert_same_everywhere
 from ranks import die, launch, wait_until
@@ -198,6 +198,14 @@ def test_the_example_has_the_losses_of_one_process_under_any_flags(tmp_path):
     run("mixed", "--torch-ddp", "--steps=11")
     losses, _ = run("mixed", "--sharded", size=4)
     torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
+
+
+@with_frameworks
+def test_the_example_has_the_same_bits_on_any_number_of_ranks(tmp_path):
+    run, flags = example(tmp_path), ("--deterministic", "--global-batch-size=6", "--steps=6")
+    run("resized", *flags, "--steps=3", size=3)
+    alone, resized = (run(name, *flags, size=size)[1] for name, size in [("1", 1), ("resized", 2)])
+    torch.testing.assert_close(resized, alone, atol=0, rtol=0)
 
 
 @pytest.mark.sim

@@ -54,7 +54,6 @@ def weights_of(*modules):
 @contextlib.contextmanager
 def deterministic(is_on=True):
     torch.use_deterministic_algorithms(is_on)
-    torch.utils.deterministic.fill_uninitialized_memory = False
     yield
     torch.use_deterministic_algorithms(False)
 

@@ -14,8 +14,8 @@ import textwrap
 import pytest
 
 import instep
-from instep._launch import allocator, job, start, worker
 from instep._cli import run as run_command
+from instep._launch import allocator, job, start, worker
 from ranks import on_simulator, python, wait_until
 
 STARTUP = pathlib.Path(instep.__file__).with_name("_launch") / "startup"

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import devices
 import instep
 import training
-from ranks import die, launch, on_ranks, warned, wait_until
+from ranks import die, launch, on_ranks, wait_until, warned
 from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train
 
 EVERY_DEVICE = [devices.case(kind, kind=kind) for kind in ("auto", *devices.ACCELERATORS)]

@@ -201,6 +201,15 @@ class SimBackend final : public c10d::Backend {
                                           const c10d::ReduceScatterOptions& options) override {
     return reduce_scatter_each(outputs, inputs, options);
   }
+  WorkPtr alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& output_sizes,
+                        std::vector<int64_t>& input_sizes,
+                        const c10d::AllToAllOptions& options) override {
+    TORCH_CHECK(output_sizes.empty() && input_sizes.empty(), "only equal splits are simulated");
+    const auto compute = [rank = rank_](const Tensor& rows) {
+      return rows.view({rows.size(0), rows.size(0), -1}).select(1, rank).contiguous();
+    };
+    return issue({"all_to_all", options.asyncOp, pairs_of({input}, {output}), compute});
+  }
   WorkPtr barrier(const c10d::BarrierOptions&) override {
     Tensors token{at::zeros({1}, current_device())};
     WorkPtr work = allreduce(token, {});

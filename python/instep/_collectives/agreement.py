@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import datetime
 import itertools
+import weakref
 import json
 import time
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ _LENGTH_BYTES = 4
 _USUAL_BYTES = 252  # longer signatures take a second round
 _TICK = datetime.timedelta(seconds=0.25)
 _serials = itertools.count(1)
+# How many calls each group has had. Its backend does not see all of them.
+calls: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 class Agreement(NamedTuple):
@@ -36,6 +39,7 @@ class Agreement(NamedTuple):
 
 
 def agree(call: Call, group: dist.ProcessGroup, signature: Signature) -> Agreement:
+    calls[group] = calls.get(group, 0) + 1
     ranks = dist.get_process_group_ranks(group)
     hint = call.inputs[0].device if not signature.problem and call.inputs else None
     received = _compare(signature, group, hint)

@@ -12,30 +12,35 @@ import torch
 Scaler = Callable[[Sequence[Any]], contextlib.AbstractContextManager[float]]
 
 _autograd: Any = torch.autograd
-_run_backward = _autograd._engine_run_backward
 _scalers: list[Scaler] = []
 
 
 def add_scaler(scaler: Scaler) -> None:
     """The newest alone is asked."""
     _scalers.append(scaler)
-    _autograd._engine_run_backward = _run_scaled
+    if not isinstance(_autograd._engine_run_backward, _Scaling):
+        _autograd._engine_run_backward = _Scaling(_autograd._engine_run_backward)
 
 
 def remove_scaler(scaler: Scaler) -> None:
     _scalers.remove(scaler)
-    if not _scalers:
-        _autograd._engine_run_backward = _run_backward
+    if not _scalers and isinstance(_autograd._engine_run_backward, _Scaling):
+        _autograd._engine_run_backward = _autograd._engine_run_backward.run
 
 
-def _run_scaled(roots: Sequence[Any], gradients: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    # A backward inside another, such as a checkpoint's, begins with gradients that are scaled.
-    if not kwargs.get("accumulate_grad") or torch._C._current_graph_task_id() != -1:
-        return _run_backward(roots, gradients, *args, **kwargs)
-    with _scalers[-1](roots) as scale:
-        if scale != 1:
-            gradients = tuple(None if own is None else own * scale for own in gradients)
-        return _run_backward(roots, gradients, *args, **kwargs)
+class _Scaling:
+    def __init__(self, run: Callable[..., Any]) -> None:
+        self.run = run
+
+    def __call__(self, roots: Sequence[Any], gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        # A backward inside another, such as a checkpoint's, begins with gradients that are scaled.
+        is_outermost = torch._C._current_graph_task_id() == -1
+        if not (_scalers and is_outermost and kwargs.get("accumulate_grad")):
+            return self.run(roots, gradients, *args, **kwargs)
+        with _scalers[-1](roots) as scale:
+            if scale != 1:
+                gradients = tuple(None if own is None else own * scale for own in gradients)
+            return self.run(roots, gradients, *args, **kwargs)
 
 
 def python_nodes(roots: Sequence[Any]) -> Iterator[type]:

@@ -221,7 +221,7 @@ class SamplerCursor(Cursor):
         is_undisturbed = self._passes == self.sampler._passes
         if self._batches is not None and asked == self._asked and is_undisturbed:
             for _ in self._owed:  # the script has skipped the last step's loop
-                next(self._batches)
+                self._next()
             has_drawn, self._owed = bool(self._owed), []
             return has_drawn
         self._asked, self._owed = sampling.Pass(*asked), []

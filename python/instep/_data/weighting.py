@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from instep import _C
+from instep._collectives import agreement
 from instep._comm import groups
 from instep._compat import backward
 from instep._ddp import registry
@@ -25,10 +26,12 @@ class CollectiveCount:
     """Of the calls on a process group, which all of its ranks make alike."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
         self._backends = groups.counting_backends(group)
 
     def __call__(self) -> int:
-        return sum(backend._get_sequence_number_for_group() for backend in self._backends)
+        issued: int = sum(backend._get_sequence_number_for_group() for backend in self._backends)
+        return issued + agreement.calls.get(self._group, 0)
 
 
 class Weighting:

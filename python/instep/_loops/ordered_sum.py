@@ -6,6 +6,7 @@ shard of all of them, which it adds up in order. An all-gather ends the step.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -41,6 +42,18 @@ def _plan(params: Sequence[torch.Tensor], ranks: int) -> Iterator[list[_Piece]]:
             else:
                 gathered[kind] = pieces, total
     yield from (pieces for pieces, _ in gathered.values())
+
+
+@contextlib.contextmanager
+def _without_filling() -> Iterator[None]:
+    """Under deterministic algorithms, torch would fill each new tensor with NaN."""
+    before = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch._C._set_deterministic_fill_uninitialized_memory(before)
 
 
 class OrderedSum:
@@ -84,7 +97,7 @@ class OrderedSum:
             parts.append(like.new_zeros(padding))
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self._ranks, -1)
 
-    @torch.no_grad()
+    @_without_filling()
     def add(self, senders: int, scale: float) -> None:
         """The first ``senders`` ranks have a micro-batch in this round."""
         flats = self._take_gradients()
@@ -106,7 +119,7 @@ class OrderedSum:
             for row in range(first, senders):
                 shard.add_(rows[row])
 
-    @torch.no_grad()
+    @_without_filling()
     def finish(self, used: Sequence[bool], scale: float) -> None:
         """Sets ``.grad``, if some rank ``used`` the parameter or it had one before."""
         flats = [param.new_empty(param.numel()) for param in self._params]
