@@ -64,7 +64,7 @@ def serve(rank, contender, model_name, folder, pipe):
         batch = finetune.collate([samples[index] for index in next(shares)])
         dist.barrier()
         began = time.perf_counter()
-        finetune.train_step(model, optimizer, *batch)
+        finetune.train_step(model, optimizer, [batch])
         seconds = time.perf_counter() - began
         pipe.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
     dist.destroy_process_group()

@@ -121,6 +121,8 @@ class GlobalBatchSampler(Sampler[list[int]]):
         samples, fills = self._order(self.epoch), asked and asked.fills_empty_shares
         last = first + (end - first - 1) // width * width
         has_last = end > first and deal(end - last, sharing)[rank]
+        if not (fills or deal(min(width, max(1, end - first)), sharing)[rank]):
+            self._seen = end  # this rank gets nothing at all
         for begin in range(first, end, width):
             count = min(width, end - begin)
             mine = deal(count, sharing)[rank] or [MicroBatch(0, 0, 1)] * bool(fills)
