@@ -28,7 +28,8 @@ class Trainer:
     def __init__(self, stack, module, batch, slowness=0):
         self.ddp = instep.DistributedDataParallel(copy.deepcopy(module))
         self.optimizer = torch.optim.AdamW(self.ddp.parameters(), lr=1e-5, fused=True)
-        self._stack, self._batch, self._slowness = stack, batch, slowness * dist.get_rank()
+        self._stack, self._slowness = stack, slowness * dist.get_rank()
+        self._batch = batch.roll(dist.get_rank(), -1)
         self._is_deterministic = False
 
     def _loader(self):

@@ -227,6 +227,8 @@ def test_one_hash_on_any_number_of_ranks_through_a_kill_and_a_resize(device, tmp
     ]:
         run = lambda rank, w=workers: hash_of(noisy_run(workers=w))  # noqa: E731
         hashes.update(launch(run, size, device, cpu_backend=backend))
+    if device == "auto":
+        hashes.update(launch(lambda rank: hash_of(noisy_run()), 3, "hosts"))
 
     def disturbed(rank, step, action):
         with pytest.raises((RuntimeError, SystemExit)):

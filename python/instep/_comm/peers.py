@@ -28,6 +28,7 @@ class Peers:
 
     def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
         self.rank, self.size = group.rank(), group.size()
+        self._group = group
         self._bootstrap = Bootstrap(group, log)
         self._comm = _C.Communicator(_C.Holder.BACKEND, self._bootstrap, handle_of(log))
 
@@ -56,6 +57,22 @@ class Peers:
             if keeps:
                 received[key] = tensor
         return received
+
+    def _shares_memory(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu and self._bootstrap.transport == "shm"
+
+    def all_to_all(self, output: torch.Tensor, rows: torch.Tensor) -> None:
+        """Both have a row for each rank. On one host it is faster than any backend's."""
+        if self._shares_memory(rows):
+            self._comm.all_to_all(output, rows, [rows[0].nbytes] * self.size)
+        else:
+            dist.all_to_all_single(output, rows, group=self._group)
+
+    def all_gather(self, output: torch.Tensor, row: torch.Tensor) -> None:
+        if self._shares_memory(row):
+            self._comm.all_gather(output, row)
+        else:
+            dist.all_gather(list(output.chunk(self.size)), row, group=self._group)
 
     def await_device(self, device: torch.device) -> None:
         """Not collective. Waits for the current stream, and raises if a rank is lost meanwhile."""

@@ -255,7 +255,7 @@ class _OrderedLoop(_Loop):
     """Each micro-batch's gradient is computed alone, with a scale that is the same on any rank."""
 
     def run(self) -> Iterator[Any]:
-        self._sum = OrderedSum(self._shared.params(), self._shared.group)
+        self._sum = OrderedSum(self._shared.params(), self._shared.session.rounds.peers)
         self._weights: list[float] = []
         return super().run()
 

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from instep import _C
+from instep._comm.peers import Peers
 
-_MOST_ELEMENTS = 1 << 20  # in one collective
-_LEAST_ALONE = 1 << 16  # elements. Smaller gradients are copied together.
+_MOST_ELEMENTS = 1 << 18  # in one collective
+_LEAST_ALONE = 1 << 15  # elements. Smaller gradients are copied together.
 
 
 class _Piece(NamedTuple):
@@ -59,10 +59,10 @@ def _without_filling() -> Iterator[None]:
 class OrderedSum:
     """For one loop over a step's micro-batches. ``add`` and ``finish`` are collective."""
 
-    def __init__(self, params: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
+    def __init__(self, params: Sequence[torch.Tensor], peers: Peers) -> None:
         self._params = params
-        self._group = group
-        self._rank, self._ranks = group.rank(), group.size()
+        self._peers = peers
+        self._rank, self._ranks = peers.rank, peers.size
         self._chunks = list(_plan(params, self._ranks))
         self._shards: list[torch.Tensor | None] = [None] * len(self._chunks)
         self.used = [False] * len(params)
@@ -110,7 +110,7 @@ class OrderedSum:
                 rows = rows * scale
             if self._ranks > 1:
                 sent, rows = rows, torch.empty_like(rows)
-                dist.all_to_all_single(rows, sent, group=self._group)
+                self._peers.all_to_all(rows, sent)
             first, shard = 0, self._shards[number]
             if shard is None:
                 kind = torch.promote_types(rows.dtype, torch.float32)
@@ -134,7 +134,7 @@ class OrderedSum:
             shard, length = shard.to(parts[0].dtype), self._ranks * len(shard)
             whole = parts[0] if len(parts[0]) == length else shard.new_empty(length)
             if self._ranks > 1:
-                dist.all_gather(list(whole.chunk(self._ranks)), shard, group=self._group)
+                self._peers.all_gather(whole, shard)
             else:
                 whole.copy_(shard)
             if whole is not parts[0]:
