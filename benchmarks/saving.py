@@ -4,6 +4,8 @@ torchrun --standalone --nproc-per-node 2 benchmarks/saving.py [--mib 256]
 """
 
 import argparse
+import ctypes
+import gc
 import re
 import shutil
 import statistics
@@ -44,6 +46,8 @@ def memory(field):
 
 def measure(start, finish):
     """The slowest rank's stall, and the MiB that all ranks' peaks added."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # so that no copy from the last save is still at hand
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, began = memory("VmRSS"), time.perf_counter()

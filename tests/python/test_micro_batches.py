@@ -398,6 +398,7 @@ def test_the_sampler_weights_unequal_shares_without_a_run(workers):
     for (x, _), whole in zip(
         loader_of(4 + 1, None, data, workers, shuffle=False), X[:13].split(5), strict=True
     ):
+        assert len(list(loader_of(3, None, data))) > 3, "an evaluation, with other shares"
         for model, rows in ((ddp, x), (plain, whole)):
             model.zero_grad()
             mean_loss(model, rows).backward()

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import devices
 import instep
 import training
+from instep._comm.peers import Peers
 from ranks import die, launch, on_ranks, wait_until, warned
 from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train
 
@@ -117,6 +118,34 @@ def test_the_survivors_save_before_they_raise(lost, body, device, tmp_path):
     launch(run, 3, device, dying=[lost])
     assert saved(tmp_path) == ["step-10-epoch-1"]
     assert_undisturbed(launch(lambda rank: train(body, checkpoint=tmp_path), 2, device), body)
+
+
+@pytest.mark.sim
+def test_a_mean_that_an_aborted_neighbour_released_is_never_saved(tmp_path):
+    """Rank 2's device never runs step 6. Rank 0 aborts, which lets rank 1's kernel end."""
+
+    def body(job, x, y, step):
+        job.optimizer.zero_grad()
+        loss = training.loss_of(job, x, y)
+        if (step, dist.get_rank()) == (5, 2):
+            devices.delay_stream(30)
+            signal.setitimer(signal.ITIMER_REAL, 1)
+        if (step, dist.get_rank()) == (5, 1):  # it looks at its device only after rank 0 has saved
+            wait = Peers.await_device
+            Peers.await_device = lambda *both: (
+                wait_until(lambda: saved(tmp_path / "0")),
+                wait(*both),
+            )
+        loss.backward()
+        training.update(job)
+
+    def run(rank):
+        with pytest.raises(instep.PeerLostError, match="lost rank 2"):
+            train(body, checkpoint=tmp_path / str(rank))
+
+    launch(run, 3, "sim", dying=[2])
+    assert saved(tmp_path / "0") == saved(tmp_path / "1") == ["step-5-epoch-0"]
+    assert_undisturbed(launch(lambda rank: train(checkpoint=tmp_path / "1"), 2, "sim"))
 
 
 def test_a_loss_between_two_updates_leaves_the_last_periodic_checkpoint(tmp_path):

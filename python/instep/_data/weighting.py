@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch.distributed as dist
 
@@ -89,32 +89,56 @@ def has_collective(roots: Sequence[Any], *words: str) -> bool:
 
 
 class WeightingWithoutRun:
-    """For one pass over a sampler, and every wrapper on its ranks that no ``Run`` has."""
+    """For one pass over a sampler, and every wrapper on its ranks that no ``Run`` has.
+
+    The pass that has delivered last counts. When it ends, as an evaluation's does in the middle of
+    a step, the one before it counts again.
+    """
+
+    _current: ClassVar[WeightingWithoutRun | None] = None
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
+        self._share: Share | None = None
+        self._outer: WeightingWithoutRun | None = None
         self._weighting: Weighting | None = None
         self._adapters: list[ReducerAdapter] = []
 
+    @classmethod
+    def suspend(cls) -> WeightingWithoutRun | None:
+        """Returns the pass that counted."""
+        current, cls._current = cls._current, None
+        if current is not None and current._weighting is not None:
+            current._weighting.set(None)
+            for adapter in current._adapters:
+                adapter.set_supervisor(None)
+            current._weighting, current._adapters = None, []
+        return current
+
     def set(self, share: Share | None) -> None:
+        if self._current is not self:
+            self._outer, WeightingWithoutRun._current = self.suspend(), self
+        self._share = share
         if self._weighting is None and share is not None:
             self._adapters = [
                 adapter
                 for wrapper, reference in list(registry.wrappers.items())
                 if (adapter := reference()) is not None
                 and adapter.supervisor is None
-                and groups.are_alike(wrapper.process_group, self._group)
+                and wrapper._group is not None
+                and groups.are_alike(wrapper._group, self._group)
             ]
             if self._adapters:
                 self._weighting = Weighting(self._adapters, self._group)
-                for adapter in self._adapters:
-                    adapter.set_supervisor(self._weighting)
+            for adapter in self._adapters:
+                adapter.set_supervisor(self._weighting)
         if self._weighting is not None:
             self._weighting.set(share)
 
     def close(self) -> None:
-        self.set(None)
-        for adapter in self._adapters:
-            if adapter.supervisor is self._weighting:
-                adapter.set_supervisor(None)
-        self._weighting, self._adapters = None, []
+        outer, self._outer, self._share = self._outer, None, None
+        if self._current is self:
+            self.suspend()
+            if outer is not None and outer._share is not None:
+                WeightingWithoutRun._current = outer
+                outer.set(outer._share)

@@ -154,10 +154,11 @@ def _can_fork(arguments: Sequence[str]) -> bool:
         return False
     # A module beside the script would have been imported in place of one that is here.
     folder = _first_path(arguments)
-    for name in {entry.partition(".")[0] for entry in os.listdir(folder)} & set(sys.modules):
+    beside = {entry.partition(".")[0] for entry in os.listdir(folder)} - {"__main__"}
+    for name in beside & set(sys.modules):
         spec = importlib.machinery.PathFinder.find_spec(name, [folder])
         if spec and spec.origin not in (None, getattr(sys.modules[name], "__file__", None)):
-            return name == "__main__"
+            return False
     return job.claim(IMPORTED, torch.__file__)
 
 

@@ -11,7 +11,7 @@ import torch
 from instep import _C
 from instep._comm import groups
 from instep._comm.peers import Peers
-from instep._data.weighting import Share, Weighting
+from instep._data.weighting import Share, Weighting, WeightingWithoutRun
 from instep._ddp.adapter import ReducerAdapter
 from instep._recovery.rescue import Rescuer
 from instep._state.state import TrainingState
@@ -43,6 +43,7 @@ class Steps:
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            WeightingWithoutRun.suspend()
             stack.callback(self._weighting.set, None)
             for adapter in self._adapters:
                 adapter.set_supervisor(self)
