@@ -36,6 +36,7 @@ class OptimizerPart(Part):
         self.is_sharded = isinstance(item, OSS)
         self.kind = type(item.optim if isinstance(item, OSS) else item).__name__
         self._named_params = named_params
+        self.own_params: list[torch.Tensor] = []  # that no module's mark covers
         self._first_groups = len(item.param_groups)  # the others were added in training
 
     def params(self) -> list[torch.Tensor]:
@@ -145,7 +146,7 @@ class _OptimizerMark(Mark):
         self._part = part
         groups = part.item.param_groups
         self._groups = list(map(dict.copy, groups))
-        self._stamp = Stamp((part.item.state, [group["params"] for group in groups]))
+        self._stamp = Stamp((part.item.state, part.own_params))
         is_plain = not isinstance(groups[0].get("lr"), torch.Tensor)
         rates = tuple([group.get("lr") or 0 for group in groups]) if is_plain else ()
         # A scheduler writes into a rate that is a tensor.

@@ -68,6 +68,9 @@ class TrainingState:
         self.optimizers = {n: p for n, p in self.parts.items() if isinstance(p, OptimizerPart)}
         self.wrappers = [part.wrapper for part in self.modules.values() if part.wrapper is not None]
         self.sharded = {name: part for name, part in self.optimizers.items() if part.is_sharded}
+        in_modules = {id(p) for part in self.modules.values() for p in part.named_params().values()}
+        for optimizer in self.optimizers.values():
+            optimizer.own_params = [p for p in optimizer.params() if id(p) not in in_modules]
         self.marked = dict(self.parts)  # those that a snapshot marks
         if stream is not None:
             self.parts[STREAM] = _Stream(stream)
