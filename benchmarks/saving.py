@@ -46,6 +46,7 @@ def memory(field):
 
 def measure(start, finish):
     """The slowest rank's stall, and the MiB that all ranks' peaks added."""
+    time.sleep(1)  # torch frees its copy after it has reported the save as done
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # so that no copy from the last save is still at hand
     dist.barrier()

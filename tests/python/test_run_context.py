@@ -18,6 +18,7 @@ import devices
 import instep
 import training
 from instep._comm.peers import Peers
+from instep._recovery.rescue import Rescuer
 from ranks import die, launch, on_ranks, wait_until, warned
 from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train
 
@@ -131,6 +132,7 @@ def test_a_mean_that_an_aborted_neighbour_released_is_never_saved(tmp_path):
             devices.delay_stream(30)
             signal.setitimer(signal.ITIMER_REAL, 1)
         if (step, dist.get_rank()) == (5, 1):  # it looks at its device only after rank 0 has saved
+            Rescuer.loss = property(lambda _: "", lambda *_: None)  # nor does its watchdog save
             wait = Peers.await_device
             Peers.await_device = lambda *both: (
                 wait_until(lambda: saved(tmp_path / "0")),

@@ -160,7 +160,8 @@ class Steps:
 
     def _require_unaborted(self) -> None:
         if self._rescuer is not None and self._rescuer.has_aborted:
-            raise _C.PeerLostError("the job is ending, and its collectives have been aborted.")
+            ending = "the job is ending, and its collectives have been aborted."
+            raise _C.PeerLostError(self._rescuer.loss or ending)
 
 
 def _count_collectives() -> int:

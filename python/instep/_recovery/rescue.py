@@ -52,6 +52,7 @@ class Rescuer:
         self.devices = [
             d for d in {p.device for p in state.named_params().values()} if d.type != "cpu"
         ]
+        self.loss = ""  # what this rank was told of one
         self.has_aborted = False  # after which nothing that a device computes counts
         self.obstacle = ""  # to any rescue
         if state.sharded:
@@ -178,7 +179,7 @@ class Watchdog:
         self._saver = saver
         self._signals = signals
         self._log = log
-        self._has_lost = self._is_over = False
+        self._is_over = False
         self.is_stopping = False  # set once the ranks have agreed to, and need no rescue
         self.rescued: Position | None = None
 
@@ -197,7 +198,7 @@ class Watchdog:
 
     def _listen(self, _: Logger, event: Event) -> None:
         if event.kind == "error" and event.data.get("cause") in _LOSSES:
-            self._has_lost = True
+            self._rescuer.loss = event.message
             self._signals.wake()
 
     def _watch(self) -> None:
@@ -214,7 +215,7 @@ class Watchdog:
             if self._is_over or self.is_stopping:
                 continue
             waited = 0.0 if signalled is None else now - signalled
-            has_failed = self._has_lost or progress.own().request == Request.SAVE
+            has_failed = self._rescuer.loss or progress.own().request == Request.SAVE
             if self.rescued is None and (has_failed or waited > grace / 3):
                 if self._rescuer.can_rescue:
                     self.rescue(is_last_try=False)
