@@ -159,7 +159,8 @@ class Run:
             is_reached = not is_over or session.loops >= resume.about.get("loops", 0)
             if is_over or not has_begun:
                 session.reload(is_last=is_reached and not has_begun)
-        if session.is_replayed and not session.position.has_begun:
+        if session.is_replayed and (session.has_run_loops_end or not session.position.has_begun):
+            session.reload(is_last=True)
             return
         while session.position.epoch < count:
             session.seed("start", session.position.epoch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import signal
 from pathlib import Path
@@ -24,7 +25,6 @@ from instep._recovery.rounds import Rounds
 from instep._recovery.saving import Saver
 from instep._recovery.signals import Signals, exit_status
 from instep._state import generators
-from instep._state.marks import ChangedError
 from instep._state.packing import Packed
 from instep._state.snapshot import Snapshot
 from instep._state.state import TrainingState
@@ -46,6 +46,7 @@ class Session:
         self.position = position
         self.loops = 0  # the calls of run.epochs() so far
         self.is_replayed = False  # whether this job has already been through this Run's loop
+        self.has_run_loops_end = False  # whether the checkpoint is from after that epoch's code
         self.resume: resuming.Resume | None = None  # until it is loaded for the last time
         self.rounds = Rounds(state.ddp.process_group, state.ddp.logger)
         self._state = state
@@ -150,6 +151,7 @@ class Session:
         self.steps.note_loaded(resume.load())
         mine = self._progress.run, False
         theirs = resume.about.get("run", 0), resume.about.get("is_finished", False)
+        self.has_run_loops_end = resume.about.get("has_run_loops_end", False)
         self.is_replayed = resume.is_restart and theirs > mine
         for part in self._state.optimizers.values():
             self._resuming.enter_context(part.ignoring_known_groups())
@@ -244,7 +246,8 @@ class Session:
 
     def _pack_live(self) -> Packed:
         assert self._saver is not None
-        return self._saver.pack_live(self.steps.pending() if self.steps.can_save else [])
+        pending = self.steps.pending() if self.steps.can_save else []
+        return self._saver.pack(lambda left_out: self._state.pack(dict.fromkeys(left_out), pending))
 
     def _stop(self, reason: int) -> NoReturn:
         self._progress.phase = Phase.SAVED
@@ -271,17 +274,15 @@ class Session:
         self._saver.save(self._pack_live, position, name, **self._about())
         self._saver.finish()
 
-    @property
-    def has_folder(self) -> bool:
-        return self._saver is not None
-
     # Leaving.
 
     def note_break(self, position: Position) -> None:
         """Not collective. The script's code after the loop is no part of the saved state."""
-        if self._left is None and self._saver is not None and not self._state.sharded:
+        if self._left is None and self._saver is not None:
             with contextlib.suppress(Exception):
-                snapshot = Snapshot(self._state, self.steps.pending())
+                snapshot = Snapshot(
+                    self._state, self.steps.pending() if self.steps.can_save else []
+                )
                 self._left = Whole(snapshot, position, {})
 
     def forget_break(self) -> None:
@@ -301,25 +302,24 @@ class Session:
         )
         if saver is not None:
             if not self.is_replayed and (was_left or not saver.is_saved(self.position)):
-                saver.save(self._pack_left, self.position, **self._about(), is_finished=True)
+                self._save_last(saver)
             saver.finish()
         own.phase = Phase.IDLE
         if verdict is not None and verdict.stop:
             self._stop(verdict.stop)
         self.seed("exit", self.position.step)
 
-    def _pack_left(self) -> Packed:
-        packed = None
-        if self._left is not None and self._left.position == self.position:
-            with contextlib.suppress(ChangedError):
-                packed = self._left.snapshot.pack()
-        return (
-            packed if all(self.rounds.gather(packed is not None)) and packed else self._pack_live()
-        )
+    def _save_last(self, saver: Saver) -> None:
+        left = self._left
+        holds = left is not None and left.position == self.position and left.snapshot.holds()
+        snapshot = left.snapshot if all(self.rounds.gather(holds)) and left else None
+        pack = functools.partial(saver.pack, snapshot.pack) if snapshot else self._pack_live
+        about: dict[str, Any] = {"is_finished": True, "has_run_loops_end": snapshot is None}
+        saver.save(pack, self.position, **self._about(), **about)
 
     def fail(self, error: BaseException) -> None:
         """Not collective. Saves what is whole."""
-        if self._watchdog is None or self._watchdog.is_stopping:
+        if self._watchdog is None or (self._watchdog.is_stopping and isinstance(error, SystemExit)):
             return
         # After a mismatch, no rank's state stands for the others'.
         if isinstance(error, _C.MismatchError) or self.resume is not None:

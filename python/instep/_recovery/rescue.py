@@ -126,10 +126,8 @@ class Rescuer:
 
     def still_holds(self) -> bool:
         """Whether the newest state is still to be had."""
-        with contextlib.suppress(ChangedError, IndexError):
-            self._wholes[0].snapshot.check()
-            return True
-        return False
+        wholes = self._wholes
+        return bool(wholes) and wholes[0].snapshot.holds()
 
     # For any thread.
 
@@ -180,6 +178,7 @@ class Watchdog:
         self._signals = signals
         self._log = log
         self._is_over = False
+        self._lock = threading.Lock()
         self.is_stopping = False  # set once the ranks have agreed to, and need no rescue
         self.rescued: Position | None = None
 
@@ -227,6 +226,10 @@ class Watchdog:
                 self._exit()
 
     def rescue(self, is_last_try: bool) -> None:
+        with self._lock:
+            self._rescue(is_last_try)
+
+    def _rescue(self, is_last_try: bool) -> None:
         own = progress.own()
         own.phase = Phase.SAVING
         try:

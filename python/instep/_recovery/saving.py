@@ -7,10 +7,8 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
-
-import torch
 
 from instep import _C
 from instep._checkpoints import files, staging
@@ -105,13 +103,13 @@ class Saver:
         steps = int((step - self._since_step) * interval / seconds)
         return step % (1 << steps.bit_length()) == 0
 
-    def pack_live(self, pending: Sequence[torch.Tensor]) -> Packed:
-        """Collective. A sharded optimizer's state is on rank 0 alone."""
+    def pack(self, without: Callable[[Collection[str]], Packed]) -> Packed:
+        """Collective. It packs ``without`` a sharded optimizer's state, except on rank 0."""
         with contextlib.ExitStack() as stack:
             for part in self._state.sharded.values():
                 stack.enter_context(part.gathered())
-            elsewhere = dict.fromkeys(self._state.sharded if self._rounds.rank else ())
-            return self._rounds.attempt(lambda: self._state.pack(elsewhere, pending))
+            elsewhere = self._state.sharded if self._rounds.rank else ()
+            return self._rounds.attempt(lambda: without(elsewhere))
 
     def save(
         self,

@@ -127,7 +127,7 @@ class _ModuleMark(Mark):
         self._copies: dict[str, torch.Tensor | None] = {}
         self._roots: _RootsBuffers | None = None
         self._extra: Copy | None = None
-        large = part.params
+        large = self._params = part.params
         if part.buffers:
             synced, large = part.synced_buffers(), list(large)
             for key, module, name in part.buffers:
@@ -147,6 +147,8 @@ class _ModuleMark(Mark):
 
     def check(self, what: str) -> None:
         self._stamp.check(what)
+        if list(map(id, self._part.named_params().values())) != list(map(id, self._params)):
+            raise ChangedError(what)
         if self._roots is not None and self._roots.unknown:
             raise ChangedError(self._roots.unknown)
         if self._extra is not None:
@@ -154,9 +156,6 @@ class _ModuleMark(Mark):
 
     def state(self) -> Any:
         state = self._part.state()
-        known = {id(param) for param in self._part.params}
-        if any(id(param) not in known for param in self._part.named_params().values()):
-            raise ChangedError("the model's parameters")
         for key, copy in self._copies.items():
             if copy is None:
                 state.pop(key, None)

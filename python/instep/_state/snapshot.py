@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -60,14 +60,14 @@ class Snapshot:
             if not self._has_lost_grads:
                 self._grads, self._pending = [], ()
 
-    def _pack(self) -> Packed:
-        states = {name: mark.state() for name, mark in self._marks.items()}
-        return self._state.pack(states, self._pending)
+    def _pack(self, left_out: Collection[str] = ()) -> Packed:
+        states = {name: mark.state() for name, mark in self._marks.items() if name not in left_out}
+        return self._state.pack(states | dict.fromkeys(left_out), self._pending)
 
-    def pack(self) -> Packed:
+    def pack(self, left_out: Collection[str] = ()) -> Packed:
         """Its large tensors are the live ones, so ``check`` again once they are copied."""
         self.check()
-        packed = self._pack()
+        packed = self._pack(left_out)
         if self.digests is not None:
             now = _digests_of(packed)
             for key, was in self.digests.items():
@@ -79,6 +79,13 @@ class Snapshot:
     def _is_copied(self, key: str) -> bool:
         """Equal values can give unequal pickles, and a mark's own needs no check."""
         return key.endswith("#pickle") and key.removesuffix("#pickle") in self._marks
+
+    def holds(self) -> bool:
+        try:
+            self.check()
+        except ChangedError:
+            return False
+        return True
 
     def check(self) -> None:
         """Raises ``ChangedError`` if the state is no longer to be had."""
