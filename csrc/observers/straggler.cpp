@@ -67,6 +67,8 @@ class StragglerCheck final : public StepObserver {
 
 }  // namespace
 
-std::shared_ptr<StepObserver> make_straggler_check() { return std::make_shared<StragglerCheck>(); }
+std::shared_ptr<StepObserver> make_straggler_check() {
+  return std::make_shared<StragglerCheck>();
+}
 
 }  // namespace instep

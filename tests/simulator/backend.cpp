@@ -148,11 +148,13 @@ class Failure {
 
 class SimBackend final : public c10d::Backend {
  public:
-  SimBackend(const BackendPtr& gloo, const StorePtr& store, const std::string& name, std::chrono::milliseconds timeout)
+  SimBackend(const BackendPtr& gloo, const StorePtr& store, const std::string& name,
+             std::chrono::milliseconds timeout)
       : Backend(gloo->getRank(), gloo->getSize()),
         gloo_(gloo),
         settings_(c10::make_intrusive<Options>(name, timeout)),
-        blocks_host_(name == "gloo"), failure_(std::make_shared<Failure>(store, rank_, size_)) {}
+        blocks_host_(name == "gloo"),
+        failure_(std::make_shared<Failure>(store, rank_, size_)) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d fixes the signature
   const std::string getBackendName() const override { return settings_->backend; }
@@ -287,30 +289,30 @@ class SimBackend final : public c10d::Backend {
       input = host_alias(input);
       for (Tensor& output : outputs) output = host_alias(output);
     }
-    return [on_host, error, gloo = gloo_, before = last_, failure = failure_,
-            stalls = !blocks_host_] {
-      await(before);
-      const auto& [name, is_async, operands, compute] = on_host;
-      for (const auto& [input, outputs] : operands) {
-        const std::string terms = c10::str(name, " of ", input.scalar_type(), " ", input.numel(),
-                                           " in ", operands.size());
-        Tensor rows;
-        try {
-          rows = gather_rows(*gloo, terms, input);
-        } catch (const std::exception&) {
-          *error = std::current_exception();
-          if (stalls) failure->stall();
-          return;
-        }
-        if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
-        const Tensor result = compute(rows).reshape({-1});
-        int64_t start = 0;
-        for (const Tensor& output : outputs) {
-          in_memory_order(output).copy_(result.narrow(0, start, output.numel()));
-          start += output.numel();
-        }
-      }
-    };
+    return
+        [on_host, error, gloo = gloo_, before = last_, failure = failure_, stalls = !blocks_host_] {
+          await(before);
+          const auto& [name, is_async, operands, compute] = on_host;
+          for (const auto& [input, outputs] : operands) {
+            const std::string terms = c10::str(name, " of ", input.scalar_type(), " ",
+                                               input.numel(), " in ", operands.size());
+            Tensor rows;
+            try {
+              rows = gather_rows(*gloo, terms, input);
+            } catch (const std::exception&) {
+              *error = std::current_exception();
+              if (stalls) failure->stall();
+              return;
+            }
+            if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
+            const Tensor result = compute(rows).reshape({-1});
+            int64_t start = 0;
+            for (const Tensor& output : outputs) {
+              in_memory_order(output).copy_(result.narrow(0, start, output.numel()));
+              start += output.numel();
+            }
+          }
+        };
   }
 
   // NCCL's watchdog lets go of the tensors of work that has ended without being waited for.
@@ -337,7 +339,8 @@ class SimBackend final : public c10d::Backend {
 
 }  // namespace
 
-BackendPtr make_backend(const BackendPtr& gloo, const StorePtr& store, const std::string& name, double timeout_seconds) {
+BackendPtr make_backend(const BackendPtr& gloo, const StorePtr& store, const std::string& name,
+                        double timeout_seconds) {
   const std::chrono::milliseconds timeout(static_cast<int64_t>(timeout_seconds * 1000));
   return c10::make_intrusive<SimBackend>(gloo, store, name, timeout);
 }

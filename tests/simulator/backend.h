@@ -13,6 +13,6 @@ namespace sim {
 // finding. Under the name "gloo", `wait` and futures wait for the data instead.
 c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Backend>& gloo,
                                                const c10::intrusive_ptr<c10d::Store>& store,
- const std::string& name, double timeout_seconds);
+                                               const std::string& name, double timeout_seconds);
 
 }  // namespace sim

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import datetime
 import itertools
-import weakref
 import json
 import time
+import weakref
 from typing import Any, NamedTuple
 
 import torch
