@@ -299,6 +299,22 @@ def test_batches_and_epochs_tell_a_progress_bar_what_is_left(tmp_path):
 
 
 @on_ranks(2)
+def test_a_break_counts_at_once_although_a_progress_bar_outlives_the_loop():
+    from tqdm import tqdm
+
+    (ddp, loader, optimizer), updates = parts(), 0
+    with instep.Run(ddp, loader, optimizer) as run:
+        while run.step < 6:
+            for batch in (bar := tqdm(run.batches())):
+                update(ddp, optimizer, batch)
+                updates += 1
+                if run.step + 1 >= 6:
+                    break
+            bar.close()
+    assert updates == run.step == 6
+
+
+@on_ranks(2)
 def test_the_end_of_an_epoch_runs_once_when_a_loop_is_left_and_later_extended(tmp_path):
     def run(folder, last_epoch, limit=None):
         (ddp, loader, optimizer), counts = parts(), {"ends": 0}

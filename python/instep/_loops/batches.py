@@ -5,14 +5,15 @@ from __future__ import annotations
 import dis
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-_PROGRESS_BARS = ("tqdm", "rich", "fastprogress", "alive_progress")
+# Packages whose iterators pass each batch straight on.
+_TRANSPARENT = ("instep", "tqdm", "rich", "fastprogress", "alive_progress")
 
 READS_AHEAD = (
     "the loop asked run.batches() for a batch ahead of the backward of the one before, as a "
@@ -23,9 +24,19 @@ READS_AHEAD = (
 
 
 class Batches:
-    """An iterator that tqdm can measure."""
+    """An iterator that tqdm can measure.
 
-    def __init__(self, batches: Iterator[Any], length: int | None) -> None:
+    ``prepare_break()`` is called for each item, and its result if a ``for`` is left at that item.
+    The generator itself may not hear of that, since a progress bar keeps it alive.
+    """
+
+    def __init__(
+        self,
+        batches: Iterator[Any],
+        length: int | None,
+        prepare_break: Callable[[], Callable[[], None]],
+    ) -> None:
+        self._prepare_break = prepare_break
         self._batches = batches
         self._length = length
 
@@ -38,7 +49,13 @@ class Batches:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches
+        for item in self._batches:
+            on_break = self._prepare_break()
+            try:
+                yield item
+            except GeneratorExit:
+                on_break()
+                raise
 
     def __next__(self) -> Any:
         return next(self._batches)
@@ -59,7 +76,7 @@ class Reader:
     def note_skip(self, generator: FrameType) -> None:
         self.has_skipped = True
         frame = generator.f_back
-        while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PROGRESS_BARS:
+        while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _TRANSPARENT:
             frame = frame.f_back
         is_for = frame and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
         is_generator = frame and frame.f_code.co_flags & inspect.CO_GENERATOR

@@ -145,7 +145,7 @@ class Run:
         count = whole_number("the number of epochs", count, least=0)
         session = self._session()
         left = max(0, count - session.position.epoch - self._has_ended_epoch)
-        return Batches(self._epochs(session, count), left)
+        return Batches(self._epochs(session, count), left, lambda: self._leave_epochs)
 
     def _epochs(self, session: Session, count: int) -> Iterator[int]:
         self._close_step()
@@ -164,13 +164,7 @@ class Run:
             return
         while session.position.epoch < count:
             session.seed("start", session.position.epoch)
-            try:
-                yield session.position.epoch
-            except GeneratorExit:
-                self._was_left = True
-                if self._has_ended_epoch and self._entered is session:
-                    session.note_break(Position(self.step, session.position.epoch + 1))
-                raise
+            yield session.position.epoch
             if session.is_replayed:
                 return
             self._next_epoch()
@@ -182,7 +176,8 @@ class Run:
         session = self._session()
         if self._cursor.micro_batch_size:
             raise ValueError("the sampler has a micro_batch_size, so loop over run.steps().")
-        return Batches(self._rest_of_epoch(session, self._open_batch), self._steps_left())
+        batches = self._rest_of_epoch(session, self._open_batch)
+        return Batches(batches, self._steps_left(), self._prepare_break)
 
     def steps(self, total: int | None = None) -> Iterator[Iterable[Any]]:
         """The steps that are left in the epoch, or in any epochs until ``step`` is ``total``.
@@ -192,9 +187,10 @@ class Run:
         """
         session = self._session()
         if total is None:
-            return Batches(self._rest_of_epoch(session, self._open_cut), self._steps_left())
+            steps = self._rest_of_epoch(session, self._open_cut)
+            return Batches(steps, self._steps_left(), self._prepare_break)
         total = whole_number("the number of steps", total, least=0)
-        return Batches(self._until(session, total), max(0, total - self.step))
+        return Batches(self._until(session, total), max(0, total - self.step), self._prepare_break)
 
     def _steps_left(self) -> int | None:
         position = self._position_after_open_step()
@@ -248,14 +244,11 @@ class Run:
                 session.seed()
             if not (opened := open_step(session)):
                 break
+            on_break = self._prepare_break()
             try:
                 yield opened.pop()  # so that only the script holds it
             except GeneratorExit:
-                if self._entered is session and steps.is_open:
-                    self._has_left_step = self._was_left = True
-                    position = self._position_after_open_step()
-                    session.note_break(position)
-                    session.seed("end", *position[:2])
+                on_break()
                 raise
             if not steps.is_open:  # a later call has closed it
                 return
@@ -272,6 +265,24 @@ class Run:
         steps.on_backward, self._has_ended_epoch = None, True
         progress.own().is_in_step = False
         session.seed("end", *session.position[:2])
+
+    def _prepare_break(self) -> Callable[[], None]:
+        session = self._session()
+        return functools.partial(self._leave_step, session, session.position)
+
+    def _leave_step(self, session: Session, position: Position) -> None:
+        """A generator may be collected long after its step."""
+        is_current = self._entered is session and session.position is position
+        if is_current and session.steps.is_open and not self._has_left_step:
+            self._has_left_step = self._was_left = True
+            after = self._position_after_open_step()
+            session.note_break(after)
+            session.seed("end", *after[:2])
+
+    def _leave_epochs(self) -> None:
+        self._was_left = True
+        if self._has_ended_epoch and (session := self._entered) is not None:
+            session.note_break(Position(self.step, session.position.epoch + 1))
 
     def _open_batch(self, session: Session) -> list[Any]:
         if (batch := self._cursor.fetch(session.position, session.rounds.peers)) is None:

@@ -120,14 +120,14 @@ class Session:
         return self._state.ddp.device
 
     def _folder(self) -> Folder | None:
-        root = self._options.folder
+        root, keep = self._options.folder, self._options.keep
         if root is None and (private := os.environ.get(progress.PRIVATE_FOLDER)):
-            root = Path(private, f"run-{self._progress.run}")
+            root, keep = Path(private, f"run-{self._progress.run}"), 1  # it may be in memory
         if root is None:
             return None
         ranks = dist.get_process_group_ranks(self._state.ddp.process_group)
         group = min(ranks) if len(ranks) < dist.get_world_size() else None
-        return Folder(root, group, self._options.keep)
+        return Folder(root, group, keep)
 
     def _describe(self, is_whole: bool) -> str:
         """The sampler's are compared last, since a restart takes some from its checkpoint."""
