@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import devices
 import instep
@@ -417,3 +418,32 @@ def test_a_rank_that_keeps_the_others_waiting_is_named_once(rank):
         time.sleep(0.05 * (rank == 2))
         mean_loss(ddp, X).backward()
     assert warned().count("rank 2 has kept the others waiting") == (rank == 0)
+
+
+@on_ranks(2, accelerators=devices.ACCELERATORS)
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_a_streams_batch_is_its_ranks_one_micro_batch(rank, is_ordered):
+    ddp, plain = instep.DistributedDataParallel(net()), net()
+    loader = StatefulDataLoader(TensorDataset([X[:2], X[2:6]][rank]), 2)
+    with deterministic(is_ordered), instep.Run(ddp, loader) as run:
+        for step, rows in zip(run.steps(), (X[:4], X[4:6]), strict=True):
+            for model, micro_batches in ((ddp, step), (plain, [[rows]])):
+                model.zero_grad()
+                for (x,) in micro_batches:
+                    mean_loss(model, x).backward()
+            torch.testing.assert_close(ddp.module[0].weight.grad, plain[0].weight.grad)
+
+
+@pytest.mark.sim
+def test_sync_batch_norm_gives_every_rank_as_many_micro_batches():
+    def run(rank):
+        ddp = instep.DistributedDataParallel(net(nn.SyncBatchNorm(6)))
+        plain, counts = net(nn.BatchNorm1d(6)), []
+        with instep.Run(ddp, loader_of(5, 5, shuffle=False)) as run:
+            for step in run.steps(1):
+                counts += [len(x) for x, _ in step if not mean_loss(ddp, x).backward()]
+        mean_loss(plain, X[:5]).backward()
+        torch.testing.assert_close(ddp.module[0].weight.grad, plain[0].weight.grad)
+        return counts
+
+    assert launch(run, 2, "sim") == [[3], [2]]

@@ -271,26 +271,27 @@ class _OrderedLoop(_Loop):
         yield self._own_samples / self._cut.samples
         self._count = self._shared.collectives()
 
+    def _senders(self, index: int) -> list[int]:
+        return [rank for rank, count in enumerate(self._cut.counts) if count > index]
+
     def _end(self, index: int) -> None:
         self._weights.append(weight := self._weight or 0)
         if not weight:  # its gradient may be NaN
             for param in self._shared.params():
                 param.grad = None
-        self._sum.add(
-            sum(count > index for count in self._cut.counts), weight / self._own_samples or 1
-        )
+        self._sum.add(self._senders(index), weight / self._own_samples or 1)
 
     def _finish(self) -> None:
         shared, counts = self._shared, self._cut.counts
         for index in range(len(self._cut.mine), max(counts)):
-            self._sum.add(sum(count > index for count in counts), 1)
+            self._sum.add(self._senders(index), 1)
         weights, used = zip(
             *shared.session.rounds.gather([self._weights, self._sum.used]), strict=True
         )
         total = math.fsum(weight for theirs in weights for weight in theirs)
         self._sum.finish(list(map(any, zip(*used, strict=True))), self._cut.samples / (total or 1))
-        # Rank 0's alone count, which changes no bit. The wrapper's checks and its sharding run.
+        # One rank's alone count, which changes no bit. The wrapper's checks and its sharding run.
         for adapter in shared.adapters:
-            adapter.reducer.set_weight(shared.group.rank() == 0)
+            adapter.reducer.set_weight(shared.group.rank() == self._senders(0)[0])
             adapter.reducer.reduce_now()
             adapter.was_last_call_local = False

@@ -98,8 +98,8 @@ class OrderedSum:
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self._ranks, -1)
 
     @_without_filling()
-    def add(self, senders: int, scale: float) -> None:
-        """The first ``senders`` ranks have a micro-batch in this round."""
+    def add(self, senders: Sequence[int], scale: float) -> None:
+        """``senders`` are the ranks that have a micro-batch in this round."""
         flats = self._take_gradients()
         self.used = [used or flat is not None for used, flat in zip(self.used, flats, strict=True)]
         for number, chunk in enumerate(self._chunks):
@@ -114,9 +114,9 @@ class OrderedSum:
             first, shard = 0, self._shards[number]
             if shard is None:
                 kind = torch.promote_types(rows.dtype, torch.float32)
-                first, shard = 1, rows[0].to(kind, copy=True)
+                first, shard = 1, rows[senders[0]].to(kind, copy=True)
                 self._shards[number] = shard
-            for row in range(first, senders):
+            for row in senders[first:]:
                 shard.add_(rows[row])
 
     @_without_filling()
