@@ -166,8 +166,11 @@ def _fork_twice() -> int:
     """The grandchild's id, once it leads a session and its parent has ended. In it, 0."""
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
+        parent = os.getpid()
         if os.fork() != 0:
             os._exit(0)
+        while os.getppid() == parent:  # or a script that watches its parent would see it die
+            time.sleep(0.001)
         os.setsid()
         os.write(writer, str(os.getpid()).encode())
     os.close(writer)
