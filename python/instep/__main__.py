@@ -10,7 +10,7 @@ from pathlib import Path
 
 import instep
 from instep._binary import BuildError
-from instep._cli.options import add_grace_period
+from instep._cli.options import add_shared
 
 _EXAMPLES = """\
 examples:
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             words = options.words[options.words[:1] == ["--"] :]
             if not words:
                 parser.error("exec needs a command, as in: instep exec python train.py")
-            return _exec(words, options.grace_period)
+            return _exec(words, options.grace_period, options.resume)
         if options.command == "build":
             return _build(options.force)
         if options.command == "checkpoints":
@@ -89,12 +89,12 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "exec",
         help="the same for any other command that starts ranks",
-        usage="instep exec [--grace-period SECONDS] COMMAND [its arguments]",
+        usage="instep exec [--resume] [--grace-period SECONDS] COMMAND [its arguments]",
         description=_EXEC,
         epilog=_EXEC_EXAMPLES,
         formatter_class=verbatim,
     )
-    add_grace_period(command)
+    add_shared(command)
     command.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     summary = "show what this installation has, and test it on two ranks"
@@ -131,11 +131,11 @@ def _run(arguments: list[str]) -> int:
     return run(arguments)
 
 
-def _exec(command: list[str], grace_period: float) -> int:
+def _exec(command: list[str], grace_period: float, resumes: bool) -> int:
     instep._start()
     from instep._launch.execute import execute
 
-    return execute(command, grace_period)
+    return execute(command, grace_period, resumes)
 
 
 def _build(force: bool) -> int:

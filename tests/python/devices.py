@@ -53,7 +53,7 @@ def enter(kind, rank, size, backend, *, set_device=True):
 
 def assert_no_findings():
     if _device.type == "sim":
-        assert torch.sim.take_findings() == []
+        assert (findings := torch.sim.take_findings()) == [], findings
 
 
 def delay_stream(seconds):

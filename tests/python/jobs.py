@@ -22,6 +22,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 
 import devices
 from instep._cli import run as run_command
+from instep._frameworks import install
 from instep._launch import agent, warm, worker
 from instep._launch import job as records
 from ranks import wait_until
@@ -65,11 +66,12 @@ class _Server(warm.Server):
         if os.fork() == 0:
             self._socket.close()
             os.setsid()
+            nothing = os.open(os.devnull, os.O_RDWR)  # a library may close its pipe after a fork
             for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2}:
                 if os.path.exists(path := f"/proc/self/fd/{descriptor}") and "pipe" in os.readlink(
                     path
                 ):
-                    os.close(descriptor)  # the guardian waits for its pipe to close
+                    os.dup2(nothing, descriptor)  # the guardian waits for its pipe to close
             sys.argv = ["", str(theirs.detach())]
             os._exit(_serve())
         theirs.close()
@@ -78,9 +80,14 @@ class _Server(warm.Server):
         self._socket.close()
 
 
+def _after_import(name, action):
+    if name in install.EXTENSIONS and name in sys.modules:
+        action(sys.modules[name])
+
+
 def _serve():
     atexit._clear()
-    worker.enter(lambda *_: None)
+    worker.enter(_after_import)
     try:
         warm.serve()
         status = 0

@@ -1,8 +1,4 @@
-"""Real frameworks under ``instep.patch()``, and the fine-tuning example.
-
-The frameworks take seconds to import and change global state. So one fresh interpreter imports
-them, runs the body of each test, and forks its ranks.
-"""
+"""Real frameworks under ``instep.patch()``, and the fine-tuning example."""
 
 import concurrent.futures
 import functools
@@ -20,6 +16,11 @@ import pytest
 import torch
 
 import instep
+from in_frameworks import (  # noqa: F401
+    needs_frameworks,
+    no_thread_left_for_other_tests_to_fork,
+    with_frameworks,
+)
 from instep._checkpoints.folder import Folder
 from instep._ddp import registry
 from instep._state.packing import unpack
@@ -28,52 +29,15 @@ from ranks import die, launch, wait_until
 from scripts import output_of, output_of_example
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
-MISSING = [
-    name
-    for name in ("accelerate", "lightning", "peft", "transformers")
-    if importlib.util.find_spec(name) is None
-]
-pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}")
+pytestmark = needs_frameworks
 
 
-@functools.cache
-def interpreter():
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_thread_left_for_other_tests_to_fork():
-    yield
-    interpreter().shutdown()
-    interpreter.cache_clear()
-
-
-def with_frameworks(body):
-    @functools.wraps(body)
-    def test(**arguments):
-        interpreter().submit(_call, body.__name__, arguments).result(600)
-
-    return test
-
-
-@functools.cache
-def _import_frameworks():
+def import_frameworks():
     global finetune, frameworks
-    os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
     sys.path.append(str(EXAMPLES))
     import finetune
 
     import frameworks
-
-    gc.freeze()  # or each collection in a rank would copy every page
-
-
-def _call(name, arguments):
-    _import_frameworks()
-    try:
-        globals()[name].__wrapped__(**arguments)
-    except pytest.fail.Exception as failure:  # which cannot be pickled
-        raise AssertionError(failure.msg) from None
 
 
 def as_launched(body, size=2, **options):
@@ -243,7 +207,7 @@ def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_
     assert len(run("killed", *flags, before=die_in_step_8, dying=[0, 1])[0]) == 5
     torch.testing.assert_close(run("killed", *flags, before=allow_11_steps), whole)
     lines = (tmp_path / "killed" / "losses.csv").read_text().splitlines()
-    assert lines[16] == f"16,{whole[0][-1]:.6f}"
+    assert float(lines[16].removeprefix("16,")) == pytest.approx(whole[0][-1].item(), abs=1e-6)
     # What it saved is a model that it can start from.
     assert run("again", "--model", tmp_path / "killed" / "model", "--steps=1")[0] < whole[0][0]
 

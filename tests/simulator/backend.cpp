@@ -73,7 +73,9 @@ Tensor reduce_rows(const Tensor& rows, const c10d::ReduceOp& op) {
   TORCH_CHECK(op == c10d::ReduceOp::SUM || op == c10d::ReduceOp::AVG, "unknown reduction");
   Tensor sum = rows[0].clone();
   for (int64_t rank = 1; rank < rows.size(0); ++rank) sum.add_(rows[rank]);
-  return op == c10d::ReduceOp::AVG ? sum.div_(rows.size(0)) : sum;
+  if (op == c10d::ReduceOp::SUM) return sum;
+  const bool is_integer = at::isIntegralType(sum.scalar_type(), /*includeBool=*/false);
+  return is_integer ? sum.div_(rows.size(0), "trunc") : sum.div_(rows.size(0));
 }
 
 struct SimWork final : c10d::Work {

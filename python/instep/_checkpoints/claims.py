@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from instep import _C
 BEAT_SECONDS = 2.0
 _SILENT_SECONDS = 5 * BEAT_SECONDS  # after which a holder on another host counts as dead
 _TICK_SECONDS = 0.1
+_TURN_TICK_SECONDS = 0.01
 
 
 def _machine() -> str:
@@ -36,6 +38,21 @@ def make(path: Path, job: str = "") -> bool:
     except FileExistsError:
         return False
     return True
+
+
+@contextlib.contextmanager
+def turn(path: Path, is_done: Callable[[], bool], patience: float) -> Iterator[None]:
+    """Lets survivors save one at a time. That only spares memory and disk, so it may give up."""
+    deadline, is_held = time.monotonic() + patience, False
+    while not is_done() and time.monotonic() < deadline and not (is_held := make(path)):
+        if is_alive(holder_of(path)) is False:
+            path.unlink(missing_ok=True)
+        time.sleep(_TURN_TICK_SECONDS)
+    try:
+        yield
+    finally:
+        if is_held:
+            path.unlink(missing_ok=True)
 
 
 def holder_of(path: Path) -> dict[str, Any]:

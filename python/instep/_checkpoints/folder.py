@@ -165,21 +165,13 @@ class Folder:
 
     @contextlib.contextmanager
     def claimed(self, key: Key, patience: float) -> Iterator[None]:
-        """Lets survivors take turns. That only spares memory and disk, so it may give up."""
-        path, deadline = self.path / f".writing-{name_of(key)}", time.monotonic() + patience
-        while not self.has(key) and time.monotonic() < deadline:
-            if claims.make(path):
-                self._claim = path
-                break
-            if claims.is_alive(claims.holder_of(path)) is False:
-                path.unlink(missing_ok=True)
-            time.sleep(_TICK_SECONDS)
-        try:
-            yield
-        finally:
-            if self._claim is not None:
+        path = self.path / f".writing-{name_of(key)}"
+        with claims.turn(path, lambda: self.has(key), patience):
+            self._claim = path
+            try:
+                yield
+            finally:
                 self._claim = None
-                path.unlink(missing_ok=True)
 
     def write(self, name: str, packed: Packed, non_finite: Sequence[str]) -> None:
         """It replaces a checkpoint of that name."""

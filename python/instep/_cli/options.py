@@ -9,7 +9,12 @@ import math
 DEFAULT_GRACE_PERIOD = 30.0
 
 
-def add_grace_period(parser: argparse.ArgumentParser) -> None:
+def add_shared(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="Trainer and Lightning go on from an earlier launch's newest checkpoint, if any",
+    )
     parser.add_argument(
         "--grace-period",
         type=_seconds,

@@ -8,7 +8,7 @@ import shutil
 import signal
 from collections.abc import Sequence
 
-from instep._cli.options import DEFAULT_GRACE_PERIOD, add_grace_period
+from instep._cli.options import DEFAULT_GRACE_PERIOD, add_shared
 
 _OPT_OUT = "--no-allocator-tuning"
 _USAGE = "instep run [its options] [torchrun's options] SCRIPT [its arguments]"
@@ -21,7 +21,9 @@ Launch a script as torchrun does, with instep's DistributedDataParallel in place
 
 options:
   --elastic              when a rank or a host is lost, save, and start again on the hosts that
-                         are left. The script trains in an instep.Run, which resumes.
+                         are left. Trainer, Lightning and instep.Run resume.
+  --resume               Trainer and Lightning go on from an earlier launch's newest checkpoint,
+                         or start afresh if there is none
   --min-ranks N          with --elastic: stop if fewer ranks are left (1)
   --grace-period SECONDS
                          how long ranks have to save and exit, after a failure or SIGTERM (30)
@@ -59,7 +61,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(_OPT_OUT, action="store_true", help="leave glibc's allocator alone")
     parser.add_argument("--elastic", action="store_true", help="start again after a loss")
     parser.add_argument("--min-ranks", type=int, help="with --elastic, the fewest that go on")
-    add_grace_period(parser)
+    add_shared(parser)
     parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"), grace_period=None)
     if not arguments:
         parser.error("name the script to run.")

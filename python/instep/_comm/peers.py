@@ -12,8 +12,6 @@ from instep import _C
 from instep._comm.bootstrap import Bootstrap
 from instep._logger import Logger, handle_of
 
-_CALL = "the end of a step of Run"
-
 
 def to_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
@@ -26,7 +24,8 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 class Peers:
     """Every method is collective, unless it says otherwise, and the first connects."""
 
-    def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
+    def __init__(self, group: dist.ProcessGroup, log: Logger, loop: str) -> None:
+        self._call = f"the end of a step of {loop}"
         self.rank, self.size = group.rank(), group.size()
         self._group = group
         self._bootstrap = Bootstrap(group, log)
@@ -34,7 +33,7 @@ class Peers:
 
     def exchange(self, mine: bytes) -> list[bytes]:
         """Every rank's message, or nothing if all are equal, which takes one round."""
-        messages = self._comm.agree(_CALL, [], mine)
+        messages = self._comm.agree(self._call, [], mine)
         self._comm.count_call()
         return messages
 

@@ -33,7 +33,7 @@ def _seed_worker(indices: list[int], bases: generators.Bases, number: int) -> li
 
 
 @contextlib.contextmanager
-def protected(stream: object, place: Callable[[], Place]) -> Iterator[None]:
+def protected(stream: object = None, place: Callable[[], Place] | None = None) -> Iterator[None]:
     """The workers that any loader starts meanwhile outlive a signal to the whole job.
 
     A worker's death would raise in its rank before that could save. ``stream``'s workers are also
@@ -42,7 +42,7 @@ def protected(stream: object, place: Callable[[], Place]) -> Iterator[None]:
 
     def get(loader: DataLoader[Any]) -> _WorkerStart:
         return _WorkerStart(
-            vars(loader).get("worker_init_fn"), place() if loader is stream else None
+            vars(loader).get("worker_init_fn"), place() if place and loader is stream else None
         )
 
     def put(loader: DataLoader[Any], start: Any) -> None:

@@ -76,6 +76,7 @@ class ReducerAdapter:
         self.is_in_micro_batch = False
         self.micro_batch_weight: float | None = None
         self.supervisor: Supervisor | None = None
+        self._on_averaged: Callable[[], None] | None = None
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
         self.has_warned_of_attribute = False
@@ -263,6 +264,11 @@ class ReducerAdapter:
         self.supervisor = supervisor
         self._want_step_callbacks()
 
+    def set_on_averaged(self, callback: Callable[[], None] | None) -> None:
+        """It is called at the end of each backward that has averaged."""
+        self._on_averaged = callback
+        self.set_supervisor(self.supervisor)
+
     def claim_comm_hook(self, name: str) -> None:
         if (known := self.comm_hook_name) is not None:
             message = (
@@ -351,6 +357,8 @@ class ReducerAdapter:
         self.has_users_weight = False
         if self.supervisor is not None:
             self.supervisor.after_step(self)
+        if self._on_averaged is not None:
+            self._on_averaged()
         if self.buffer_hook is not None:
             self.buffer_hook.wait()
         self._optimizers.step()

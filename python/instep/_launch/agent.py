@@ -161,6 +161,7 @@ class Launcher:
         def start(handler: Any, command: Any, environment: dict[str, str]) -> Any:
             environment[progress.FILE] = str(this._progress_file(handler.local_rank_id))
             environment[progress.JOB] = this._history.job
+            environment[progress.FIRST_RANKS] = str(this._history.first_ranks)
             if this._server is not None and this._history.attempt > this._since:
                 files = handler._stdout, handler._stderr
                 if (process := this._server.start(command, environment, files)) is not None:
@@ -218,7 +219,8 @@ class Launcher:
 
         patience = 2 * self._silence if options.rules.can_change_hosts else options.join_timeout
         self._hosts = within(options.join_timeout + patience, meet, lambda: self._signal)
-        self._history, self.world_size = self._hosts.history, sum(self._hosts.sizes)
+        history, self.world_size = self._hosts.history, sum(self._hosts.sizes)
+        self._history = history._replace(first_ranks=history.first_ranks or self.world_size)
         self._since = min(self._since, self._history.attempt)
         if self.world_size < options.min_ranks:
             left = "1 rank is" if self.world_size == 1 else f"{self.world_size} ranks are"

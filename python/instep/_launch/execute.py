@@ -21,29 +21,35 @@ _TICK_SECONDS = 0.05
 _SECONDS_BEFORE_KILL = 5
 
 
-def execute(command: Sequence[str], grace_period: float) -> int:
+def execute(command: Sequence[str], grace_period: float, resumes: bool) -> int:
     """Returns the command's status, as a shell gives it."""
     # srun's tasks run on other hosts, which share the working directory but not the temporary one.
     is_remote = os.path.basename(command[0]) == "srun" and os.access(".", os.W_OK)
-    with launch.job_folder(grace_period, {}, os.getcwd() if is_remote else None) as folder:
+    with launch.job_folder(grace_period, resumes, {}, os.getcwd() if is_remote else None) as folder:
         try:
-            status, was_interrupted = _run(command)
+            status, number = _run(command)
         except OSError as error:
             print(f"{_NAME}: cannot start {command[0]}: {error.strerror}.", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
+        records = job.read(folder)
+        if number and any(record.get("started") for record in records):
+            # Launchers pass the signal on or do not, and exit with 0, 1 or whatever a rank did.
+            _end_survivors(records, ((number, grace_period), (signal.SIGKILL, 0)))
+            return 128 + number
         if status == 0:
             launch.report_success(_NAME, folder, job.is_claimed(worker.SEVERAL_RANKS))
             return 0
-        _end_survivors(job.read(folder), grace_period)
-        if not was_interrupted:
+        steps = (0, grace_period), (signal.SIGTERM, _SECONDS_BEFORE_KILL), (signal.SIGKILL, 0)
+        _end_survivors(records, steps)
+        if not number:
             launch.report_failure(
                 _NAME, folder, f"{_NAME}: {command[0]} {describe_status(status)}."
             )
         return status if status > 0 else 128 - status
 
 
-def _run(command: Sequence[str]) -> tuple[int, bool]:
-    """Passes signals on. Returns the command's status, and whether it was told to end."""
+def _run(command: Sequence[str]) -> tuple[int, int]:
+    """Passes signals on. Returns the command's status, and the signal that told it to end."""
     received: list[int] = []
     children: list[subprocess.Popen[bytes]] = []
 
@@ -62,7 +68,7 @@ def _run(command: Sequence[str]) -> tuple[int, bool]:
         children.append(child := subprocess.Popen(command, close_fds=False))
         for number in tuple(received):
             child.send_signal(number)
-        return child.wait(), any(number in _ENDING_SIGNALS for number in received)
+        return child.wait(), next((n for n in received if n in _ENDING_SIGNALS), 0)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -74,18 +80,15 @@ def _is_in_foreground() -> bool:
     return False
 
 
-def _end_survivors(records: Sequence[job.Record], grace_period: float) -> None:
-    """Ranks can outlive the command, as those of Lightning do when its first rank fails."""
+def _end_survivors(records: Sequence[job.Record], steps: Sequence[tuple[int, float]]) -> None:
+    """Ranks can outlive the command, as Lightning's do. Each step is a signal or 0, and a wait."""
     ranks = [r for r in records if r.get("started") and r["host"] == socket.gethostname()]
 
     def running() -> list[job.Record]:
         return [rank for rank in ranks if _C.process_start(rank["pid"]) == rank["started"]]
 
-    for seconds, number in (grace_period, signal.SIGTERM), (_SECONDS_BEFORE_KILL, signal.SIGKILL):
-        deadline = time.monotonic() + seconds
-        while running() and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
-        for rank in running():
+    for number, seconds in steps:
+        for rank in running() if number else ():
             about: job.Record = {
                 "pid": rank["pid"],
                 "rank": rank["rank"],
@@ -94,3 +97,6 @@ def _end_survivors(records: Sequence[job.Record], grace_period: float) -> None:
             job.write({**about, "status": None, "ended": time.time()})
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rank["pid"], number)
+        deadline = time.monotonic() + seconds
+        while running() and time.monotonic() < deadline:
+            time.sleep(_TICK_SECONDS)

@@ -88,14 +88,19 @@ def read(folder: str) -> list[Record]:
     return [record for record in records if record["attempt"] == last]
 
 
-def claim(name: str, owner: str) -> bool:
-    """Whether no other owner has claimed ``name`` before, as far as can be known."""
+def remember(name: str, value: str) -> str:
+    """The first value that any process has given ``name``, as far as can be known."""
     with contextlib.suppress(KeyError, OSError):
         path = Path(os.environ[FOLDER], name)
         with contextlib.suppress(FileExistsError):
-            path.symlink_to(owner)
-        return os.readlink(path) == owner
-    return True
+            path.symlink_to(value)
+        return os.readlink(path)
+    return value
+
+
+def claim(name: str, owner: str) -> bool:
+    """Whether no other owner has claimed ``name`` before."""
+    return remember(name, owner) == owner
 
 
 def is_claimed(name: str, folder: str | None = None) -> bool:

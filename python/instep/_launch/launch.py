@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from instep._frameworks import install
 from instep._launch import job, worker
 from instep._launch.summary import summarize
 from instep._logger import printable
@@ -24,7 +25,7 @@ Unless something else kept them in step, such as FSDP, each trained a separate c
 
 @contextlib.contextmanager
 def job_folder(
-    grace_period: float, settings: Mapping[str, str], parent: str | None = None
+    grace_period: float, resumes: bool, settings: Mapping[str, str], parent: str | None = None
 ) -> Iterator[str]:
     """Processes that start in this context inherit ``settings``, and are patched."""
     path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
@@ -34,6 +35,7 @@ def job_folder(
     ) as folder:
         os.environ.update(settings, PYTHONPATH=os.pathsep.join(filter(None, path)))
         os.environ.update({job.FOLDER: folder, progress.GRACE_SECONDS: str(grace_period)})
+        os.environ[progress.RESUME] = "yes" * resumes
         try:
             yield folder
         finally:
@@ -47,5 +49,6 @@ def report_failure(command: str, folder: str, otherwise: str) -> None:
 
 
 def report_success(command: str, folder: str, had_several_ranks: bool) -> None:
+    install.after_success(Path(folder))
     if had_several_ranks and os.path.isdir(folder) and not job.is_claimed(worker.WRAPPED, folder):
         print(f"{command}: {_NEVER_WRAPPED}", file=sys.stderr)

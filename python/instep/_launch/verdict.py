@@ -29,6 +29,7 @@ class History(NamedTuple):
     run: int = 0  # with step, the place of the last failure
     step: int = 0
     repeats: int = 0  # failures there
+    first_ranks: int = 0
 
 
 class Report(NamedTuple):

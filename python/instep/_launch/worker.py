@@ -21,6 +21,7 @@ from instep._comm.monitor import cause_of_exit
 from instep._ddp import registry
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.interfaces import Wrapper
+from instep._frameworks import install
 from instep._launch import grace, job, own_ranks, shuffle_check, warm
 from instep._launch.input_check import InputCheck
 from instep._patch import patch
@@ -40,6 +41,7 @@ def enter(after_import: AfterImport) -> None:
     shuffle_check.install()
     own_ranks.watch_rendezvous()
     extend_launchers(after_import)
+    install.after_imports(after_import, job.remember)
     warm.note_import()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         job.claim(SEVERAL_RANKS, "yes")

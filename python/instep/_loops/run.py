@@ -21,7 +21,7 @@ from instep._loops.batches import READS_AHEAD, Batches, Reader
 from instep._loops.micro_batches import MicroBatching, Step
 from instep._loops.session import Options, Session
 from instep._recovery import progress, rounds
-from instep._state.state import TrainingState, uncompiled
+from instep._state.state import TrainingState, unwrapped
 
 
 class Run:
@@ -42,7 +42,7 @@ class Run:
         save_every: int | None = None,
         keep: int = 3,
     ) -> None:
-        wrapper = uncompiled(ddp)
+        wrapper = unwrapped(ddp)
         if not isinstance(wrapper, DistributedDataParallel):
             kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
             raise TypeError(f"Run needs an instep.DistributedDataParallel, not a {kind}.")

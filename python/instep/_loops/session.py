@@ -20,10 +20,11 @@ from instep._logger import list_names, record
 from instep._loops.step import Steps
 from instep._recovery import progress, resuming, rounds, saving
 from instep._recovery.progress import Phase, Request
-from instep._recovery.rescue import Rescuer, Watchdog, Whole, announce_stop
+from instep._recovery.rescue import Rescuer, Whole
 from instep._recovery.rounds import Rounds
 from instep._recovery.saving import Saver
 from instep._recovery.signals import Signals, exit_status
+from instep._recovery.watchdog import Watchdog, announce_stop
 from instep._state import generators
 from instep._state.packing import Packed
 from instep._state.snapshot import Snapshot
@@ -48,7 +49,7 @@ class Session:
         self.is_replayed = False  # whether this job has already been through this Run's loop
         self.has_run_loops_end = False  # whether the checkpoint is from after that epoch's code
         self.resume: resuming.Resume | None = None  # until it is loaded for the last time
-        self.rounds = Rounds(state.ddp.process_group, state.ddp.logger)
+        self.rounds = Rounds(state.ddp.process_group, state.ddp.logger, "Run")
         self._state = state
         self._cursor = cursor
         self._options = options
@@ -75,7 +76,7 @@ class Session:
         self.rounds.require_equal(self._describe(is_whole=False))
         if (folder := self._folder()) is not None:
             self._saver = Saver(folder, state, self.rounds, self._options.save_every)
-            self._rescuer = Rescuer(state, self._saver, self.rounds, self._log)
+            self._rescuer = Rescuer(state, self._saver, self.rounds)
             stack.callback(self._saver.close)
             self._saver.open()
             self._saver.note_saved(None, self.position.step)
@@ -111,7 +112,7 @@ class Session:
                 "written": self.resume.about.get("written", {}) if self.resume else {},
             }
             state.note_entry()
-            self._watchdog = Watchdog(self._rescuer, self._saver, self._signals, self._log)
+            self._watchdog = Watchdog(self._rescuer, self._signals, self._log)
             own.phase = Phase.TRAINING
             stack.enter_context(self._watchdog.running())
 
@@ -319,15 +320,7 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         """Not collective. Saves what is whole."""
-        if self._watchdog is None or (self._watchdog.is_stopping and isinstance(error, SystemExit)):
-            return
-        # After a mismatch, no rank's state stands for the others'.
-        if isinstance(error, _C.MismatchError) or self.resume is not None:
+        if self.resume is not None:
             self._progress.phase = Phase.IDLE
-            return
-        self._watchdog.is_stopping = True
-        self._watchdog.rescue(is_last_try=True)
-        number, rescued = self._signals.received, self._watchdog.rescued
-        if number and rescued is not None and isinstance(error, RuntimeError):
-            announce_stop(self._log, rescued.step, number, ", and saved")
-            raise SystemExit(exit_status(number)) from error
+        elif self._watchdog is not None:
+            self._watchdog.after_failure(error)

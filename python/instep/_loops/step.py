@@ -106,7 +106,7 @@ class Steps:
         self._require_whole_loop()
         if self._rescuer is not None:
             self._rescuer.forget()
-            self._require_unaborted()
+            self._rescuer.require_unaborted()
         self._updates += 1
         self._unused.discard(id(optimizer))
         if self._keeps_gradients is None:
@@ -137,7 +137,7 @@ class Steps:
         if rescuer.devices:
             # An aborted kernel releases its neighbours with garbage, so a mean counts only once
             # every rank has said that its own device has it.
-            self._await_devices()
+            rescuer.await_devices(self._peers)
             self._peers.exchange(b"averaged")
             self._collectives = _count_collectives()
         if not self._optimizers:  # no hook tells of the update
@@ -149,19 +149,8 @@ class Steps:
             return False
         before, self._collectives = self._collectives, _count_collectives()
         if before != self._collectives:
-            self._await_devices()
+            self._rescuer.await_devices(self._peers)
         return before != self._collectives
-
-    def _await_devices(self) -> None:
-        assert self._rescuer is not None
-        for device in self._rescuer.devices:
-            self._peers.await_device(device)
-        self._require_unaborted()
-
-    def _require_unaborted(self) -> None:
-        if self._rescuer is not None and self._rescuer.has_aborted:
-            ending = "the job is ending, and its collectives have been aborted."
-            raise _C.PeerLostError(self._rescuer.loss or ending)
 
 
 def _count_collectives() -> int:

@@ -12,6 +12,8 @@ from pathlib import Path
 # Set by the launcher.
 FILE = "_INSTEP_PROGRESS"
 JOB = "_INSTEP_JOB_ID"
+RESUME = "_INSTEP_RESUME"
+FIRST_RANKS = "_INSTEP_FIRST_RANKS"
 PRIVATE_FOLDER = "_INSTEP_CHECKPOINTS"
 GRACE_SECONDS = "_INSTEP_GRACE_PERIOD"
 DEFAULT_GRACE_SECONDS = 30.0
@@ -27,7 +29,7 @@ class Request(enum.IntEnum):
 
 
 class Phase(enum.IntEnum):
-    IDLE = 0  # outside a Run, or with nothing more that it could save
+    IDLE = 0  # outside a training loop, or with nothing more that it could save
     TRAINING = 1
     SAVING = 2
     SAVED = 3
@@ -53,9 +55,9 @@ class Progress:
     suspect_step = _Field(2)
     # The rank's.
     phase = _Field(3)
-    run = _Field(4)  # counts the script's Runs from 1
+    run = _Field(4)  # counts the script's Runs, and calls of train() or fit(), from 1
     step = _Field(5)  # the finished ones
-    signal = _Field(6)  # that a Run has caught
+    signal = _Field(6)  # that such a loop has caught
     is_in_step = _Field(7)
     _samples = _Field(8)
 
@@ -92,6 +94,11 @@ def own() -> Progress:
 def launched_job() -> str:
     """The same on all ranks and in all attempts, or empty without instep's launcher."""
     return os.environ.get(JOB, "")
+
+
+def first_ranks() -> int:
+    """How many the job's first attempt had, or 0 without instep's launcher."""
+    return int(os.environ.get(FIRST_RANKS, 0))
 
 
 def grace_seconds() -> float:

@@ -47,11 +47,19 @@ def decide(statuses: Sequence[tuple[Any, ...]]) -> Verdict:
 class Rounds:
     """Every method is collective."""
 
-    def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
-        self.peers = Peers(group, log)
-        self.rank, self.size = group.rank(), group.size()
-        self._ranks = dist.get_process_group_ranks(group)
+    def __init__(self, group: dist.ProcessGroup | None, log: Logger, loop: str) -> None:
+        """Without a group, this process is alone and has no ``peers``."""
+        self.rank, self.size, self._ranks = 0, 1, [0]
+        if group is not None:
+            self.peers = Peers(group, log, loop)
+            self.rank, self.size = group.rank(), group.size()
+            self._ranks = dist.get_process_group_ranks(group)
+        self._is_alone = group is None
         self._log = log
+
+    def exchange(self, mine: bytes) -> list[bytes]:
+        """Every rank's message, or nothing if all are equal."""
+        return [] if self._is_alone else self.peers.exchange(mine)
 
     def meet(
         self, position: Position, place: int, digest: int, stop: int, saves: bool, problem: str
@@ -81,9 +89,7 @@ class Rounds:
     def gather(self, mine: Any) -> list[Any]:
         """Every rank's JSON value."""
         encoded = json.dumps(mine).encode()
-        return (
-            list(map(json.loads, self.peers.exchange(encoded))) or [json.loads(encoded)] * self.size
-        )
+        return list(map(json.loads, self.exchange(encoded))) or [json.loads(encoded)] * self.size
 
     def require_equal(self, settings: str) -> None:
         if len(set(found := self.gather(settings))) > 1:

@@ -23,6 +23,11 @@ def _options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _LISTS}
 
 
+def without_own_keys(state: Mapping[str, Any]) -> dict[str, Any]:
+    """As the optimizer's ``state_dict()`` gives it."""
+    return {key: value for key, value in state.items() if key not in (_NAMES, _FIRST_GROUPS)}
+
+
 class OptimizerPart(Part):
     """``named_params()`` gives every parameter of the run, by a name that no start changes."""
 
@@ -44,7 +49,7 @@ class OptimizerPart(Part):
 
     def _names(self) -> list[list[str]]:
         names = {id(param): name for name, param in self._named_params().items()}
-        return [[names[id(p)] for p in group["params"]] for group in self.item.param_groups]
+        return [[names.get(id(p), "") for p in group["params"]] for group in self.item.param_groups]
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:

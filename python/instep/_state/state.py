@@ -23,8 +23,13 @@ STREAM = "loader"
 _TRAINABLE, _SETTINGS, _GRADIENTS = "trainable", "settings", "gradients"
 
 
-def uncompiled(item: Any) -> Any:
-    return getattr(item, "_orig_mod", item) if isinstance(item, nn.Module) else item
+def unwrapped(item: Any) -> Any:
+    """Without what torch.compile, accelerate and Fabric put around a module or an optimizer."""
+    names = ("_forward_module", "_orig_mod") if isinstance(item, nn.Module) else ()
+    if type(item).__module__.startswith(("accelerate.", "lightning.fabric.", "lightning_fabric.")):
+        names = names or ("optimizer",) * isinstance(item, torch.optim.Optimizer)
+    inner = (getattr(item, name) for name in names if name in dir(item))
+    return next(map(unwrapped, inner), item)
 
 
 class _Trainable(Part):
@@ -80,7 +85,7 @@ class TrainingState:
         self._new_keys: dict[str, dict[Any, Any]] = {}
 
     def _part_for(self, item: Any) -> Part:
-        item = uncompiled(item)
+        item = unwrapped(item)
         if isinstance(item, nn.Module):
             return ModulePart(item, item if isinstance(item, DistributedDataParallel) else None)
         if isinstance(item, torch.optim.Optimizer):

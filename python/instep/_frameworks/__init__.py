@@ -1,0 +1,1 @@
+"""Saves and resumes for scripts that train with Hugging Face Trainer or Lightning."""

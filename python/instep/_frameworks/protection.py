@@ -1,0 +1,524 @@
+"""One call of ``train()`` or ``fit()``: where it begins, and what the ranks keep to save it.
+
+After each step the ranks tell each other their generators' states and their places in the data, so
+that any one of them can write the framework's checkpoint for all. They first do so before the
+update, so a rank that is lost during the update or an evaluation costs no step either.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import enum
+import json
+import os
+import pickle
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from instep import _C
+from instep._checkpoints import claims
+from instep._checkpoints.folder import explained
+from instep._ddp.wrapper import DistributedDataParallel
+from instep._frameworks import catalog, job
+from instep._frameworks.catalog import Catalog, Entry
+from instep._frameworks.generators import Generators, States, part, under
+from instep._frameworks.loading import Loader, Loading
+from instep._logger import Logger, format_by_rank, raise_logged, record
+from instep._recovery import progress
+from instep._recovery.progress import Phase, Request
+from instep._recovery.rounds import RESTART, Rounds
+from instep._recovery.signals import Signals, exit_status
+from instep._recovery.watchdog import UPDATING, BaseRescuer, Watchdog, announce_stop
+from instep._state.generators import number_for
+from instep._state.marks import ChangedError, Copy
+from instep._state.parts import Mark, Part
+
+FORMAT = 1
+_IN_BACKWARD, _IN_SAVE = "in a backward", "in a save"
+
+
+class Stage(str, enum.Enum):
+    """How far the framework's loop has come."""
+
+    STEPPED = "after a step"  # and before the evaluation and saves that may be due
+    EVALUATED = "after a step's evaluation"
+    READY = "before a step"
+    EPOCH_END = "at an epoch's end"
+
+
+About = dict[str, Any]  # JSON: stage, step, epoch, batches, and what the framework adds
+
+
+class Whole(NamedTuple):
+    """All of a checkpoint. Its large tensors are the live ones."""
+
+    about: About
+    rows: Sequence[States]  # by rank
+    marks: Mapping[str, Mark | Copy]
+
+    def check(self) -> None:
+        for name, mark in self.marks.items():
+            mark.check(f"the {name}")
+
+    def text(self, token: str) -> str:
+        """Ranks have most of their states in common, so each is stored once."""
+        numbers: dict[bytes, int] = {}
+        rows = [{k: numbers.setdefault(v, len(numbers)) for k, v in r.items()} for r in self.rows]
+        states = [base64.b64encode(state).decode() for state in numbers]
+        about = {"format": FORMAT, "token": token, **self.about}
+        return json.dumps({**about, "rows": rows, "states": states})
+
+
+def read(text: str) -> Whole | None:
+    """None if a later release wrote it."""
+    about = json.loads(text)
+    if about.pop("format") != FORMAT:
+        return None
+    states = list(map(base64.b64decode, about.pop("states")))
+    return Whole(about, [{k: states[n] for k, n in row.items()} for row in about.pop("rows")], {})
+
+
+class Framework(Protocol):
+    def describe(self, stage: Stage) -> About:
+        """Where the loop is now."""
+
+    def own_states(self) -> States:
+        """What each rank has of its own, besides its generators and its place in the data."""
+
+    def usual_path(self, about: About) -> Path: ...
+
+    def best_path(self) -> str | None: ...
+
+    def write(self, whole: Whole, path: Path, token: str) -> None:
+        """Not collective, and for any thread."""
+
+
+class _Message(NamedTuple):
+    place: str
+    stop: int
+    digest: int | None  # None without a whole state
+    changed: States
+    gone: list[str]
+
+
+def say_unprotected(call: str, reason: str) -> None:
+    if int(os.environ.get("RANK") or 0) == 0 and not (dist.is_initialized() and dist.get_rank()):
+        message = f"{call} is neither saved on a failure nor resumed, since it uses {reason}."
+        record(Logger(), "warning", message, {"cause": "unprotected"})
+
+
+class Protection(BaseRescuer):
+    """Every method is collective, unless it says otherwise."""
+
+    advice = "A restart goes on from there, and so does a new launch with --resume."
+
+    def __init__(
+        self,
+        call: str,
+        own_job: job.Job,
+        framework: Framework,
+        training_loader: Callable[[], Loader | None],
+        loads_ahead: bool,
+    ) -> None:
+        super().__init__()
+        self.generators = Generators()
+        self.loading = Loading(self.generators, training_loader, loads_ahead, self._on_other_order)
+        self.is_named = False  # whether it begins at a checkpoint that the script chose
+        self.batches = 0  # of the epoch, that the framework has fetched
+        self._call = call
+        self._job = own_job
+        self._framework = framework
+        self._log = Logger()
+        self._signals = Signals()
+        self._parts: Mapping[str, Part] = {}
+        self._whole: Whole | None = None
+        self._stop = 0
+        self._is_predictable: bool | None = None  # whether nothing is drawn after a backward
+        self._has_met_in_backward = False
+        self._claim: Path | None = None
+        self._may_abort = False
+        self._saved_step: int | None = None
+
+    # Beginning.
+
+    def find(self, root: Path, is_shared: bool, named: str) -> Path | None:
+        """The checkpoint to go on from. Other commands may use ``root`` if it ``is_shared``."""
+        has_peers = dist.is_initialized() and dist.get_world_size() > 1
+        self.rounds = Rounds(dist.group.WORLD if has_peers else None, self._log, self._call)
+        self.rank, self.size = self.rounds.rank, self.rounds.size
+        self._rows: list[States] = [{}] * self.size
+        own = self._job
+        folder = str(root.resolve() / catalog.NAME)
+        first = own.remember(f"{job.CATALOG} {own.command} {own.calls}", folder)
+        # A script may name its folder after the time.
+        found = self.rounds.gather([first if own.attempt else folder, own.command, own.id])
+        (folder, command, _), ids = found[0], [theirs[2] for theirs in found]
+        key = f"{own.calls} {command * is_shared}".strip()
+        self._catalog = Catalog(Path(folder), key)
+        named = named and str(Path(named).resolve())
+        entries = self._catalog.entries()
+        entry = job.choose(entries, own, ids, command, named, self._catalog.path_of)
+        choices = [Entry(*theirs) for theirs in self.rounds.gather(entry) if theirs]
+        entry = max(choices, key=lambda e: (e.step, e.is_finished, e.time), default=None)
+        first_job, began_at = (entry.first_job, entry.began_at) if entry else (ids[0], named)
+        self._entry = Entry(
+            key, "", "", 0, False, 0, own.id, own.attempt, command, first_job, began_at
+        )
+        if entry is None:
+            self.is_named = bool(named)
+            if entries and not (named or own.resumes or own.attempt or entries[0].is_finished):
+                path = self._catalog.path_of(entries[0])
+                self.say(
+                    f"an interrupted run lies in {path}, at step {entries[0].step}. This job "
+                    "starts afresh. To go on with that one, launch with --resume."
+                )
+            return None
+        own.first_job, path = entry.first_job, self._catalog.path_of(entry)
+        problem = f"the job's newest checkpoint, {path}, cannot be read. Hosts must share it."
+        self.rounds.raise_any("" if catalog.holds(path, entry.token) else problem)
+        self.say(f"{self._call} resumes from {path}, at step {entry.step}.")
+        return path
+
+    def accumulation(self, saved: Whole | None, asked: int, fixed_by: str) -> int:
+        """Not collective. The one that keeps the global batch, unless it is ``fixed_by`` something."""
+        own = self._job
+        if saved is not None and len(saved.rows) == self.size and fixed_by:
+            return asked
+        if saved is not None:
+            was, batches = len(saved.rows), len(saved.rows) * saved.about["accumulation"]
+            own.first_ranks = batches // asked
+        elif self.is_named:
+            return asked
+        else:
+            was = own.first_ranks or progress.first_ranks() or self.size
+            batches = was * asked
+        try:
+            found = job.accumulation_for(batches, self.size, was, fixed_by)
+        except _C.Error as error:
+            raise_logged(self._log, error, "checkpoint")
+        if was != self.size:
+            self.say(
+                f"the job trained on {was} ranks and now has {self.size}. Each accumulates "
+                f"{found} batch{'es' * (found > 1)} in a step, so the global batch stays."
+            )
+        return found
+
+    def fits(self, saved: Whole, settings: Mapping[str, object]) -> bool:
+        """Not collective. Whether the place in the data means the same with these settings."""
+        changed = [name for name, value in settings.items() if saved.about[name] != value]
+        if changed and not self.is_named:
+            name, self.is_named = changed[0], True
+            self.say(
+                f"the {name.replace('_', ' ')} was {saved.about[name]} and is {settings[name]}, "
+                "so the framework alone decides where in the data the job goes on."
+            )
+        return not changed
+
+    def keeps_global_batch(self, saved: Whole, asked: int) -> bool:
+        """Not collective. Whether the script asks for the same accumulation, or has adapted it."""
+        is_adapted = asked * self.size == saved.about["accumulation"] * len(saved.rows)
+        return is_adapted or self.fits(saved, {"asked_accumulation": asked})
+
+    def own_row(self, saved: Whole) -> States:
+        """Not collective. On other ranks than before, only the order of the data still holds."""
+        row = saved.rows[self.rank % len(saved.rows)]
+        if len(saved.rows) == self.size:
+            return row
+        dropped = ("indices", "is ahead", "ahead/", "worker ")
+        return {name: state for name, state in row.items() if not name.startswith(dropped)}
+
+    def restore_generators(self, saved: Whole) -> None:
+        """Not collective. Generators that were alike stay so, and the others stay apart."""
+        self.loading.adopt()
+        self.generators.set(own := part("now", self.own_row(saved)))
+        if self.rank >= len(saved.rows):
+            rows = [part("now", row) for row in saved.rows]
+            apart = {name: None for name in own if len({row.get(name) for row in rows}) > 1}
+            self.generators.seed(apart, number_for(own["cpu"], self.rank))
+
+    def say(self, message: str) -> None:
+        """Not collective. One line for all ranks."""
+        if self.rank == 0:
+            record(self._log, "warning", message, {"cause": "resumed"})
+
+    def say_position_is_unknown(self, loader: str) -> None:
+        self.say(
+            f"the position in {loader} is not protected: after a failure the weights are saved, "
+            "and the framework alone decides where in the data the job goes on."
+        )
+
+    def _on_other_order(self) -> None:
+        self.say(
+            "the sampler does not give the order that it gave before the job was interrupted, so "
+            "this epoch repeats some samples and misses others. Seed it from the epoch."
+        )
+
+    @contextlib.contextmanager
+    def watching(self, parts: Mapping[str, Part], wrapper: object, step: int) -> Iterator[None]:
+        """Not collective. Meanwhile a signal stops the job, and a failure saves it."""
+        self._parts, own = parts, progress.own()
+        devices = {param.device for param in parts["model"].item.parameters()}
+        self.devices = [device for device in devices if device.type != "cpu"]
+        for device in self.devices[:1]:
+            self.generators.add_device(device)
+        self._saved_step = step
+        self._watchdog = Watchdog(self, self._signals, self._log)
+        with contextlib.ExitStack() as stack:
+            if isinstance(wrapper, DistributedDataParallel):
+                wrapper._adapter.set_on_averaged(self._after_backward)
+                stack.callback(wrapper._adapter.set_on_averaged, None)
+            elif self.size > 1:
+                self._give_up(f"the model is wrapped in a {type(wrapper).__name__}")
+            for item in (part.item for part in parts.values()):
+                if isinstance(item, torch.optim.Optimizer):
+                    stack.callback(item.register_step_pre_hook(self._before_update).remove)
+                    if hasattr(item, "consolidate_state_dict"):
+                        self._give_up("each rank has its own shard of the optimizer's state")
+            own.run, own.step, own.phase = own.run + 1, step, Phase.TRAINING
+            stack.callback(self.forget)
+            stack.enter_context(self._signals.caught())
+            stack.enter_context(self._watchdog.running())
+            try:
+                yield
+            except BaseException as error:
+                # The script may catch its own error and train on, for which it needs its group.
+                self._may_abort = isinstance(error, (_C.Error, dist.DistError))
+                if type(error).__name__ != "TrialPruned":  # Optuna's way to end a call
+                    self._watchdog.after_failure(error)
+                raise
+            finally:
+                if own.phase != Phase.SAVED:
+                    own.phase = Phase.IDLE
+        if self._signals.received:  # after the last round
+            signal.raise_signal(self._signals.received)
+
+    def _give_up(self, obstacle: str) -> None:
+        self.obstacle = obstacle
+        self.say(f"only the script's own checkpoints protect {self._call}, since {obstacle}.")
+
+    # In the loop.
+
+    def _before_update(
+        self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Lightning runs the forward and the backward in the optimizer's closure."""
+
+        def begin() -> None:
+            self.forget()
+            self.require_unaborted()
+
+        def run_and_begin() -> object:
+            loss = closure()
+            begin()
+            return loss
+
+        if not callable(closure := kwargs.get("closure")):
+            begin()
+            return None
+        return args, {**kwargs, "closure": run_and_begin}
+
+    def _own_row(self) -> States:
+        row = under("now", self.generators.get())
+        return row | self.loading.states(self.batches) | self._framework.own_states()
+
+    def _meet(self, place: str, row: States, digest: int | None = None) -> list[_Message]:
+        # An aborted kernel releases its neighbours with garbage, so a mean counts only once every
+        # rank has said that its own device has it.
+        if place == _IN_BACKWARD:
+            self.await_devices(self.rounds.peers)
+        asked = RESTART * (progress.own().request == Request.STOP)
+        sent = self._rows[self.rank]
+        changed = {name: state for name, state in row.items() if sent.get(name) != state}
+        gone = [name for name in sent if name not in row]
+        mine = (place, self._signals.received or asked, digest, changed, gone)
+        received = self.rounds.exchange(pickle.dumps(mine))
+        messages = [_Message(*m) for m in list(map(pickle.loads, received)) or [mine] * self.size]
+        if len({message.place for message in messages}) > 1:
+            table = format_by_rank([message.place for message in messages], range(self.size))
+            problem = (
+                f"ranks are at different places in {self._call}.\n{table}\nEvery rank must stop, "
+                "evaluate and save at the same step. Decide that from a value that all ranks share."
+            )
+            raise_logged(self._log, _C.DesyncError(problem), "desync")
+        self._rows = [
+            {name: state for name, state in (old | new.changed).items() if name not in new.gone}
+            if new.changed or new.gone
+            else old
+            for old, new in zip(self._rows, messages, strict=True)
+        ]
+        self._stop = self._stop or min((m.stop for m in messages if m.stop), default=0)
+        return messages
+
+    def _after_backward(self) -> None:
+        if self.size > 1 and not self.obstacle:
+            self._meet(_IN_BACKWARD, self._own_row())
+            self._has_met_in_backward = True
+
+    def _describe(self, stage: Stage) -> About:
+        return {"stage": stage.value, "batches": self.batches, **self._framework.describe(stage)}
+
+    def _take(self, stage: Stage) -> Whole | None:
+        if self.obstacle:
+            return None
+        try:
+            marks = {name: part.mark() for name, part in self._parts.items()}
+        except Exception as error:
+            self._give_up(f"its state cannot be copied ({type(error).__name__}: {error})")
+            return None
+        return Whole(self._describe(stage), self._rows, marks)
+
+    def pause(self, stage: Stage, is_whole: bool = True, may_stop: bool = True) -> None:
+        """Between two steps. It ends the process if any rank has been asked to stop."""
+        row, whole = self._own_row(), self._take(stage) if is_whole else None
+        follows_backward, self._has_met_in_backward = self._has_met_in_backward, False
+        if whole and follows_backward and self._is_predictable and row == self._rows[self.rank]:
+            self._whole = whole  # before the round, in which a loss usually shows
+        # Of buffers that differ between the ranks, the checkpoint has rank 0's.
+        messages = self._meet(stage.value, row, whole and whole.marks["model"].digest)
+        self.require_unaborted()
+        digests = [message.digest for message in messages]
+        if whole and follows_backward:
+            is_as_told = not any(m.changed or m.gone for m in messages) and len(set(digests)) == 1
+            self._is_predictable = is_as_told and self._is_predictable is not False
+        if whole is not None and None not in digests:
+            progress.own().step = whole.about["step"]
+            is_first_ranks = digests[self.rank] == digests[0]
+            self._whole = whole._replace(rows=self._rows) if is_first_ranks else None
+        if self._stop and is_whole and may_stop:
+            self._exit(self._describe(stage)["step"], None not in digests)
+
+    def _exit(self, step: int, saves: bool) -> None:
+        self._watchdog.is_stopping = True
+        own = progress.own()
+        if saves:
+            own.phase = Phase.SAVING
+            self._save_together(self._whole, is_finished=False)
+            own.phase = Phase.SAVED
+        if self._stop != RESTART and self.rank == 0:
+            announce_stop(self._log, step, self._stop, ", and saved" if saves else ", unsaved")
+        if self._stop == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(exit_status(self._stop))
+
+    def finish(self) -> None:
+        """When the loop has ended. A later attempt will have to get past this call."""
+        self.pause(Stage.EPOCH_END)
+        if self._job.may_run_again:
+            self._save_together(self._whole, is_finished=True)
+        if self.rank == 0:
+            with contextlib.suppress(OSError):
+                for entry in self._own_entries():
+                    self._catalog.add(entry._replace(is_finished=True))
+
+    # The script's own checkpoints.
+
+    def at_save(self, stage: Stage | None) -> Whole | None:
+        """What such a checkpoint needs for an exact resume, if it is to be had.
+
+        At no stage of the loop, that is the last whole state, whose marks say what to put back.
+        """
+        self._meet(_IN_SAVE, self._own_row())
+        self._has_met_in_backward = False
+        if stage is not None:
+            return Whole(self._describe(stage), self._rows, {})
+        with contextlib.suppress(ChangedError):
+            if (whole := self._whole) is not None:
+                whole.check()
+                return whole
+        return None
+
+    def publish(
+        self, staged: Path, path: Path, token: str, step: int, **facts: Any
+    ) -> None:
+        """Not collective. Enters a checkpoint in the catalog, and gives it its name."""
+        place = os.path.relpath(path.parent.resolve() / path.name, self._catalog.folder)
+        entry = self._entry._replace(token=token, path=place, step=step, time=time.time(), **facts)
+        self._catalog.add(entry)
+        catalog.publish(staged, path)
+        self._catalog.supersede(entry, self._framework.best_path())
+
+    def staging_for(self, path: Path, token: str) -> Path:
+        """Not collective. It also removes what earlier attempts left half written."""
+        mine = f"{self._entry.first_job[:8]}-{self._job.attempt}-{self._job.id[:8]}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for left in path.parent.glob(catalog.unfinished(path, f"{mine[:8]}-*").name):
+            if mine not in left.name:
+                catalog.discard(left)
+        return catalog.unfinished(path, f"{mine}-{token}")
+
+    # instep's own checkpoints.
+
+    def _own_entries(self) -> list[Entry]:
+        return [e for e in self._catalog.entries() if e.first_job == self._entry.first_job]
+
+    def _save_together(self, whole: Whole | None, is_finished: bool) -> None:
+        """Rank 0 writes it, and then one rank of each host that cannot see it."""
+        for is_turn in (self.rank == 0, self.rank != 0):
+            self.rounds.attempt(
+                lambda: whole and is_turn and self._save(whole, is_finished)  # noqa: B023
+            )
+
+    def _save(self, whole: Whole, is_finished: bool) -> None:
+        """Not collective."""
+        step, token, folder = whole.about["step"], catalog.new_token(), self._catalog.folder
+        usual = self._framework.usual_path(whole.about)
+
+        def is_saved() -> bool:
+            found = [entry for entry in self._own_entries() if entry.step >= step]
+            if is_finished:  # where the script's next call cannot overwrite it or rotate it away
+                return any(e.is_finished and e.path == os.path.basename(e.path) for e in found)
+            return bool(found) or step == self._saved_step
+
+        if is_saved():
+            return
+        with self._lock, explained(f"step {step} could not be saved in {usual}", ChangedError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with claims.turn(claim := folder / f"writing-{step}-{self._job.attempt}", is_saved, progress.grace_seconds()):
+                self._claim = claim
+                if is_saved():
+                    return
+                is_aside = is_finished or os.path.lexists(usual)
+                path = folder / f"{token[:8]}-{usual.name}" if is_aside else usual
+                staged = self.staging_for(path, token)
+                try:
+                    whole.check()
+                    self._framework.write(whole, staged, token)
+                    whole.check()
+                    self.publish(staged, path, token, step, is_finished=is_finished)
+                finally:
+                    self._claim = None
+                    catalog.discard(staged)
+
+    # For the watchdog.
+
+    @property
+    def can_rescue(self) -> bool:
+        return self._whole is not None
+
+    def forget(self) -> None:
+        with self._lock:
+            self._whole = None
+
+    def beat(self) -> None:
+        if (claim := self._claim) is not None:
+            claims.beat(claim)
+
+    def rescue(self) -> int:
+        reason = self.obstacle or UPDATING
+        if self._may_abort or self.loss or not self._watchdog.is_stopping:
+            self.free_devices()
+        with self._lock:
+            if (whole := self._whole) is not None:
+                try:
+                    self._save(whole, is_finished=False)
+                    return int(whole.about["step"])
+                except ChangedError as error:
+                    reason = f"{error} had changed since the last whole step"
+        raise _C.Error(f"nothing more was saved, since {reason}.")
