@@ -21,7 +21,7 @@ test: $(VENV)/.extra-test build-tests
 	ctest --test-dir $(BUILD) --output-on-failure --timeout 300
 	pytest -n 3 --dist worksteal
 
-bench: $(VENV)/.extra-demo build
+bench: $(VENV)/.extra-demo $(VENV)/.extra-frameworks build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/checks.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/all_reduce.py
@@ -35,11 +35,12 @@ bench: $(VENV)/.extra-demo build
 	instep run --elastic --nproc-per-node 2 benchmarks/run_step.py
 	instep run --nproc-per-node 2 benchmarks/micro_batches.py
 	python benchmarks/survival.py
+	instep run --nproc-per-node 2 benchmarks/trainer_step.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/saving.py
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build-tests
-	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py soak_calls.py leaks.py random_loops.py parity.py elastic_soak.py exact_resume.py checkpoints.py)
+	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py soak_calls.py leaks.py random_loops.py parity.py elastic_soak.py framework_soak.py framework_commands.py exact_resume.py checkpoints.py)
 	SWEEP_TRANSPORTS=1 pytest -n 2 --dist worksteal
 
 gpu: gpu-build gpu-test gpu-bench

@@ -1,3 +1,4 @@
+import collections
 import ctypes
 import gc
 import os
@@ -34,6 +35,15 @@ def _use_huge_pages():
             start, end = (int(address, 16) for address in span.split("-"))
             size = ctypes.c_size_t(end - start)
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, madv_collapse)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up what the tests have counted with ``record_property``."""
+    counts = collections.Counter()
+    for report in terminalreporter.stats.get("passed", ()):
+        counts.update(dict(report.user_properties))
+    for name, count in sorted(counts.items()):
+        terminalreporter.line(f"{name}: {count}")
 
 
 def pytest_addoption(parser):

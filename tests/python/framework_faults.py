@@ -1,9 +1,13 @@
 """Runs a script of ``unchanged_scripts`` under the launcher, with faults, or under torch alone."""
 
+import contextlib
 import functools
 import os
 import signal
+import tempfile
+import threading
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -22,6 +26,7 @@ class Fault(NamedTuple):
     rank: int | None  # None for the launcher and all of its processes
     place: str
     step: int
+    delay: float = 0  # seconds, in which the rank goes on
 
 
 def kill(rank, place, step):
@@ -41,6 +46,26 @@ def under_torch(script, folder, size=2, **options):
     return launch(lambda _: body(), size, before=before, **settings)[0]
 
 
+_undisturbed = {}
+
+
+def undisturbed(script, **options):
+    if (key := repr((script, options))) not in _undisturbed:
+        with tempfile.TemporaryDirectory() as folder:
+            _undisturbed[key] = under_torch(script, Path(folder), **options)
+    return _undisturbed[key]
+
+
+def _strike(fault):
+    jobs.note("fault", fault=str(fault), attempt=jobs.attempt())
+    launcher = jobs.current.notes("launcher")[-1]["pid"]
+    others = [pid for pid in jobs.family(launcher) if pid != os.getpid()]
+    for pid in [*others * (fault.rank is None), os.getpid()]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, fault.number)
+    time.sleep(0.01)
+
+
 def with_faults(script, folder, faults, options):
     """The body of a job's ranks."""
     rank, last = dist.get_rank(), {"step": 0, "earlier": 0}
@@ -56,12 +81,9 @@ def with_faults(script, folder, faults, options):
         for fault in faults:
             is_here = (fault.place, fault.step, fault.rank or 0) == (place, step, rank)
             if is_here and jobs.is_first(str(fault)):
-                jobs.note("fault")
-                own = jobs.current.notes("launcher")[-1]["pid"]
-                others = set(jobs.family(own)) - {os.getpid()} if fault.rank is None else ()
-                for pid in [*others, os.getpid()]:
-                    os.kill(pid, fault.number)
-                time.sleep(0.01)
+                timer = threading.Timer(fault.delay, _strike, [fault])
+                timer.daemon = True
+                timer.start() if fault.delay else _strike(fault)
 
     def save(*args, save=torch.save, **kwargs):
         save(*args, **kwargs)

@@ -9,6 +9,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import inspect
 import multiprocessing
 import os
 import traceback
@@ -40,9 +41,13 @@ def with_frameworks(body):
 
     @functools.wraps(body)
     def test(**arguments):
-        _interpreter().submit(_call, body.__module__, body.__name__, arguments).result(900)
+        call_with_frameworks(body, **arguments)
 
     return test
+
+
+def call_with_frameworks(body, **arguments):
+    return _interpreter().submit(_call, body.__module__, body.__name__, arguments).result(900)
 
 
 @functools.cache
@@ -55,7 +60,7 @@ def _import(module):
 
 def _call(module, name, arguments):
     try:
-        getattr(_import(module), name).__wrapped__(**arguments)
+        return inspect.unwrap(getattr(_import(module), name))(**arguments)
     except pytest.fail.Exception as failure:  # which cannot be pickled
         raise AssertionError(failure.msg) from None
     except AssertionError as failure:  # which pytest has not rewritten here

@@ -22,7 +22,8 @@ def blocks_of(page):
 
 
 def program_of(page):
-    return "" if page == TUTORIAL else "".join(blocks_of(page))
+    has_own_test = page.name in ("tutorial.md", "frameworks.md")
+    return "" if has_own_test else "".join(blocks_of(page))
 
 
 def test_each_script_of_the_tutorial_prints_the_same_loss_even_through_a_kill(tmp_path):

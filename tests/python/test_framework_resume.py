@@ -22,19 +22,9 @@ EVERY_3 = {"save_strategy": "steps", "save_steps": 3}
 
 
 def import_frameworks():
-    global assert_same, kill, load_all, preempt, run, under_torch, updates
-    from framework_faults import assert_same, kill, preempt, run, under_torch, updates
+    global assert_same, kill, load_all, preempt, run, under_torch, undisturbed, updates
+    from framework_faults import assert_same, kill, preempt, run, under_torch, undisturbed, updates
     from unchanged_scripts import load_all
-
-
-_undisturbed = {}
-
-
-def undisturbed(script, **options):
-    if (key := repr((script, options))) not in _undisturbed:
-        with tempfile.TemporaryDirectory() as folder:
-            _undisturbed[key] = under_torch(script, Path(folder), **options)
-    return _undisturbed[key]
 
 
 def steps_up_to(last):

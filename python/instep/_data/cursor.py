@@ -273,6 +273,11 @@ class SamplerCursor(Cursor):
 
 def cursor_for(loader: Any) -> Cursor:
     sampler = getattr(loader, "batch_sampler", None)
+    if type(loader).__module__.startswith("accelerate."):  # it has a state_dict, but no position
+        raise TypeError(
+            "Run needs a loader that accelerate has not prepared. Use DataLoader(dataset, "
+            "batch_sampler=instep.GlobalBatchSampler(...)), and move each batch to the device."
+        )
     if getattr(loader, "in_order", True):
         if isinstance(sampler, GlobalBatchSampler):
             return SamplerCursor(loader, sampler)

@@ -37,6 +37,9 @@ class Entry(NamedTuple):
     began_at: str  # the checkpoint that the script named then
     is_finished: bool = False
 
+    def merit(self) -> tuple[int, bool, float]:
+        return self.step, self.is_finished, self.time
+
 
 def new_token() -> str:
     return uuid.uuid4().hex
@@ -112,7 +115,7 @@ class Catalog:
     def entries(self) -> list[Entry]:
         """Those whose checkpoints are there, with the best to go on from first."""
         found = [entry for _, entry in self._listed() if holds(self.path_of(entry), entry.token)]
-        return sorted(found, key=lambda e: (e.step, e.is_finished, e.time), reverse=True)
+        return sorted(found, key=Entry.merit, reverse=True)
 
     def add(self, entry: Entry) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

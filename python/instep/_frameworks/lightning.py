@@ -18,7 +18,8 @@ from instep._frameworks.job import Job
 from instep._frameworks.lightning_checkpoints import Checkpoints, local_path
 from instep._frameworks.lightning_resume import NEEDED_TO_RESUME, Resume
 from instep._frameworks.overrides import Overrides, has_all
-from instep._frameworks.protection import Protection, Stage, say_unprotected
+from instep._frameworks.protection import Protection, say_unprotected
+from instep._frameworks.whole import Stage
 
 _CALL = "Trainer.fit()"
 _Original = Callable[..., Any]

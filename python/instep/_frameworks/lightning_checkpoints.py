@@ -1,6 +1,6 @@
 """Lightning's checkpoints: its own made atomic, and one that a rank writes alone.
 
-Each has one key more than Lightning gives it, which holds only what ``torch.load`` takes by default.
+Each has one key more than Lightning gives it, with only what ``torch.load`` takes by default.
 """
 
 from __future__ import annotations
@@ -16,10 +16,11 @@ import torch
 
 from instep._checkpoints.folder import explained
 from instep._ddp.wrapper import DistributedDataParallel
-from instep._frameworks import catalog, protection
+from instep._frameworks import catalog
 from instep._frameworks.generators import States
 from instep._frameworks.overrides import Overrides
-from instep._frameworks.protection import About, Protection, Stage, Whole
+from instep._frameworks.protection import Protection
+from instep._frameworks.whole import About, Stage, Whole, read
 from instep._state.marks import Copy
 from instep._state.modules import ModulePart
 from instep._state.optimizers import OptimizerPart, without_own_keys
@@ -163,7 +164,7 @@ class Checkpoints:
             folder = checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath")
             if folder and os.path.isdir(folder):
                 callback.dirpath = folder
-        return protection.read(checkpoint[KEY]["about"])
+        return read(checkpoint[KEY]["about"])
 
     def usual_path(self, about: About) -> Path:
         folders = (local_path(callback.dirpath) for callback in self._callbacks())
@@ -247,15 +248,14 @@ class Checkpoints:
         if (target := local_path(path)) is None:
             return original(checkpoint, path, **options)  # type: ignore[no-any-return]
         whole, token = self._whole, catalog.new_token()
-        staged = self._protection.staging_for(target, token)
+        staged = self._protection.saver.staging_for(target, token)
         if whole is not None and "optimizer_states" in checkpoint:
             checkpoint = {**checkpoint, KEY: self._addition(whole, token)}
         try:
             original(checkpoint, staged, **options)
             with explained(f"{target} could not be saved"):
                 if whole is not None and KEY in checkpoint:
-                    step = whole.about["step"]
-                    self._protection.publish(staged, target, token, step, is_scripts=True)
+                    self._protection.saver.publish(staged, target, token, whole.about["step"])
                 else:
                     catalog.publish(staged, target)
         finally:

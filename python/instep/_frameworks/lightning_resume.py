@@ -13,7 +13,8 @@ from typing import Any
 from instep._frameworks import loading
 from instep._frameworks.lightning_checkpoints import Checkpoints, rewind
 from instep._frameworks.overrides import Overrides
-from instep._frameworks.protection import Protection, Stage, Whole
+from instep._frameworks.protection import Protection
+from instep._frameworks.whole import Stage, Whole
 
 _Original = Callable[..., Any]
 
@@ -106,7 +107,7 @@ class Resume:
             self._protection.loading.resume(self._row, None)
             original()
         else:
-            # The epoch's hooks run again for what they set up, but their steps must not count twice.
+            # The epoch's hooks run again for what they set up. Their steps must not count twice.
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
             states = [scheduler.state_dict() for scheduler in schedulers]
             groups = [(g, dict(g)) for each in trainer.optimizers for g in each.param_groups]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import enum
+import functools
 import json
 import os
 import pickle
@@ -30,6 +30,8 @@ from instep._frameworks import catalog, job
 from instep._frameworks.catalog import Catalog, Entry
 from instep._frameworks.generators import Generators, States, part, under
 from instep._frameworks.loading import Loader, Loading
+from instep._frameworks.saver import Saver
+from instep._frameworks.whole import About, Framework, Stage, Whole
 from instep._logger import Logger, format_by_rank, raise_logged, record
 from instep._recovery import progress
 from instep._recovery.progress import Phase, Request
@@ -40,64 +42,7 @@ from instep._state.generators import number_for
 from instep._state.marks import ChangedError, Copy
 from instep._state.parts import Mark, Part
 
-FORMAT = 1
 _IN_BACKWARD, _IN_SAVE = "in a backward", "in a save"
-
-
-class Stage(str, enum.Enum):
-    """How far the framework's loop has come."""
-
-    STEPPED = "after a step"  # and before the evaluation and saves that may be due
-    EVALUATED = "after a step's evaluation"
-    READY = "before a step"
-    EPOCH_END = "at an epoch's end"
-
-
-About = dict[str, Any]  # JSON: stage, step, epoch, batches, and what the framework adds
-
-
-class Whole(NamedTuple):
-    """All of a checkpoint. Its large tensors are the live ones."""
-
-    about: About
-    rows: Sequence[States]  # by rank
-    marks: Mapping[str, Mark | Copy]
-
-    def check(self) -> None:
-        for name, mark in self.marks.items():
-            mark.check(f"the {name}")
-
-    def text(self, token: str) -> str:
-        """Ranks have most of their states in common, so each is stored once."""
-        numbers: dict[bytes, int] = {}
-        rows = [{k: numbers.setdefault(v, len(numbers)) for k, v in r.items()} for r in self.rows]
-        states = [base64.b64encode(state).decode() for state in numbers]
-        about = {"format": FORMAT, "token": token, **self.about}
-        return json.dumps({**about, "rows": rows, "states": states})
-
-
-def read(text: str) -> Whole | None:
-    """None if a later release wrote it."""
-    about = json.loads(text)
-    if about.pop("format") != FORMAT:
-        return None
-    states = list(map(base64.b64decode, about.pop("states")))
-    return Whole(about, [{k: states[n] for k, n in row.items()} for row in about.pop("rows")], {})
-
-
-class Framework(Protocol):
-    def describe(self, stage: Stage) -> About:
-        """Where the loop is now."""
-
-    def own_states(self) -> States:
-        """What each rank has of its own, besides its generators and its place in the data."""
-
-    def usual_path(self, about: About) -> Path: ...
-
-    def best_path(self) -> str | None: ...
-
-    def write(self, whole: Whole, path: Path, token: str) -> None:
-        """Not collective, and for any thread."""
 
 
 class _Message(NamedTuple):
@@ -142,9 +87,7 @@ class Protection(BaseRescuer):
         self._stop = 0
         self._is_predictable: bool | None = None  # whether nothing is drawn after a backward
         self._has_met_in_backward = False
-        self._claim: Path | None = None
         self._may_abort = False
-        self._saved_step: int | None = None
 
     # Beginning.
 
@@ -154,40 +97,19 @@ class Protection(BaseRescuer):
         self.rounds = Rounds(dist.group.WORLD if has_peers else None, self._log, self._call)
         self.rank, self.size = self.rounds.rank, self.rounds.size
         self._rows: list[States] = [{}] * self.size
-        own = self._job
-        folder = str(root.resolve() / catalog.NAME)
-        first = own.remember(f"{job.CATALOG} {own.command} {own.calls}", folder)
-        # A script may name its folder after the time.
-        found = self.rounds.gather([first if own.attempt else folder, own.command, own.id])
-        (folder, command, _), ids = found[0], [theirs[2] for theirs in found]
-        key = f"{own.calls} {command * is_shared}".strip()
-        self._catalog = Catalog(Path(folder), key)
-        named = named and str(Path(named).resolve())
-        entries = self._catalog.entries()
-        entry = job.choose(entries, own, ids, command, named, self._catalog.path_of)
-        choices = [Entry(*theirs) for theirs in self.rounds.gather(entry) if theirs]
-        entry = max(choices, key=lambda e: (e.step, e.is_finished, e.time), default=None)
-        first_job, began_at = (entry.first_job, entry.began_at) if entry else (ids[0], named)
-        self._entry = Entry(
-            key, "", "", 0, False, 0, own.id, own.attempt, command, first_job, began_at
-        )
-        if entry is None:
-            self.is_named = bool(named)
-            if entries and not (named or own.resumes or own.attempt or entries[0].is_finished):
-                path = self._catalog.path_of(entries[0])
-                self.say(
-                    f"an interrupted run lies in {path}, at step {entries[0].step}. This job "
-                    "starts afresh. To go on with that one, launch with --resume."
-                )
-            return None
-        own.first_job, path = entry.first_job, self._catalog.path_of(entry)
-        problem = f"the job's newest checkpoint, {path}, cannot be read. Hosts must share it."
-        self.rounds.raise_any("" if catalog.holds(path, entry.token) else problem)
-        self.say(f"{self._call} resumes from {path}, at step {entry.step}.")
+        self.saver = Saver(self._job, self._framework, self.rounds, root, is_shared)
+        if (path := self.saver.find(named)) is not None:
+            self.say(f"{self._call} resumes from {path}.")
+        elif not named and (interrupted := self.saver.interrupted()):
+            self.say(
+                f"an interrupted run lies in {interrupted}. This job starts afresh. To go on with "
+                "that one, launch with --resume."
+            )
+        self.is_named = path is None and bool(named)
         return path
 
     def accumulation(self, saved: Whole | None, asked: int, fixed_by: str) -> int:
-        """Not collective. The one that keeps the global batch, unless it is ``fixed_by`` something."""
+        """Not collective. The one that keeps the global batch. ``fixed_by`` forbids a change."""
         own = self._job
         if saved is not None and len(saved.rows) == self.size and fixed_by:
             return asked
@@ -268,7 +190,7 @@ class Protection(BaseRescuer):
         self.devices = [device for device in devices if device.type != "cpu"]
         for device in self.devices[:1]:
             self.generators.add_device(device)
-        self._saved_step = step
+        self.saver.first_step = step
         self._watchdog = Watchdog(self, self._signals, self._log)
         with contextlib.ExitStack() as stack:
             if isinstance(wrapper, DistributedDataParallel):
@@ -399,7 +321,7 @@ class Protection(BaseRescuer):
         own = progress.own()
         if saves:
             own.phase = Phase.SAVING
-            self._save_together(self._whole, is_finished=False)
+            self._save_together(is_finished=False)
             own.phase = Phase.SAVED
         if self._stop != RESTART and self.rank == 0:
             announce_stop(self._log, step, self._stop, ", and saved" if saves else ", unsaved")
@@ -411,11 +333,20 @@ class Protection(BaseRescuer):
         """When the loop has ended. A later attempt will have to get past this call."""
         self.pause(Stage.EPOCH_END)
         if self._job.may_run_again:
-            self._save_together(self._whole, is_finished=True)
+            self._save_together(is_finished=True)
         if self.rank == 0:
-            with contextlib.suppress(OSError):
-                for entry in self._own_entries():
-                    self._catalog.add(entry._replace(is_finished=True))
+            self.saver.note_finish()
+
+    def _save_together(self, is_finished: bool) -> None:
+        """Rank 0 writes it, and then one rank of each host that cannot see it."""
+
+        def save(is_turn: bool) -> None:
+            with self._lock:
+                if is_turn and self._whole is not None:
+                    self.saver.save(self._whole, is_finished)
+
+        for is_turn in (self.rank == 0, self.rank != 0):
+            self.rounds.attempt(functools.partial(save, is_turn))
 
     # The script's own checkpoints.
 
@@ -434,68 +365,6 @@ class Protection(BaseRescuer):
                 return whole
         return None
 
-    def publish(
-        self, staged: Path, path: Path, token: str, step: int, **facts: Any
-    ) -> None:
-        """Not collective. Enters a checkpoint in the catalog, and gives it its name."""
-        place = os.path.relpath(path.parent.resolve() / path.name, self._catalog.folder)
-        entry = self._entry._replace(token=token, path=place, step=step, time=time.time(), **facts)
-        self._catalog.add(entry)
-        catalog.publish(staged, path)
-        self._catalog.supersede(entry, self._framework.best_path())
-
-    def staging_for(self, path: Path, token: str) -> Path:
-        """Not collective. It also removes what earlier attempts left half written."""
-        mine = f"{self._entry.first_job[:8]}-{self._job.attempt}-{self._job.id[:8]}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for left in path.parent.glob(catalog.unfinished(path, f"{mine[:8]}-*").name):
-            if mine not in left.name:
-                catalog.discard(left)
-        return catalog.unfinished(path, f"{mine}-{token}")
-
-    # instep's own checkpoints.
-
-    def _own_entries(self) -> list[Entry]:
-        return [e for e in self._catalog.entries() if e.first_job == self._entry.first_job]
-
-    def _save_together(self, whole: Whole | None, is_finished: bool) -> None:
-        """Rank 0 writes it, and then one rank of each host that cannot see it."""
-        for is_turn in (self.rank == 0, self.rank != 0):
-            self.rounds.attempt(
-                lambda: whole and is_turn and self._save(whole, is_finished)  # noqa: B023
-            )
-
-    def _save(self, whole: Whole, is_finished: bool) -> None:
-        """Not collective."""
-        step, token, folder = whole.about["step"], catalog.new_token(), self._catalog.folder
-        usual = self._framework.usual_path(whole.about)
-
-        def is_saved() -> bool:
-            found = [entry for entry in self._own_entries() if entry.step >= step]
-            if is_finished:  # where the script's next call cannot overwrite it or rotate it away
-                return any(e.is_finished and e.path == os.path.basename(e.path) for e in found)
-            return bool(found) or step == self._saved_step
-
-        if is_saved():
-            return
-        with self._lock, explained(f"step {step} could not be saved in {usual}", ChangedError):
-            folder.mkdir(parents=True, exist_ok=True)
-            with claims.turn(claim := folder / f"writing-{step}-{self._job.attempt}", is_saved, progress.grace_seconds()):
-                self._claim = claim
-                if is_saved():
-                    return
-                is_aside = is_finished or os.path.lexists(usual)
-                path = folder / f"{token[:8]}-{usual.name}" if is_aside else usual
-                staged = self.staging_for(path, token)
-                try:
-                    whole.check()
-                    self._framework.write(whole, staged, token)
-                    whole.check()
-                    self.publish(staged, path, token, step, is_finished=is_finished)
-                finally:
-                    self._claim = None
-                    catalog.discard(staged)
-
     # For the watchdog.
 
     @property
@@ -507,8 +376,7 @@ class Protection(BaseRescuer):
             self._whole = None
 
     def beat(self) -> None:
-        if (claim := self._claim) is not None:
-            claims.beat(claim)
+        self.saver.beat()
 
     def rescue(self) -> int:
         reason = self.obstacle or UPDATING
@@ -517,7 +385,7 @@ class Protection(BaseRescuer):
         with self._lock:
             if (whole := self._whole) is not None:
                 try:
-                    self._save(whole, is_finished=False)
+                    self.saver.save(whole, is_finished=False)
                     return int(whole.about["step"])
                 except ChangedError as error:
                     reason = f"{error} had changed since the last whole step"

@@ -20,7 +20,8 @@ from instep._ddp.wrapper import DistributedDataParallel
 from instep._frameworks import catalog
 from instep._frameworks.generators import States, numpy_state, part, python_state
 from instep._frameworks.overrides import Overrides
-from instep._frameworks.protection import About, Protection, Stage, Whole
+from instep._frameworks.protection import Protection
+from instep._frameworks.whole import About, Stage, Whole
 from instep._state.modules import ModulePart
 from instep._state.optimizers import OptimizerPart, without_own_keys
 from instep._state.parts import Mark, Part, ScalerPart
@@ -142,7 +143,7 @@ class Checkpoints:
             return original(model, trial)
         path = self._folder_for(state.global_step)
         token = protection.rounds.gather(catalog.new_token())[0]
-        root = protection.staging_for(path, token)
+        root = protection.saver.staging_for(path, token)
         staged = root / path.name
         with Overrides() as overrides:
             overrides.add(trainer, "_get_output_dir", lambda *_, **__: str(root))
@@ -163,7 +164,7 @@ class Checkpoints:
                 if whole is None or args.save_only_model:
                     return catalog.publish(staged, path)
                 (staged / catalog.ABOUT).write_text(whole.text(token))
-                protection.publish(staged, path, token, state.global_step, is_scripts=True)
+                protection.saver.publish(staged, path, token, state.global_step)
 
         protection.rounds.attempt(lambda: args.should_save and publish())
         if args.local_process_index == 0:

@@ -21,13 +21,18 @@ from instep._state.settings import Change, Slots
 
 STREAM = "loader"
 _TRAINABLE, _SETTINGS, _GRADIENTS = "trainable", "settings", "gradients"
+_FRAMEWORKS = ("accelerate.", "lightning.fabric.", "lightning_fabric.")
 
 
 def unwrapped(item: Any) -> Any:
-    """Without what torch.compile, accelerate and Fabric put around a module or an optimizer."""
-    names = ("_forward_module", "_orig_mod") if isinstance(item, nn.Module) else ()
-    if type(item).__module__.startswith(("accelerate.", "lightning.fabric.", "lightning_fabric.")):
-        names = names or ("optimizer",) * isinstance(item, torch.optim.Optimizer)
+    """Without what torch.compile, accelerate and Fabric put around it."""
+    names: tuple[str, ...] = ()
+    if isinstance(item, nn.Module):
+        names = ("_forward_module", "_orig_mod")
+    elif type(item).__name__ == "AcceleratedScheduler":
+        names = ("scheduler",)
+    elif isinstance(item, torch.optim.Optimizer):
+        names = ("optimizer",) * type(item).__module__.startswith(_FRAMEWORKS)
     inner = (getattr(item, name) for name in names if name in dir(item))
     return next(map(unwrapped, inner), item)
 
