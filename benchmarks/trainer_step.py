@@ -3,7 +3,7 @@
 instep run --nproc-per-node 2 benchmarks/trainer_step.py
 
 Two Trainers take turns, with instep's wrapper in both. Since a noisy machine hides a difference of
-1%, it also times instep's own part of each step, of which only the waits for other ranks are left out.
+1%, it also counts the processor time of instep's own part of each step.
 """
 
 import argparse
@@ -59,7 +59,10 @@ def main():
     clock.watch(protection.Protection, "pause")
     clock.watch(protection.Protection, "_after_backward")
     clock.watch(loading._Pass, "__next__")
-    trains = {"plain": transformers.Trainer.train.__wrapped__, "protected": transformers.Trainer.train}
+    trains = {
+        "plain": transformers.Trainer.train.__wrapped__,
+        "protected": transformers.Trainer.train,
+    }
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,

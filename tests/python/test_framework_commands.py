@@ -167,7 +167,10 @@ def test_a_recipe_ends_with_the_same_bits_after_a_kill(number, tmp_path):
 def test_run_refuses_a_loader_that_accelerate_has_prepared(tmp_path):
     def script():
         data = torch.randn(8, 2)
-        loaders = DataLoader(data, 2), DataLoader(data, batch_sampler=instep.GlobalBatchSampler(data, 2))
+        loaders = (
+            DataLoader(data, 2),
+            DataLoader(data, batch_sampler=instep.GlobalBatchSampler(data, 2)),
+        )
         model, *loaders = accelerate.Accelerator(cpu=True).prepare(torch.nn.Linear(2, 2), *loaders)
         for loader in loaders:
             with pytest.raises(TypeError, match="that accelerate has not prepared"):

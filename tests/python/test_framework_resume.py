@@ -1,10 +1,6 @@
 """Unchanged Trainer and Lightning scripts under the launcher, against torch's wrapper."""
 
 import functools
-import shutil
-import signal
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch

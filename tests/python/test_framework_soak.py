@@ -1,6 +1,7 @@
 """Trainer and Lightning jobs that are killed or pre-empted at any moment end with the same bits."""
 
 import collections
+import itertools
 import random
 import signal
 
@@ -58,7 +59,7 @@ def places_in(script, folder, options):
     faults.assert_same(job.results()[0], faults.undisturbed(script, **options))
     notes = [n for what in ("step", "update", "evaluation", "save") for n in job.notes(what)]
     notes = sorted((note for note in notes if note["rank"] == 0), key=lambda note: note["time"])
-    pairs = zip(notes, notes[1:], strict=False)
+    pairs = itertools.pairwise(notes)
     return {(note["what"], note["step"]): then["time"] - note["time"] for note, then in pairs}
 
 
@@ -84,7 +85,9 @@ def survive(name, seed, folder):
     attempts, status = [], None
     while status != 0:
         flags = "--resume", "--max-restarts", 9
-        job, status = faults.run(script, folder / "run", [f for f, _ in left.values()], flags, **options)
+        job, status = faults.run(
+            script, folder / "run", [f for f, _ in left.values()], flags, **options
+        )
         struck = [(n["attempt"], left.pop(n["fault"])[1]) for n in job.notes("fault")]
         assert status == 0 or (struck and status in (143, -signal.SIGKILL))
         load_all(folder / "run")

@@ -1,11 +1,6 @@
 """Real frameworks under ``instep.patch()``, and the fine-tuning example."""
 
-import concurrent.futures
-import functools
-import gc
-import importlib.util
 import json
-import multiprocessing
 import os
 import pathlib
 import random

@@ -138,7 +138,9 @@ def sft(folder, at=nothing, **options):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, eos_token="w0", pad_token="w0"
     )
-    rows = [{"input_ids": s["input_ids"].tolist()[: 4 + n % 4]} for n, s in enumerate(sentences(41))]
+    rows = [
+        {"input_ids": s["input_ids"].tolist()[: 4 + n % 4]} for n, s in enumerate(sentences(41))
+    ]
     found = trl.SFTTrainer(
         language_model(),
         _arguments(folder, trl.SFTConfig, max_length=16, **options),

@@ -92,7 +92,8 @@ class Generators:
 
     def add_inside(self, **roots: object) -> None:
         """Those that the objects hold in their attributes, such as an augmentation's own."""
-        waiting, seen = collections.deque(roots.items()), set()
+        waiting = collections.deque(roots.items())
+        seen: set[int] = set()
         while waiting and len(seen) < _MOST_OBJECTS:
             path, item = waiting.popleft()
             if id(item) in seen or isinstance(item, (*_OPAQUE, random.SystemRandom)):

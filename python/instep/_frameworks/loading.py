@@ -139,7 +139,9 @@ class Loading:
     def resume(self, states: States, batches: int | None) -> None:
         """The next pass goes on after ``batches``, or is a new one if that is None."""
         loader = self.adopt()
-        found = (part(f"worker {n}", states) for n in range(0 if loader is None else loader.num_workers))
+        found = (
+            part(f"worker {n}", states) for n in range(0 if loader is None else loader.num_workers)
+        )
         self.workers = {worker: own for worker, own in enumerate(found) if own}
         self.owed = dict(self.workers)
         if batches is None or not part("iter", states):

@@ -19,7 +19,7 @@ class Overrides(contextlib.ExitStack):
         """
         owner = owner or type(item)
         found = getattr(owner, name)
-        original = found.fget if isinstance(found, property) else found
+        original: Any = found.fget if isinstance(found, property) else found
 
         def method(own: object, /, *args: Any, **kwargs: Any) -> Any:
             if own is not item:

@@ -7,27 +7,21 @@ update, so a rank that is lost during the update or an evaluation costs no step 
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import functools
-import json
 import os
 import pickle
 import signal
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from instep import _C
-from instep._checkpoints import claims
-from instep._checkpoints.folder import explained
 from instep._ddp.wrapper import DistributedDataParallel
-from instep._frameworks import catalog, job
-from instep._frameworks.catalog import Catalog, Entry
+from instep._frameworks import job
 from instep._frameworks.generators import Generators, States, part, under
 from instep._frameworks.loading import Loader, Loading
 from instep._frameworks.saver import Saver
@@ -39,8 +33,8 @@ from instep._recovery.rounds import RESTART, Rounds
 from instep._recovery.signals import Signals, exit_status
 from instep._recovery.watchdog import UPDATING, BaseRescuer, Watchdog, announce_stop
 from instep._state.generators import number_for
-from instep._state.marks import ChangedError, Copy
-from instep._state.parts import Mark, Part
+from instep._state.marks import ChangedError
+from instep._state.parts import Part
 
 _IN_BACKWARD, _IN_SAVE = "in a backward", "in a save"
 
@@ -198,7 +192,7 @@ class Protection(BaseRescuer):
                 stack.callback(wrapper._adapter.set_on_averaged, None)
             elif self.size > 1:
                 self._give_up(f"the model is wrapped in a {type(wrapper).__name__}")
-            for item in (part.item for part in parts.values()):
+            for item in (each.item for each in parts.values()):
                 if isinstance(item, torch.optim.Optimizer):
                     stack.callback(item.register_step_pre_hook(self._before_update).remove)
                     if hasattr(item, "consolidate_state_dict"):
@@ -236,12 +230,14 @@ class Protection(BaseRescuer):
             self.forget()
             self.require_unaborted()
 
+        closure: Any = kwargs.get("closure")
+
         def run_and_begin() -> object:
             loss = closure()
             begin()
             return loss
 
-        if not callable(closure := kwargs.get("closure")):
+        if not callable(closure):
             begin()
             return None
         return args, {**kwargs, "closure": run_and_begin}

@@ -14,8 +14,8 @@ from instep._frameworks import catalog, loading
 from instep._frameworks.job import Job
 from instep._frameworks.overrides import Overrides, has_all
 from instep._frameworks.protection import Protection, say_unprotected
-from instep._frameworks.whole import Stage, Whole, read
 from instep._frameworks.trainer_checkpoints import NEEDED_TO_SAVE, Checkpoints
+from instep._frameworks.whole import Stage, Whole, read
 
 _CALL = "Trainer.train()"
 _Original = Callable[..., Any]

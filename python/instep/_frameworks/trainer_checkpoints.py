@@ -166,7 +166,7 @@ class Checkpoints:
                 (staged / catalog.ABOUT).write_text(whole.text(token))
                 protection.saver.publish(staged, path, token, state.global_step)
 
-        protection.rounds.attempt(lambda: args.should_save and publish())
+        protection.rounds.attempt(publish if args.should_save else lambda: None)
         if args.local_process_index == 0:
             shutil.rmtree(root, ignore_errors=True)
         if args.push_to_hub:

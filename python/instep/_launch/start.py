@@ -37,7 +37,9 @@ def start(options: argparse.Namespace) -> int:
         options.run_path = options.no_python = options.module = False
     own_ranks.tell_workers(processes)
     with (
-        launch.job_folder(options.grace_period, options.resume, _for_ranks(options, is_alone)) as folder,
+        launch.job_folder(
+            options.grace_period, options.resume, _for_ranks(options, is_alone)
+        ) as folder,
         guardian.guarding(folder, options.grace_period) as guard,
     ):
         if options.elastic:

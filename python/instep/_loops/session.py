@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from instep import _C
 from instep._checkpoints.folder import Folder
 from instep._data import workers
 from instep._data.cursor import Cursor, Position
