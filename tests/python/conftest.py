@@ -41,7 +41,7 @@ def pytest_terminal_summary(terminalreporter):
     """Adds up what the tests have counted with ``record_property``."""
     counts = collections.Counter()
     for report in terminalreporter.stats.get("passed", ()):
-        counts.update(dict(report.user_properties))
+        counts.update({name: n for name, n in report.user_properties if isinstance(n, int)})
     for name, count in sorted(counts.items()):
         terminalreporter.line(f"{name}: {count}")
 
