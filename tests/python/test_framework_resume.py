@@ -1,6 +1,7 @@
 """Unchanged Trainer and Lightning scripts under the launcher, against torch's wrapper."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,6 +154,21 @@ def test_a_job_begins_at_the_checkpoint_that_the_script_names(tmp_path):
     job, status = run("trainer", tmp_path / "run", [kill(0, "step", 8)], RESTARTS, named=named)
     assert (status, updates(job)) == (0, steps_up_to(10)[3:])
     assert_same(job.results()[0], undisturbed("trainer"))
+
+
+@pytest.mark.parametrize("name", ["trainer", "fit.ckpt"])
+@with_frameworks
+def test_checkpoints_stored_in_format_1_go_on_where_they_were(name, tmp_path):
+    """A survivor wrote them after step 3. The weights' last bits depend on the processor."""
+    stored = Path(__file__).with_name("stored") / "frameworks-1" / name
+    job, status = run(stored.stem, tmp_path / "run", named=str(stored))
+    assert (status, updates(job)) == (0, steps_up_to(10)[3:])
+    outcome, expected = job.results()[0], undisturbed(stored.stem)
+    assert outcome["random"] == expected["random"]
+    last = list(expected["weights"])[-1]
+    torch.testing.assert_close(
+        outcome["weights"][last], expected["weights"][last], rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("script", ["trainer", "fit"])
