@@ -94,6 +94,15 @@ def test_a_preempted_job_goes_on_with_the_same_command(script, tmp_path):
 
 @pytest.mark.parametrize("script", ["trainer", "fit"])
 @with_frameworks
+def test_sigterm_to_one_rank_after_the_last_step_costs_no_step(script, tmp_path):
+    late = preempt("end", 10)._replace(rank=1)
+    job, status = run(script, tmp_path / "run", [late], RESTARTS)
+    assert (status, job.attempts(), updates(job)) == (0, [2, 2], steps_up_to(10))
+    assert_same(job.results()[0], undisturbed(script))
+
+
+@pytest.mark.parametrize("script", ["trainer", "fit"])
+@with_frameworks
 def test_the_framework_alone_loads_what_a_survivor_saved(script, tmp_path):
     _, status = run(script, tmp_path / "run", [kill(0, "step", 4)], data="plain")
     (name,) = load_all(tmp_path / "run")

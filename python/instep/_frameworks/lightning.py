@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import signal
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,7 @@ _NEEDED = dict.fromkeys(
         *("fit_loop.epoch_loop.on_run_start", "fit_loop.epoch_loop.advance"),
         *("fit_loop.epoch_loop.on_advance_end", "fit_loop.epoch_loop._should_accumulate"),
         *("fit_loop.epoch_loop.batch_progress", "fit_loop.epoch_loop.val_loop.run"),
+        "_signal_connector._sigterm_notifier_fn",
     ),
     (),
 )
@@ -89,6 +91,13 @@ def _why_unprotected(package: Any, trainer: Any, job: Job) -> str:
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
+def _on_sigterm_outside_loop(ends: bool, *_: object) -> None:
+    """Lightning's handler broadcasts, and would hang on ranks that have got no signal there."""
+    if ends:  # or else the script has a handler, which Lightning calls next
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
 class _Call:
     def __init__(self, package: Any, trainer: Any, job: Job, overrides: Overrides) -> None:
         self._package = package
@@ -106,6 +115,9 @@ class _Call:
         overrides.add(trainer._checkpoint_connector, "resume_start", self._begin)
         overrides.add(trainer.fit_loop, "setup_data", self._following)
         overrides.add(trainer, "_run_stage", self._run_stage)
+        ends = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        outside_loop = functools.partial(_on_sigterm_outside_loop, ends)
+        overrides.add(trainer._signal_connector, "_sigterm_notifier_fn", outside_loop)
 
     def _why_loader_is_unknown(self) -> str:
         combined = self._trainer.fit_loop._combined_loader

@@ -213,6 +213,8 @@ class Protection(BaseRescuer):
                 if own.phase != Phase.SAVED:
                     own.phase = Phase.IDLE
         if self._signals.received:  # after the last round
+            if self._job.may_run_again:
+                own.phase = Phase.SAVED
             signal.raise_signal(self._signals.received)
 
     def _give_up(self, obstacle: str) -> None:
