@@ -33,6 +33,7 @@ instep_add_plain_library(instep_plain)
 
 # The rest of the core. It needs torch's C++ libraries, but not Python.
 add_library(instep_core STATIC
+  csrc/memory/cpu_allocator.cpp
   csrc/plan/tensors.cpp
   csrc/transport/transport.cpp
   csrc/transport/c10d/c10d_control.cpp

@@ -28,6 +28,7 @@ bench: $(VENV)/.extra-demo $(VENV)/.extra-frameworks build
 	torchrun --standalone --nproc-per-node 2 benchmarks/functional.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/sharded_step.py
 	torchrun --standalone --nproc-per-node 2 benchmarks/pipeline.py
+	python benchmarks/allocator.py
 	python benchmarks/memory.py
 	python benchmarks/sharded_memory.py
 	python benchmarks/scaling.py

@@ -47,6 +47,7 @@ def unaveraged_check_seconds(model, batch):
 
 def main():
     torch.set_num_threads(1)
+    instep._C.keep_freed_memory()  # as under `instep run`, and for all contenders
     dist.init_process_group("gloo")
     lines = ["| model | drift and NaN, µs | share | unaveraged, µs | share |", "| --- " * 5 + "|"]
     for name, make in MODELS.items():

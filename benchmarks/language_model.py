@@ -22,7 +22,7 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 
-from instep._launch.allocator import KEEP_FREED_MEMORY
+from instep._launch import allocator
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "finetune.py"
 TEXT = "\n\n".join(topics.values())  # the language reference, which comes with Python
@@ -40,8 +40,7 @@ CONTENDERS = {
     "torch views": {"torch_ddp": True, "gradient_as_bucket_view": True},
     "torch tuned": {"torch_ddp": True, **TUNED},
 }
-ALLOCATORS = {"keeps": KEEP_FREED_MEMORY, "default": {}}
-REFERENCE = "instep", "keeps"
+REFERENCE = "instep"
 
 
 def serve(rank, contender, model_name, folder, pipe):
@@ -50,6 +49,7 @@ def serve(rank, contender, model_name, folder, pipe):
     import finetune
 
     torch.set_num_threads(1)
+    allocator.install()
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     finetune.logging.disable_progress_bar()
     tokenizer = finetune.AutoTokenizer.from_pretrained(model_name)
@@ -71,10 +71,10 @@ def serve(rank, contender, model_name, folder, pipe):
 
 
 @contextlib.contextmanager
-def job(contender, allocator, model_name):
+def job(contender, model_name):
     """Yields a function that takes a step, and returns the worse rank's seconds and peak MiB.
 
-    Each contender needs processes of its own, since both allocator and peak belong to a process.
+    Each contender needs processes of its own, since a peak belongs to a process.
     """
 
     def step():
@@ -84,9 +84,7 @@ def job(contender, allocator, model_name):
             raise TimeoutError(f"{contender} did not finish a step")
         return tuple(map(max, *(pipe.recv() for pipe in pipes)))
 
-    for name in KEEP_FREED_MEMORY:
-        os.environ.pop(name, None)
-    os.environ.update(ALLOCATORS[allocator], OMP_NUM_THREADS="1")
+    os.environ.update(allocator.additions_to(os.environ), OMP_NUM_THREADS="1")
     spawn, pipes, processes = multiprocessing.get_context("spawn"), [], []
     with tempfile.TemporaryDirectory() as folder:
         for rank in range(RANKS):
@@ -115,15 +113,14 @@ def compare_steps(options):
     def report(case, steps, ratios):
         seconds, peaks = zip(*steps, strict=True)
         speed = RANKS * SAMPLES * LENGTH / statistics.median(seconds)
-        row(*case, f"{speed:.0f}", f"{statistics.median(ratios):.2f}x", f"{max(peaks):,.0f}")
+        row(case, f"{speed:.0f}", f"{statistics.median(ratios):.2f}x", f"{max(peaks):,.0f}")
 
-    row("", "Allocator", "Tokens/s", "Step time against the reference", "Peak MiB a rank")
-    row(*["---"] * 5)
-    cases = [(name, allocator) for allocator in options.allocators for name in options.contenders]
+    row("", "Tokens/s", "Step time against the reference", "Peak MiB a rank")
+    row(*["---"] * 4)
     references = []
-    with job(*REFERENCE, options.model) as reference:
-        for case in [case for case in cases if case != REFERENCE]:
-            with job(*case, options.model) as step:
+    with job(REFERENCE, options.model) as reference:
+        for case in [case for case in options.contenders if case != REFERENCE]:
+            with job(case, options.model) as step:
                 turns = [(reference(), step()) for _ in range(options.rounds)]
             references += [base for base, _ in turns]
             report(case, [own for _, own in turns], [own[0] / base[0] for base, own in turns])
@@ -138,7 +135,7 @@ def losses_of(flags, options):
         command += [f"--nproc-per-node={RANKS}", EXAMPLE, f"{folder}/text", *flags]
         command += ["--model", options.model, "--output", folder]
         command += [f"--steps={options.steps}", f"--save-every={options.steps}"]
-        subprocess.run(command, check=True, env=os.environ | KEEP_FREED_MEMORY, stdout=sys.stderr)
+        subprocess.run(command, check=True, stdout=sys.stderr)
         lines = Path(folder, "losses.csv").read_text().splitlines()[1:]
     return torch.tensor([float(line.partition(",")[2]) for line in lines], dtype=torch.float64)
 
@@ -171,7 +168,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--losses", type=Path, metavar="SVG", help="compare and plot the losses")
     parser.add_argument("--steps", type=int, default=30, help="with --losses")

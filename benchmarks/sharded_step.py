@@ -12,6 +12,7 @@ import statistics
 import torch
 import torch.distributed as dist
 
+import instep
 from models import MODELS
 from sharded_setups import SETUPS
 from timing import row, seconds_per_call
@@ -48,6 +49,7 @@ def main():
     parser.add_argument("--no-peers", action="store_true", help="compare with instep's plain step")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    instep._C.keep_freed_memory()  # as under `instep run`, and for all contenders
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
     ours = [name for name in SETUPS if name.startswith("instep")]

@@ -6,6 +6,7 @@ function(instep_add_plain_library name)
     ${src}/base/digest.cpp
     ${src}/base/logger.cpp
     ${src}/base/text.cpp
+    ${src}/memory/block_cache.cpp
     ${src}/kernels/dispatch.cpp
     ${src}/plan/arrivals.cpp
     ${src}/plan/assign.cpp

@@ -7,6 +7,7 @@ import sys
 SOURCES = pathlib.Path(__file__).resolve().parent.parent / "csrc"
 LAYERS = (
     "base",
+    "memory",
     "kernels",
     "plan",
     "transport",

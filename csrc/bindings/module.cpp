@@ -6,6 +6,7 @@
 #include "autograd/engine.h"
 #include "bindings/python.h"
 #include "kernels/device.h"
+#include "memory/cpu_allocator.h"
 #include "transport/device/streams.h"
 
 namespace instep {
@@ -129,5 +130,7 @@ PYBIND11_MODULE(_C, module) {
   instep::bind_walks(module);
   instep::bind_engine(module);
   module.def("list_interfaces", instep::list_interfaces);
+  module.def("keep_freed_memory", instep::keep_freed_memory);
+  module.def("kept_bytes", instep::kept_bytes);
   instep::set_capture_query(instep::ask_python_about_capture);
 }

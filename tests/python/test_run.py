@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import pathlib
-import platform
 import re
 import signal
 import subprocess
@@ -15,7 +14,7 @@ import pytest
 
 import instep
 from instep._cli import run as run_command
-from instep._launch import allocator, job, start, worker
+from instep._launch import job, start, worker
 from ranks import on_simulator, python, wait_until
 
 STARTUP = pathlib.Path(instep.__file__).with_name("_launch") / "startup"
@@ -77,7 +76,7 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
             "gradient": model.module.weight.grad.item(),
             "steps": model.stats()["steps"],
             "start": [__name__, __file__, sys.argv, sys.path[0], had_torch],
-            "mmap_max": os.environ.get("MALLOC_MMAP_MAX_"),
+            "keeps": torch.ones(1 << 20).sum().item() <= sys.modules["instep"]._C.kept_bytes(),
         }
         with open(f"{__file__}.{rank}", "w") as file:
             json.dump(seen, file)
@@ -89,7 +88,7 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
     start = ["__main__", str(path), [str(path), *arguments], str(path.parent), False]
     for rank in range(2):
         seen = json.loads(pathlib.Path(f"{path}.{rank}").read_text())
-        assert seen == {"gradient": 3, "steps": 1, "start": start, "mmap_max": "0"}
+        assert seen == {"gradient": 3, "steps": 1, "start": start, "keeps": True}
 
 
 @on_simulator(1)
@@ -100,13 +99,13 @@ def test_beside_an_accelerator_the_allocator_is_left_alone():
 
 
 def test_several_ranks_that_never_wrap_get_one_warning(script):
-    script("import os, torch; print('mmap_max:', os.environ.get('MALLOC_MMAP_MAX_'))")
+    script("import torch, instep; torch.ones(1 << 20); print(f'kept {instep._C.kept_bytes()}.')")
     shell = script(f'#!/bin/sh\ncd "$(dirname "$0")" && "{sys.executable}" -m train', "train.sh")
     shell.chmod(0o755)
     result = run("--no-allocator-tuning", "--no-python", shell)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count(WARNING) == 1 and "use_cpu=True" in result.stderr
-    assert result.stdout.count("None") == 2
+    assert result.stdout.count("kept 0.") == 2
 
 
 def test_one_rank_gets_no_warning_and_run_path_is_patched_too(script):
@@ -222,33 +221,3 @@ def fork(target):
 {ending}"""
     as_a_worker("-c", code, **{job.FOLDER: str(tmp_path)})
     assert job.is_claimed(worker.WRAPPED, tmp_path) == may_have_wrapped
-
-
-@pytest.mark.parametrize(
-    ("environment", "is_tuned"),
-    [
-        ({}, True),
-        ({"MALLOC_ARENA_MAX": "2", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}, True),
-        ({"MALLOC_MMAP_MAX_": "65536"}, False),
-        ({"MALLOC_MMAP_THRESHOLD_": "131072"}, False),
-        ({"MALLOC_TRIM_THRESHOLD_": "0"}, False),
-        ({"GLIBC_TUNABLES": "glibc.malloc.check=0:glibc.malloc.top_pad=4096"}, False),
-    ],
-)
-def test_the_users_own_allocator_settings_win(environment, is_tuned):
-    assert bool(allocator.additions_to(environment)) == is_tuned
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="they are glibc's settings")
-def test_with_the_settings_a_freed_block_is_used_again_without_page_faults():
-    code = """
-import resource
-def faults():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    b"x" * (128 << 20)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-print(faults(), faults())"""
-    first, again = map(int, python("-c", code, LD_PRELOAD="").stdout.split())
-    assert again > first / 4
-    first, again = map(int, python("-c", code, **allocator.additions_to({})).stdout.split())
-    assert again < first / 10

@@ -27,8 +27,8 @@ options:
   --min-ranks N          with --elastic: stop if fewer ranks are left (1)
   --grace-period SECONDS
                          how long ranks have to save and exit, after a failure or SIGTERM (30)
-  {_OPT_OUT}  leave glibc's allocator alone. On a host with no accelerator it is
-                         told to keep freed memory, which is faster and takes a little more.
+  {_OPT_OUT}  leave torch's allocator alone. On a host with no accelerator, ranks
+                         reuse the memory of large tensors, which is faster.
 
 All other options are torchrun's. `torchrun --help` lists them; the usual ones are:
   --standalone           one host, on a free port
@@ -58,7 +58,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     parser = torchrun.get_args_parser()
     parser.prog, parser.usage = "instep run", _USAGE
-    parser.add_argument(_OPT_OUT, action="store_true", help="leave glibc's allocator alone")
+    parser.add_argument(_OPT_OUT, action="store_true", help="leave torch's allocator alone")
     parser.add_argument("--elastic", action="store_true", help="start again after a loss")
     parser.add_argument("--min-ranks", type=int, help="with --elastic, the fewest that go on")
     add_shared(parser)

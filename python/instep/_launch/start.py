@@ -110,7 +110,7 @@ def _for_ranks(options: argparse.Namespace, is_alone: bool) -> dict[str, str]:
     defaults = dict.fromkeys(_INTERFACES, "lo") if is_alone and sys.platform == "linux" else {}
     if options.elastic:  # NCCL's own watchdog would end a survivor before it has saved
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    # Beside an accelerator it gains little, and a rank that loads on the CPU stays at its peak.
+    # Beside an accelerator it gains little.
     is_tuned = not options.no_allocator_tuning and torch.accelerator.device_count() == 0
     settings = {name: value for name, value in defaults.items() if name not in os.environ}
     return settings | (allocator.additions_to(os.environ) if is_tuned else {})

@@ -22,7 +22,7 @@ from instep._ddp import registry
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.interfaces import Wrapper
 from instep._frameworks import install
-from instep._launch import grace, job, own_ranks, shuffle_check, warm
+from instep._launch import allocator, grace, job, own_ranks, shuffle_check, warm
 from instep._launch.input_check import InputCheck
 from instep._patch import patch
 from instep._version import __version__
@@ -38,6 +38,7 @@ AfterImport = Callable[[str, Callable[[ModuleType], None]], None]
 def enter(after_import: AfterImport) -> None:
     """``after_import(name, action)`` calls ``action(module)`` as soon as that has been imported."""
     patch()
+    allocator.install()
     shuffle_check.install()
     own_ranks.watch_rendezvous()
     extend_launchers(after_import)
