@@ -30,6 +30,7 @@ MEMORY_BYTES_PER_SECOND = 2.5e12
 KERNEL_SECONDS = 2e-6  # on the device, besides its bytes
 LAUNCH_SECONDS = 5e-6  # on the host
 CALL_SECONDS = 25e-6  # on the host, for a call of the backend
+POLL_SECONDS = 40e-6  # until a host that waits for its device notices
 TENSOR_SECONDS = 5e-6  # on the backend's stream, for each further tensor of a coalesced call
 
 
@@ -38,6 +39,7 @@ class Cluster:
     ranks: int
     latency: float  # of a collective
     bus_bandwidth: float
+    round: float  # of small messages between the hosts
 
     def seconds(self, entry):
         ring = (self.ranks - 1) / self.ranks
@@ -51,15 +53,9 @@ class Cluster:
 
 
 CLUSTERS = {
-    "8 on one host": Cluster(8, 25e-6, 400e9),
-    "64 on a network": Cluster(64, 100e-6, 200e9),
+    "8 on one host": Cluster(8, 25e-6, 400e9, 35e-6),
+    "64 on a network": Cluster(64, 100e-6, 200e9, 200e-6),
 }
-
-
-def kernel_bytes(entries):
-    """What one of instep's CUDA kernels moves, given the operations that stand in for it."""
-    copies = [entry for entry in entries if entry.name == "copy_"]
-    return sum(map(bytes_of, copies or [e for e in entries if e.name.startswith("aten::mul")]))
 
 
 def bytes_of(entry):
@@ -75,12 +71,13 @@ def replay(timeline, cluster, contention):
     A kernel on another stream delays the main one by ``contention`` times its own duration.
     """
     clock, ends = collections.defaultdict(float), {}
-    kernels = collections.defaultdict(list)
-    for entry in timeline:
-        kernels[entry.kernel].append(entry)
     for entry in timeline:
         stream, seconds = entry.stream, 0
-        if entry.name == "wait":
+        if entry.name.startswith("host "):
+            clock[HOST] += float(entry.name.split()[1])
+        elif entry.name == "wait" and stream == HOST:  # which a round follows
+            clock[HOST] = max(clock[HOST], ends.get(entry.after, 0) + POLL_SECONDS) + cluster.round
+        elif entry.name == "wait":
             clock[stream] = max(clock[stream], ends.get(entry.after, 0))
         elif entry.name.startswith(COLLECTIVES):
             clock[HOST] += CALL_SECONDS
@@ -88,10 +85,9 @@ def replay(timeline, cluster, contention):
         elif entry.name.startswith("compute "):
             clock[HOST] += LAUNCH_SECONDS
             seconds = float(entry.name.split()[1])
-        elif not entry.kernel or entry is kernels[entry.kernel][0]:
+        else:
             clock[HOST] += LAUNCH_SECONDS
-            size = kernel_bytes(kernels[entry.kernel]) if entry.kernel else bytes_of(entry)
-            seconds = KERNEL_SECONDS + size / MEMORY_BYTES_PER_SECOND
+            seconds = KERNEL_SECONDS + bytes_of(entry) / MEMORY_BYTES_PER_SECOND
             if stream != MAIN:
                 clock[MAIN] += contention * seconds
         clock[stream] = max(clock[stream], clock[HOST]) + seconds
@@ -177,7 +173,7 @@ def compare(name, caps, contentions):
         yield f"| {name} | {label} | {alone:.0f} | {' | '.join(cells)} | {counts} | {extra:.0f} |"
 
 
-def run(rank, store, options):
+def enter_simulator(rank, store):
     sys.path.insert(0, str(SIMULATOR))
     import simulator
 
@@ -187,6 +183,10 @@ def run(rank, store, options):
     dist.init_process_group("simnccl", f"file://{store}", rank=rank, world_size=2)
     # Large tensors hold no real values, so the checks on them find fault.
     logging.getLogger("instep").setLevel(logging.ERROR)
+
+
+def run(rank, store, options):
+    enter_simulator(rank, store)
     added = " | ".join(f"added ms, contention {share:g}" for share in options.contention)
     lines = [
         "Added: instep by default / instep's best / torch's best. Calls: instep / torch, by cap.",

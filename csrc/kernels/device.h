@@ -39,4 +39,10 @@ bool has_kernels_for(int device);
 // nothing, if there is no kernel for these numbers.
 bool launch(const PackJob& job, void* stream);
 
+// A device that is added to torch from outside may export these as `instep_privateuse1_kernels`.
+struct DeviceKernels {
+  decltype(&has_kernels_for) exist_for = has_kernels_for;
+  decltype(&launch) queue = launch;
+};
+
 }  // namespace instep

@@ -22,11 +22,8 @@ void check(cudaError_t result, const char* action) {
 
 // Arguments beyond 4 KiB need driver R530, the first for CUDA 12.1.
 bool takes_large_tables() {
-  static const bool answer = [] {
-    int version = 0;
-    return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12010;
-  }();
-  return answer;
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12010;
 }
 
 template <typename Own, typename Wire, typename Table>

@@ -1,4 +1,4 @@
-// All that the CUDA packing kernels do apart from being launched, so that tests run it on the host.
+// All that the CUDA packing kernels do apart from being launched.
 //
 // An extent is cut into vectors at the 16-byte boundaries of its own memory, so only its first and
 // last can be partial. A block takes one tile of an extent's vectors, and neighbouring threads take

@@ -11,9 +11,8 @@ set(concurrent algorithm_test.cpp control_channel_test.cpp control_plane_test.cp
   peer_monitor_test.cpp)
 instep_add_test(plain_test instep_plain ${concurrent}
   header_test.cpp diagnose_test.cpp kernels_test.cpp manifest_test.cpp plan_test.cpp segment_test.cpp
-  text_test.cpp)
-instep_add_test(core_test instep_core c10d_transport_test.cpp device_calls_test.cpp device_test.cpp
-  tiles_test.cpp)
+  text_test.cpp block_cache_test.cpp)
+instep_add_test(core_test instep_core c10d_transport_test.cpp device_calls_test.cpp device_test.cpp)
 
 # Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
 execute_process(COMMAND setarch -R true RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
@@ -24,6 +23,10 @@ instep_add_plain_library(instep_tsan -fsanitize=thread -g1)
 instep_add_test(thread_sanitizer_test instep_tsan ${concurrent})
 instep_add_plain_library(instep_asan -fsanitize=address,undefined -fno-sanitize-recover=all -g1)
 instep_add_test(address_sanitizer_test instep_asan ${concurrent} kernels_test.cpp segment_test.cpp)
+
+instep_add_test(cuda_on_cpu_test instep_asan cuda_on_cpu_test.cpp)
+target_include_directories(cuda_on_cpu_test PRIVATE ../simulator/cuda)
+target_link_libraries(cuda_on_cpu_test PRIVATE torch::core)
 
 # The reducer under each sanitizer. torch's headers take most of the time, so its sources are one
 # unoptimised file, and those that need c10d's or RPC's headers are left out.

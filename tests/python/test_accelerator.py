@@ -186,8 +186,26 @@ def test_a_script_that_never_sets_its_device_gets_no_context_on_another(rank, de
         model.verify()
         instep.verify_params_across_processes(None, model.module)
     pair.oss.step()
-    del model, pair
-    assert torch.sim.contexts() == {rank}
+    views = wrap(mlp(), gradient_as_bucket_view=True)
+    with views.no_sync():
+        ordinary(views, rank)
+    views._adapter.reducer.reduce_now()  # on this thread, as a Run does
+    del model, pair, views
+    assert (torch.sim.contexts(), torch.sim.current_device()) == ({rank}, 0)
+
+
+@on_simulator(2)
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_gradients_are_packed_by_the_cuda_kernels_or_else_by_aten(has_kernels, rank):
+    torch.sim.set_has_kernels(has_kernels)
+    for options in ({}, {"gradient_as_bucket_view": True}):
+        check_steps(ddp := wrap(mlp(norm=True), **options), tolerance=1e-5)
+    assert ("packing kernels" in torch.sim.take_counts()) == has_kernels
+    ddp.module[0].bias.register_hook(lambda grad: grad * (math.nan if rank else 1))
+    for _ in range(4):
+        ordinary(ddp, rank)
+        synchronize()
+    assert [e.data["names"] for e in events(ddp, "warning")][:1] == [["0.bias"]]
 
 
 # A host that waits for its device in backward.

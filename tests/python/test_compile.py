@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch import nn
 
 from oracle import assert_gradients, check_steps, mean_gradients, mlp, ordinary, wrap
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 
 
 class Model(nn.Module):
@@ -18,13 +18,13 @@ class Model(nn.Module):
         return self.body(x)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_compiling_the_wrapper_with_buffers():
     ddp = wrap(Model(mlp(norm=True)), bucket_cap_mb=1)
     check_steps(ddp, through=torch.compile(ddp, backend="aot_eager"), tolerance=1e-5)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_compiling_a_whole_training_step(rank, size):
     ddp = wrap(Model(mlp()), bucket_cap_mb=1)
     expected = mean_gradients(ddp.module, ordinary, range(size))
@@ -35,12 +35,12 @@ def test_compiling_a_whole_training_step(rank, size):
         assert_gradients(ddp.module, expected)
 
 
-@on_ranks(2, transports=["shm"])
+@on_every_device(2, transports=["shm"])
 @pytest.mark.parametrize("inside", [False, True])
-def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, inside):
+def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, device, inside):
     def turn(model, rank):
-        output = model(torch.full((1, 512), float(rank)))
-        if model is compiled:
+        output = model(torch.full((1, 512), float(rank), device=device))
+        if model is compiled and device.type == "cpu":
             output.register_hook(lambda _: dist.barrier())
         output.sum().backward()
 
@@ -50,7 +50,7 @@ def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, inside)
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    model = Model(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))))
+    model = Model(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))).to(device)
     ddp = wrap(torch.compile(model, backend=backend) if inside else model, bucket_cap_mb=1)
     compiled = ddp if inside else torch.compile(ddp, backend=backend)
     expected = mean_gradients(model, turn, range(size))
@@ -59,7 +59,7 @@ def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, inside)
         turn(compiled, rank)
         assert_gradients(model, expected)
     assert len(graphs) == 4
-    assert ddp.stats()["buckets_started_early"] >= 9
+    assert ddp.stats()["buckets_started_early"] >= (9 if device.type == "cpu" else 6)
 
 
 @on_ranks(2, transports=["auto"])

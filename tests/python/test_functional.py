@@ -11,6 +11,7 @@ from torch.distributed import ReduceOp
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import devices
 import instep
 from instep import functional
 from oracle import assert_gradients, assert_same_everywhere, batch, gradients, mlp, wrap
@@ -29,12 +30,15 @@ KINDS = [(name, None) for name in NAMES]
 KINDS += [(name, op) for name in functional.__all__ if name not in NAMES for op in COMBINE]
 
 
-def on_backends(*sizes):
+def on_backends(*sizes, accelerators=()):
+    cases = [("auto", "gloo"), ("auto", "instep")]
+    cases += [devices.case(kind, "nccl", kind=kind) for kind in accelerators]
+
     def decorate(body):
-        @pytest.mark.parametrize("backend", ["gloo", "instep"])
+        @pytest.mark.parametrize(("transport", "backend"), cases)
         @pytest.mark.parametrize("size", sizes)
-        def test(size, backend):
-            launch(lambda rank: body(rank, size), size, backend=backend)
+        def test(size, transport, backend):
+            launch(lambda rank: body(rank, size), size, transport, backend=backend)
 
         return test
 
@@ -77,7 +81,8 @@ class Case:
             return torch.randint(-2, 3, tuple(reversed(shape)), generator=self.numbers) / 2
 
         values = torch.complex(reals(), reals()) if self.dtype.is_complex else reals()
-        return values.to(self.dtype).permute(list(reversed(range(len(shape))))).requires_grad_()
+        values = values.to(devices.here(), self.dtype)
+        return values.permute(list(reversed(range(len(shape))))).requires_grad_()
 
     def alone(self, rank):
         xs, root = self.inputs, self.root
@@ -136,7 +141,7 @@ class Case:
             total, loss = (sum((g * g.conj()).real.sum() for g in gs) for gs in (expected, actual))
 
 
-@on_backends(1, 2, 3)
+@on_backends(1, 2, 3, accelerators=devices.ACCELERATORS)
 def test_values_and_two_derivatives_equal_those_of_one_process(rank, size):
     for seed, (name, op) in enumerate(KINDS * 2):
         Case(name, op, 100 * size + seed).check()
@@ -155,7 +160,7 @@ def test_three_derivatives_of_a_chain_of_rooted_calls(rank):
         assert_close(actual, expected[rank])
 
 
-@on_backends(3)
+@on_backends(3, accelerators=devices.ACCELERATORS)
 def test_a_subgroup_need_not_start_at_rank_0(rank, size):
     group = dist.new_group([1, 2])
     if rank == 0:
@@ -295,7 +300,7 @@ def test_a_gradient_that_no_rank_has_stays_none(rank):
     assert x.grad.tolist() == [1, 1]
 
 
-@on_backends(2)
+@on_backends(2, accelerators=devices.ACCELERATORS)
 def test_they_work_inside_a_wrapper_and_a_checkpoint(rank, size):
     class Centred(nn.Module):
         def __init__(self):

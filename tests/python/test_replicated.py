@@ -18,16 +18,17 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import instep
+from devices import here
 from instep import ReplicatedTensor
 from oracle import Layers, batch, check_steps, mlp, wrap
-from ranks import gathered, launch, on_ranks, python
+from ranks import gathered, launch, on_every_device, on_ranks, python
 from scripts import output_of_example
 
 STORED = pathlib.Path(__file__).with_name("stored")
 
 
-def ranks(size):
-    return on_ranks(size, transports=["auto"])
+def ranks(size, on=on_ranks):
+    return on(size, transports=["auto"])
 
 
 def plain(tensor):
@@ -35,7 +36,7 @@ def plain(tensor):
 
 
 def square(seed=0):
-    return torch.rand(4, 4, generator=torch.Generator().manual_seed(seed)) + 1
+    return torch.rand(4, 4, generator=torch.Generator().manual_seed(seed)).to(here()) + 1
 
 
 STAY_REPLICATED = {
@@ -110,7 +111,7 @@ def test_uninitialized_memory_is_not_replicated():
     assert type(torch.zeros_like(x)) is ReplicatedTensor
 
 
-@ranks(2)
+@ranks(2, on_every_device)
 def test_in_random_programs_whatever_is_replicated_validates(rank):
     torch.manual_seed(rank)
     choices, kinds = random.Random(0), []
@@ -124,7 +125,7 @@ def test_in_random_programs_whatever_is_replicated_validates(rank):
         lambda a, b: a * rank,
     ]
     for _ in range(20):
-        pool = [ReplicatedTensor(square(seed)) for seed in range(4)] + [torch.rand(4, 4)]
+        pool = [ReplicatedTensor(square(seed)) for seed in range(4)] + [square(4 + rank)]
         for _ in range(8):
             pool.append(choices.choice(steps)(*choices.choices(pool, k=2)))
         kinds.append(type(pool[-1]))
@@ -179,10 +180,11 @@ def test_another_subclass_keeps_its_own_rules():
     assert type(x + other) is type(other + x) is type(torch.cat([x, other])) is Other
 
 
-@ranks(3)
+@ranks(3, on_every_device)
 def test_validation_names_the_ranks_that_differ(rank):
     data = torch.tensor([[torch.nan, 0.0], [1.0, 2.0]]) * torch.tensor([1, (-1) ** rank])
     data[1, 1] = 2
+    data = data.to(here())
     x = ReplicatedTensor(data.t().contiguous().t() if rank else data)
     for same in (x, x.bfloat16(), x.cfloat().conj(), x[1].bool(), x[:0], x[1, 1], x.to_sparse()):
         assert same.validate() is True
@@ -301,7 +303,7 @@ print(torch.load({str(STORED / "replicated-1.pt")!r}, weights_only=False)["some"
     assert result.stdout == "ReplicatedTensor([7., 8.])\n", result.stderr
 
 
-@ranks(2)
+@ranks(2, on_every_device)
 def test_a_wrapper_turns_a_replicated_input_into_a_replicated_output(rank):
     torch.manual_seed(rank)
     model = mlp(norm=True)
@@ -317,7 +319,8 @@ def test_a_wrapper_turns_a_replicated_input_into_a_replicated_output(rank):
     assert {type(t) for t in saved_and_loaded(ddp.state_dict()).values()} == {torch.Tensor}
     with torch.no_grad():
         assert ddp.eval()(x).validate()
-        assert pickle.loads(pickle.dumps(ddp))(x).validate()
+        if here().type == "cpu":  # the simulator's tensors cannot be pickled
+            assert pickle.loads(pickle.dumps(ddp))(x).validate()
 
 
 @ranks(1)

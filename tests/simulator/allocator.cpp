@@ -41,6 +41,7 @@ struct Block {
 struct Memory {
   std::mutex mutex;  // guards all below, and every block's lists
   std::set<const void*> pinned;
+  std::map<const void*, Block*> blocks;  // of the devices
   // Other streams' accesses to blocks that this one is free to hand out again.
   std::map<StreamId, std::vector<Access>> dangling;
   int64_t allocated = 0;
@@ -59,6 +60,7 @@ void free_block(void* context) {
     memory().pinned.erase(block->bytes.get());
     return;
   }
+  memory().blocks.erase(block->bytes.get());
   memory().allocated -= block->size;
   block->recorded.insert(block->home);
   for (const StreamId stream : block->recorded) {
@@ -78,6 +80,7 @@ void hand_out(Block& block) {
     memory().pinned.insert(block.bytes.get());
     return;
   }
+  memory().blocks.emplace(block.bytes.get(), &block);
   memory().peak = std::max(memory().peak, memory().allocated += block.size);
   const Clock clock = record(block.home).clock;
   for (const Access& access : std::exchange(memory().dangling[block.home], {})) {
@@ -130,6 +133,15 @@ void check(Block& block, const Access& mine, const Clock& clock) {
   block.accesses.push_back(mine);
 }
 
+Event enqueue_listed(TimelineEntry entry, std::function<void()> task) {
+  // A broadcast's root writes nothing, and all ranks must decide alike.
+  if (is_left_out(std::max(entry.bytes_read, entry.bytes_written))) task = [] {};
+  const Event end = enqueue(entry.stream, std::move(task));
+  entry.tick = end.clock[entry.stream];
+  add_to_timeline(std::move(entry));
+  return end;
+}
+
 }  // namespace
 
 c10::Allocator* device_allocator() {
@@ -168,11 +180,7 @@ Event enqueue_checked(StreamId stream, const std::string& name, const std::vecto
     (writes ? entry.bytes_written : entry.bytes_read) += tensor.nbytes();
     entry.tensors += writes ? 0 : 1;
   }
-  // A broadcast's root writes nothing, and all ranks must decide alike.
-  if (is_left_out(std::max(entry.bytes_read, entry.bytes_written))) task = [] {};
-  const Event end = enqueue(stream, std::move(task));
-  entry.tick = end.clock[stream];
-  add_to_timeline(std::move(entry));
+  const Event end = enqueue_listed(std::move(entry), std::move(task));
   for (const auto& [tensor, writes] : uses) {
     Block* block = tensor.numel() > 0 ? block_of(tensor.storage().data_ptr()) : nullptr;
     if (block == nullptr || block->home == kPinned) continue;
@@ -183,6 +191,29 @@ Event enqueue_checked(StreamId stream, const std::string& name, const std::vecto
     const size_t width = tensor.element_size();
     const size_t first = tensor.storage_offset() * width;
     check(*block, {stream, end.clock[stream], writes, first, (last + 1) * width, name}, end.clock);
+  }
+  return end;
+}
+
+Event enqueue_checked(StreamId stream, const std::string& name, const std::vector<Bytes>& uses,
+                      std::function<void()> task) {
+  const std::scoped_lock lock(memory().mutex);
+  TimelineEntry entry{stream, 0, name};
+  std::vector<Block*> blocks;
+  std::vector<std::shared_ptr<void>> mapped;
+  for (const auto& [first, count, writes] : uses) {
+    const auto next = memory().blocks.upper_bound(first);
+    TORCH_CHECK(next != memory().blocks.begin(), name, " was given memory of the host");
+    mapped.push_back(blocks.emplace_back(std::prev(next)->second)->bytes);
+    (writes ? entry.bytes_written : entry.bytes_read) += count;
+  }
+  const Event end = enqueue_listed(std::move(entry), [mapped, task = std::move(task)] { task(); });
+  for (size_t i = 0; i < uses.size(); ++i) {
+    const size_t first =
+        static_cast<const char*>(uses[i].first) - static_cast<char*>(mapped[i].get());
+    const Access mine{stream, end.clock[stream],     uses[i].writes,
+                      first,  first + uses[i].count, name};
+    check(*blocks[i], mine, end.clock);
   }
   return end;
 }

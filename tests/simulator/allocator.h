@@ -24,8 +24,17 @@ struct Use {
   bool writes = false;
 };
 
+// The same for a kernel that is given pointers.
+struct Bytes {
+  const void* first;
+  size_t count;
+  bool writes = false;
+};
+
 // Queues `task`, and reports the earlier accesses that its `uses` race with.
 Event enqueue_checked(StreamId stream, const std::string& name, const std::vector<Use>& uses,
+                      std::function<void()> task);
+Event enqueue_checked(StreamId stream, const std::string& name, const std::vector<Bytes>& uses,
                       std::function<void()> task);
 void record_stream(const c10::DataPtr& data, StreamId stream);
 

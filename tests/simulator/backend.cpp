@@ -28,6 +28,7 @@ struct Collective {
   bool is_async;
   std::vector<Operand> operands;                      // several, if it is coalesced
   std::function<Tensor(const Tensor& rows)> compute;  // an operand's outputs, end to end
+  Tensors unequal_inputs = {};                        // which `compute` reads itself
 };
 
 std::vector<Operand> pairs_of(const Tensors& inputs, const Tensors& outputs) {
@@ -41,16 +42,25 @@ Tensor in_memory_order(const Tensor& dense) {
   return dense.as_strided({dense.numel()}, {1});
 }
 
-Tensor all_gather(c10d::Backend& gloo, Tensor bytes) {
+std::atomic<bool> mismatches_stall = false;
+
+// Throws once `is_aborted`, as NCCL's kernels end then.
+Tensor all_gather(c10d::Backend& gloo, Tensor bytes, const std::atomic<bool>& is_aborted) {
   Tensor all = at::empty({gloo.getSize(), bytes.numel()}, at::kByte);
   std::vector<Tensors> outputs{all.unbind()};
   Tensors inputs{std::move(bytes)};
-  gloo.allgather(outputs, inputs)->wait();
+  const auto work = gloo.allgather(outputs, inputs);
+  while (mismatches_stall && !work->isCompleted()) {
+    TORCH_CHECK(!is_aborted, "aborted");
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  work->wait();
   return all;
 }
 
 // Undefined if the ranks' `terms` differ. Small inputs travel with the terms, to save a round.
-Tensor gather_rows(c10d::Backend& gloo, const std::string& terms, const Tensor& input) {
+Tensor gather_rows(c10d::Backend& gloo, const std::string& terms, const Tensor& input,
+                   const std::atomic<bool>& is_aborted) {
   constexpr int64_t kTermsBytes = 64;
   constexpr int64_t kSmallBytes = 1024;
   const Tensor bytes = in_memory_order(input).view(at::kByte);
@@ -58,11 +68,11 @@ Tensor gather_rows(c10d::Backend& gloo, const std::string& terms, const Tensor& 
   const Tensor first = at::zeros({kTermsBytes + kSmallBytes}, at::kByte);
   terms.copy(static_cast<char*>(first.data_ptr()), kTermsBytes);
   if (is_small) first.narrow(0, kTermsBytes, bytes.numel()).copy_(bytes);
-  const Tensor firsts = all_gather(gloo, first);
+  const Tensor firsts = all_gather(gloo, first, is_aborted);
   const Tensor all_terms = firsts.narrow(1, 0, kTermsBytes);
   if (!all_terms.eq(all_terms[0]).all().item<bool>()) return {};
   const Tensor rows =
-      is_small ? firsts.narrow(1, kTermsBytes, bytes.numel()) : all_gather(gloo, bytes);
+      is_small ? firsts.narrow(1, kTermsBytes, bytes.numel()) : all_gather(gloo, bytes, is_aborted);
   return rows.view(input.scalar_type());
 }
 
@@ -119,11 +129,13 @@ class Failure {
     }
   }
 
-  void stall() {
-    has_failed_ = true;
+  void stall(bool peer_has_died) {
+    if (peer_has_died) has_failed_ = true;
     while (!is_aborted_ && !is_released())
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+
+  const std::atomic<bool>& is_aborted() const { return is_aborted_; }
 
   void refuse_calls() const {
     TORCH_CHECK_WITH(DistBackendError, !has_failed_ && !is_aborted_,
@@ -208,11 +220,14 @@ class SimBackend final : public c10d::Backend {
   WorkPtr alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& output_sizes,
                         std::vector<int64_t>& input_sizes,
                         const c10d::AllToAllOptions& options) override {
-    TORCH_CHECK(output_sizes.empty() && input_sizes.empty(), "only equal splits are simulated");
-    const auto compute = [rank = rank_](const Tensor& rows) {
-      return rows.view({rows.size(0), rows.size(0), -1}).select(1, rank).contiguous();
+    const auto compute = [gloo = gloo_, from = host_alias(input), shape = output.sizes().vec(),
+                          received = output_sizes, sent = input_sizes](const Tensor&) mutable {
+      Tensor to = from.new_empty(shape);
+      gloo->alltoall_base(to, from, received, sent)->wait();
+      return to;
     };
-    return issue({"all_to_all", options.asyncOp, pairs_of({input}, {output}), compute});
+    const auto operands = pairs_of({input.new_empty({0})}, {output});
+    return issue({"all_to_all", options.asyncOp, operands, compute, {input}});
   }
   WorkPtr barrier(const c10d::BarrierOptions&) override {
     Tensors token{at::zeros({1}, current_device())};
@@ -248,6 +263,7 @@ class SimBackend final : public c10d::Backend {
       for (const Tensor& output : outputs) uses.push_back({output, true});
       work->outputs.insert(work->outputs.end(), outputs.begin(), outputs.end());
     }
+    for (const Tensor& input : collective.unequal_inputs) uses.push_back({input, false});
     for (const Use& use : uses) {
       TORCH_CHECK(use.tensor.device() == device && use.tensor.is_non_overlapping_and_dense(),
                   "Tensors must be on one device, non-overlapping and dense");
@@ -287,6 +303,7 @@ class SimBackend final : public c10d::Backend {
 
   std::function<void()> task_for(Collective on_host,
                                  const std::shared_ptr<std::exception_ptr>& error) const {
+    on_host.unequal_inputs.clear();
     for (auto& [input, outputs] : on_host.operands) {
       input = host_alias(input);
       for (Tensor& output : outputs) output = host_alias(output);
@@ -294,20 +311,21 @@ class SimBackend final : public c10d::Backend {
     return
         [on_host, error, gloo = gloo_, before = last_, failure = failure_, stalls = !blocks_host_] {
           await(before);
-          const auto& [name, is_async, operands, compute] = on_host;
+          const auto& [name, is_async, operands, compute, unequal_inputs] = on_host;
           for (const auto& [input, outputs] : operands) {
             const std::string terms = c10::str(name, " of ", input.scalar_type(), " ",
                                                input.numel(), " in ", operands.size());
-            Tensor rows;
+            Tensor result;
             try {
-              rows = gather_rows(*gloo, terms, input);
+              const Tensor rows = gather_rows(*gloo, terms, input, failure->is_aborted());
+              TORCH_CHECK(rows.defined() || !mismatches_stall, "mismatch");
+              if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
+              result = compute(rows).reshape({-1});
             } catch (const std::exception&) {
               *error = std::current_exception();
-              if (stalls) failure->stall();
+              if (stalls) failure->stall(/*peer_has_died=*/!mismatches_stall);
               return;
             }
-            if (!rows.defined()) return report("mismatch: another rank did not issue " + terms);
-            const Tensor result = compute(rows).reshape({-1});
             int64_t start = 0;
             for (const Tensor& output : outputs) {
               in_memory_order(output).copy_(result.narrow(0, start, output.numel()));
@@ -340,6 +358,10 @@ class SimBackend final : public c10d::Backend {
 };
 
 }  // namespace
+
+void stall_on_mismatch() {
+  mismatches_stall = true;
+}
 
 BackendPtr make_backend(const BackendPtr& gloo, const StorePtr& store, const std::string& name,
                         double timeout_seconds) {

@@ -15,4 +15,7 @@ c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Ba
                                                const c10::intrusive_ptr<c10d::Store>& store,
                                                const std::string& name, double timeout_seconds);
 
+// From now on, collectives that do not match are no finding. They stall until aborted, as on NCCL.
+void stall_on_mismatch();
+
 }  // namespace sim

@@ -17,6 +17,7 @@ thread_local std::array<int, kDevices> streams_of_thread{};
 thread_local const Event* recorded_instead = nullptr;
 thread_local bool is_in_ignored_scope = false;
 std::array<std::atomic<bool>, kDevices> has_context{};
+const std::array<char, size_t{kDevices} * kStreamsPerDevice> native_handles{};
 
 c10::DeviceIndex index_of(c10::Device device) {
   TORCH_CHECK(device.index() < kDevices, "there is no device ", device);
@@ -64,6 +65,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     const c10::Stream before = getStream(stream.device());
     streams_of_thread.at(stream.device_index()) = stream.id();
     return before;
+  }
+  void* getStreamNativeHandle(c10::Stream stream) const override {
+    return const_cast<char*>(&native_handles.at(id_of(stream)));
   }
   bool queryStream(const c10::Stream& stream) const override {
     if (is_in_ignored_scope) return true;
@@ -139,6 +143,10 @@ StreamId current_stream(c10::Device device) {
 
 StreamId id_of(c10::Stream stream) {
   return (stream.device_index() * kStreamsPerDevice) + static_cast<StreamId>(stream.id());
+}
+
+StreamId id_of_handle(const void* native_handle) {
+  return static_cast<StreamId>(static_cast<const char*>(native_handle) - native_handles.data());
 }
 
 c10::Stream stream_of(StreamId id) {

@@ -16,6 +16,7 @@ void register_device();
 c10::Device current_device();
 StreamId current_stream(c10::Device device);
 StreamId id_of(c10::Stream stream);
+StreamId id_of_handle(const void* native_handle);
 c10::Stream stream_of(StreamId id);
 
 // As with CUDA, allocating on a device or making it current gives this process a context there.

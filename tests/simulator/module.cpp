@@ -7,6 +7,7 @@
 #include "backend.h"
 #include "device.h"
 #include "findings.h"
+#include "kernels.h"
 #include "operators.h"
 #include "timeline.h"
 
@@ -34,7 +35,7 @@ void hold_stream() {
 
 // Stands on the timeline for a kernel of the model's.
 void mark_stream(const std::string& name) {
-  enqueue_checked(current_stream(current_device()), name, {}, [] {});
+  enqueue_checked(current_stream(current_device()), name, std::vector<Use>(), [] {});
 }
 
 }  // namespace
@@ -45,6 +46,7 @@ PYBIND11_MODULE(_simulator, module) {
   register_device();
   module.attr("device_count") = kDevices;
   module.def("make_backend", make_backend);
+  module.def("stall_on_mismatch", stall_on_mismatch);
   module.def("take_findings", take_findings);
   module.def("take_counts", take_counts);
   module.def("peak_bytes", peak_bytes);
@@ -55,6 +57,7 @@ PYBIND11_MODULE(_simulator, module) {
   module.def("hold_stream", hold_stream);
   module.def("release_streams", [] { is_held = false; });
   module.def("set_blocking_launches", set_blocking_launches);
+  module.def("set_has_kernels", set_has_kernels);
   module.def("set_capturing", set_capturing);
   module.def("is_capturing", is_capturing);
   module.def("ignore_ordering_in", ignore_ordering_in);
@@ -68,6 +71,5 @@ PYBIND11_MODULE(_simulator, module) {
       .def_readonly("bytes_read", &TimelineEntry::bytes_read)
       .def_readonly("bytes_written", &TimelineEntry::bytes_written)
       .def_readonly("tensors", &TimelineEntry::tensors)
-      .def_readonly("after", &TimelineEntry::after)
-      .def_readonly("kernel", &TimelineEntry::kernel);
+      .def_readonly("after", &TimelineEntry::after);
 }

@@ -2,6 +2,7 @@
 #include "operators.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
@@ -295,6 +296,18 @@ void run_operator(const c10::OperatorHandle& op, Stack* stack) {
   std::ranges::move(Call(op, torch::jit::pop(*stack, count)).run(), std::back_inserter(*stack));
 }
 
+// With autocast's own cache, so that two forwards share the cast of a weight, as on CUDA.
+template <bool kLowers>
+void run_autocast(const c10::OperatorHandle& op, Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastPrivateUse1);
+  const at::ScalarType dtype = kLowers ? at::autocast::get_autocast_dtype(kDeviceType) : at::kFloat;
+  for (IValue& argument : std::span(*stack).last(op.schema().arguments().size())) {
+    if (!argument.isTensor()) continue;
+    argument = at::autocast::cached_cast(dtype, argument.toTensor(), kDeviceType);
+  }
+  op.callBoxed(stack);
+}
+
 }  // namespace
 
 void set_blocking_launches(bool blocking) {
@@ -332,6 +345,15 @@ TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_operator>());
+}
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+  for (const char* name : {"addmm", "bmm", "conv2d", "linear", "matmul", "mm"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_autocast<true>>());
+  }
+  for (const char* name : {"cross_entropy_loss", "layer_norm", "mse_loss", "pow.Tensor_Scalar"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_autocast<false>>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {

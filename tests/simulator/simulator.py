@@ -4,6 +4,7 @@
 importing torch does that.
 """
 
+import ctypes
 import functools
 import os
 import types
@@ -27,6 +28,7 @@ def register():
     torch.utils.rename_privateuse1_backend("sim")
     import _simulator
 
+    ctypes.CDLL(_simulator.__file__, ctypes.RTLD_GLOBAL)  # for instep to find its kernels
     torch._register_device_module("sim", _device_module(_simulator))
     torch.utils.generate_methods_for_privateuse1_backend()
     for name, own_name in BACKENDS.items():

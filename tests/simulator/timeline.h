@@ -25,8 +25,6 @@ struct TimelineEntry {
   size_t tensors = 0;  // that it reads
   // Of a wait: the stream and tick that it waits for.
   std::pair<StreamId, uint32_t> after = {};
-  // Nonzero, and the same, for the operations that stand in for one of instep's CUDA kernels.
-  uint64_t kernel = 0;
 };
 
 void start_timeline();

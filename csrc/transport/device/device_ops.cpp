@@ -5,8 +5,10 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <deque>
@@ -16,6 +18,13 @@
 
 namespace instep {
 namespace {
+
+const DeviceKernels* kernels_for(c10::Device device) {
+  static const DeviceKernels cuda;
+  if (!device.is_privateuseone()) return device.is_cuda() ? &cuda : nullptr;
+  static const void* const exported = dlsym(RTLD_DEFAULT, "instep_privateuse1_kernels");
+  return static_cast<const DeviceKernels*>(exported);
+}
 
 // Copies flags for non-finite values from the devices to the host, which never waits for them.
 class FiniteCheck {
@@ -168,7 +177,10 @@ class TorchDeviceOps final : public DeviceOps {
   bool try_kernel(bool packs, bool checks, const Pieces& pieces, std::optional<double> scale,
                   const at::Tensor& flat) {
     const at::Tensor& first = pieces.front().ref.tensor;
-    if (!first.is_cuda() || !has_kernels_for(first.device().index())) return false;
+    const DeviceKernels* found = kernels_for(first.device());
+    if (found == nullptr) return false;
+    const c10::DeviceGuard guard(first.device());  // or the thread would stay on that device
+    if (!found->exist_for(first.device().index())) return false;
     const at::ScalarType wire = c10::toRealValueType((flat.defined() ? flat : first).scalar_type());
     const at::ScalarType own = dtype_behind(wire, first);
     const size_t width = c10::elementSize(own);
@@ -192,7 +204,7 @@ class TorchDeviceOps final : public DeviceOps {
                       flat.defined() ? static_cast<std::byte*>(flat.mutable_data_ptr()) : nullptr,
                       scale.value_or(1),
                       checks ? flags.mutable_data_ptr<bool>() : nullptr};
-    if (!launch(job, current_stream(first.device()).native_handle())) return false;
+    if (!found->queue(job, current_stream(first.device()).native_handle())) return false;
     if (checks) finite_.add(flags, std::move(tags));
     return true;
   }

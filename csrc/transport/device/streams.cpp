@@ -21,7 +21,8 @@ bool poll_until(c10::Stream stream, Seconds deadline) {
   const Seconds since = now();
   while (!stream.query()) {
     if (now() >= deadline) return false;
-    std::this_thread::sleep_for(std::chrono::duration<double>((now() - since) / 32));
+    // The device may idle until this returns.
+    std::this_thread::sleep_for(std::chrono::duration<double>((now() - since) / 1024));
   }
   return true;
 }
