@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
 
+import devices
+import instep
 from oracle import batch, check_steps, descend, mlp, ordinary, wrap
 from ranks import ALL_SIZES, EVERY, launch, on_ranks, python
 
@@ -195,6 +197,18 @@ def test_backends_chosen_by_device(backend):
         return dist.group.WORLD._get_backend(torch.device("cpu")).name()
 
     assert launch(run, backend=backend) == [backend.split(",")[0][4:]] * 2
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("backend", ["cpu:instep,sim:simnccl2", "sim:simnccl2,cpu:instep"])
+def test_beside_another_custom_backend_it_is_refused(backend):
+    def run(rank):
+        devices.register_simulator()
+        with pytest.raises(instep.Error, match='Use "cpu:gloo,sim:simnccl2"'):
+            dist.new_group(backend=backend)
+        dist.barrier(dist.new_group(backend="instep"))
+
+    launch(run)
 
 
 def test_the_import_does_not_change_groups_that_do_not_use_it():

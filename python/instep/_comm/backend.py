@@ -11,8 +11,8 @@ from instep import _C
 from instep._comm import descriptors, groups, monitor
 from instep._comm.bootstrap import Bootstrap
 from instep._comm.gloo import address_keys, delete_keys
-from instep._compat.backend_plugins import hide_from_default_choice
-from instep._logger import handle_of, logger_for_rank
+from instep._compat.backend_plugins import hide_from_default_choice, other_custom_backends
+from instep._logger import handle_of, logger_for_rank, raise_logged
 
 NAME = "instep"
 
@@ -27,6 +27,14 @@ def _create(options: Any, _: object) -> Any:
     ranks = options.global_ranks_in_group or range(options.group_size)
     me = ranks[options.group_rank]
     log = logger_for_rank(me)
+    if others := ",".join(other_custom_backends(NAME)):
+        problem = (
+            f'a process group cannot have both "cpu:{NAME}" and "{others}": torch counts each as a '
+            "custom backend, and would send all tensors to the first.\n"
+            f'Use "cpu:gloo,{others}". For CPU collectives on this backend, add a group with '
+            f'new_group(backend="{NAME}").'
+        )
+        raise_logged(log, _C.Error(problem), "argument")
     # Only this rank can be told, since nothing is connected yet.
     descriptors.refuse_if_short([""] * me + [descriptors.shortage(len(ranks))], log)
     # The set-up wants a whole group, and the one that this backend is for is not ready.

@@ -1,5 +1,7 @@
-"""Keeps ``import instep`` from changing process groups that do not use its backend."""
+"""How torch treats a backend that a package registers."""
 
+import sys
+import traceback
 from typing import Any
 
 import torch.distributed as dist
@@ -13,3 +15,16 @@ def hide_from_default_choice(backend: str) -> None:
             return [name for name in self if name != backend.upper()]
 
     dist.Backend._plugins = Plugins(dist.Backend._plugins)
+
+
+def other_custom_backends(backend: str) -> list[str]:
+    """Of the group that torch is making further up the stack. It tells a plugin only its own."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if isinstance(config := frame.f_locals.get("backend_config"), dist.BackendConfig):
+            custom = dist.ProcessGroup.BackendType.CUSTOM
+            return [
+                f"{device}:{name}"
+                for device, name in config.get_device_backend_map().items()
+                if name != backend and dist.Backend.backend_type_map.get(name, custom) == custom
+            ]
+    return []
