@@ -4,10 +4,13 @@ torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
 """
 
 import argparse
+import contextlib
 import copy
 import inspect
 import random
 import statistics
+import subprocess
+import sys
 
 import torch
 import torch.distributed as dist
@@ -79,27 +82,41 @@ def measure(make, rounds):
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+@contextlib.contextmanager
+def busy_processes(count):
+    """They compete for the cores, as loader workers do, and end with this rank."""
+    code = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
+    processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(count)]
+    yield
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--busy", type=int, default=0, help="busy processes for each rank")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    instep._C.keep_freed_memory()  # as under `instep run`, and for all contenders
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
 
-    row("ms per step", *CONTENDERS, "speed-up over torch's best", "share of no-sync speed")
+    row("ms per step", *CONTENDERS, "speed-up over torch's best", "behind the barrier")
     row(*["---"] * (len(CONTENDERS) + 3))
-    gains, shares = [], []
+    gains, lags = [], []
     for name in options.models:
-        times = measure(MODELS[name], options.rounds)
+        with busy_processes(options.busy):
+            times = measure(MODELS[name], options.rounds)
         best = min(seconds for who, seconds in times.items() if who.startswith("torch"))
         gains.append(best / times["instep"])
-        shares.append(min(times["no sync"] / times["instep"], 1))
+        lags.append(times["instep"] / times["barrier only"])
         cells = [f"{1e3 * seconds:#.4g}".rstrip(".") for seconds in times.values()]
-        row(name, *cells, f"{gains[-1]:.2f}x", f"{shares[-1]:.0%}")
-    gain, share = statistics.geometric_mean(gains), statistics.geometric_mean(shares)
-    row("geometric mean", *[""] * len(CONTENDERS), f"{gain:.2f}x", f"{share:.0%}")
+        row(name, *cells, f"{gains[-1]:.2f}x", f"{lags[-1] - 1:+.1%}")
+    gain, lag = statistics.geometric_mean(gains), statistics.geometric_mean(lags)
+    row("geometric mean", *[""] * len(CONTENDERS), f"{gain:.2f}x", f"{lag - 1:+.1%}")
     dist.destroy_process_group()
 
 

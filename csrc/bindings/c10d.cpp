@@ -41,7 +41,7 @@ class PythonInterpreter final : public Interpreter {
   explicit PythonInterpreter(py::handle sampler) : sampler_(sampler) {}
 
   StackInfo sample_stack(uint64_t thread) override {
-    using Counts = std::map<std::string, uint64_t>;
+    using Counts = std::map<std::string, std::pair<uint64_t, uint64_t>>;
     const py::gil_scoped_acquire gil;
     const py::object sampler = sampler_.get();
     StackInfo found{.stack = "(not available)"};
@@ -52,7 +52,8 @@ class PythonInterpreter final : public Interpreter {
                found.has_other_threads) =
           sampler.attr("sample")(thread)
               .cast<std::tuple<bool, std::string, std::string, std::string, Counts, bool>>();
-      for (const auto& [group, count] : counts) found.issued.push_back({group, count});
+      for (const auto& [group, count] : counts)
+        found.issued.push_back({group, count.first, count.second});
     });
     return found;
   }
@@ -140,6 +141,30 @@ std::optional<std::pair<py::bytes, Ranks>> explain_collective(PeerMonitor& monit
   release.reset();
   if (!found) return std::nullopt;
   return std::pair(py::bytes(found->message), found->ranks);
+}
+
+// The same for a deadlock among buckets, which it announces to all ranks.
+std::optional<std::pair<py::bytes, Ranks>> announce_crossed_buckets(PeerMonitor& monitor,
+                                                                    Seconds asked) {
+  std::optional<py::gil_scoped_release> release(std::in_place);
+  GroupStatus status = monitor.group_status(kEveryWrapper, asked, asked);
+  status.mine.stack_info = monitor.interpreter().sample_stack(monitor.training_thread());
+  for (const Progress& progress : status.mine.by_wrapper) {
+    status.wrapper = progress.wrapper;
+    if (const auto found = diagnose_crossed_buckets(status)) {
+      monitor.announce(status.wrapper, *found);
+      release.reset();
+      return std::pair(py::bytes(found->message), found->ranks);
+    }
+  }
+  return std::nullopt;
+}
+
+bool has_crossed_buckets(PeerMonitor& monitor) {
+  const GroupStatus status = monitor.group_status(kEveryWrapper, now(), now());
+  return std::ranges::any_of(status.mine.by_wrapper, [&](const Progress& progress) {
+    return monitor.diagnosis(progress.wrapper).value_or(Diagnosis()).cause == "order";
+  });
 }
 
 // `connector.connect()` returns a topology, a watchdog and the user's group.
@@ -278,6 +303,8 @@ void bind_connection(py::module_& module) {
           "ask", [](PeerMonitor& monitor) { monitor.ask(kEveryWrapper); }, WithoutGil())
       .def("have_answered", have_answered, WithoutGil())
       .def("explain_collective", explain_collective)
+      .def("announce_crossed_buckets", announce_crossed_buckets)
+      .def("has_crossed_buckets", has_crossed_buckets, WithoutGil())
       .def("close", &PeerMonitor::close, WithoutGil());
 
   py::class_<Watchdog, std::shared_ptr<Watchdog>>(module, "Watchdog")
@@ -292,13 +319,14 @@ void bind_connection(py::module_& module) {
       .def("leave", &Watchdog::leave, WithoutGil())
       .def("leave_in_exchange", leave_in_exchange, WithoutGil());
 
-  module.def("segment_bytes", [](int rank, std::vector<int> host_of) {
-    return segment_bytes({rank, std::move(host_of)});
+  module.def("segment_bytes", [](int rank, std::vector<int> host_of, size_t threads) {
+    return segment_bytes({rank, std::move(host_of)}, threads);
   });
   py::class_<Topology>(module, "Topology")
       .def(py::init([](int rank, std::vector<int> host_of, std::shared_ptr<Segment> segment,
-                       bool has_spare_core) {
-        return Topology{{rank, std::move(host_of)}, std::move(segment), {}, {}, has_spare_core};
+                       bool has_spare_core, size_t threads) {
+        return Topology{
+            {rank, std::move(host_of)}, std::move(segment), {}, {}, has_spare_core, threads};
       }))
       .def("link_headers",
            [](Topology& topology, const Backend& gloo) {

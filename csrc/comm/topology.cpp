@@ -1,5 +1,10 @@
 #include "comm/topology.h"
 
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/from_blob.h>
+
+#include <numeric>
+
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
 
@@ -68,13 +73,27 @@ std::unique_ptr<ControlChannel> make_control(const Topology& topology) {
   return std::make_unique<HierarchicalControl>(memory, hosts, std::move(between_hosts));
 }
 
-std::unique_ptr<Algorithm> make_algorithm(const Topology& topology) {
+// On torch's own threads. at::parallel_for would be compiled here, without torch's OpenMP.
+void on_intra_op_threads(size_t count, const std::function<void(size_t)>& body) {
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const at::Tensor tensor = at::from_blob(numbers.data(), std::ssize(numbers), at::kLong);
+  at::TensorIteratorConfig().add_const_input(tensor).build().for_each(
+      [&](char** data, const int64_t*, int64_t length, int64_t) {
+        std::for_each_n(reinterpret_cast<const int64_t*>(*data), length, std::cref(body));
+      },
+      /*grain_size=*/1);
+}
+
+std::unique_ptr<Algorithm> make_algorithm(const Topology& topology, bool use_threads) {
   const Hosts& hosts = topology.hosts;
   const auto memory = topology.segment ? memory_at(topology.segment, control_bytes(hosts))
-                                       : private_zeros(segment_bytes(hosts));
+                                       : private_zeros(segment_bytes(hosts, topology.threads));
   if (hosts.count() == 1) {
-    return std::make_unique<ShmAlgorithm>(memory, hosts.rank(), hosts.size(),
-                                          ShmShape::for_ranks(hosts.size()));
+    auto algorithm = std::make_unique<ShmAlgorithm>(
+        memory, hosts.rank(), hosts.size(), ShmShape::for_ranks(hosts.size(), topology.threads));
+    if (use_threads) algorithm->use_threads(on_intra_op_threads);
+    return algorithm;
   }
   return std::make_unique<HierarchicalAlgorithm>(
       memory, hosts, HierarchicalShape::for_hosts(hosts),
@@ -83,10 +102,10 @@ std::unique_ptr<Algorithm> make_algorithm(const Topology& topology) {
 
 }  // namespace
 
-size_t segment_bytes(const Hosts& hosts) {
+size_t segment_bytes(const Hosts& hosts, size_t threads) {
   return control_bytes(hosts) +
          (hosts.count() == 1
-              ? ShmAlgorithm::bytes_for(hosts.size(), ShmShape::for_ranks(hosts.size()))
+              ? ShmAlgorithm::bytes_for(hosts.size(), ShmShape::for_ranks(hosts.size(), threads))
               : HierarchicalAlgorithm::bytes_for(hosts, HierarchicalShape::for_hosts(hosts)));
 }
 
@@ -98,8 +117,10 @@ Connection connect(const Topology& topology, Holder holder, std::shared_ptr<Watc
     // The network must be kept busy while backward runs, even at the price of context switches.
     const bool use_worker =
         holder != Holder::kBackend && (topology.has_spare_core || hosts.count() > 1);
-    transports.cpu = std::make_unique<HostTransport>(make_algorithm(topology), use_worker,
-                                                     hosts.rank(), hosts.size());
+    // Intra-op threads idle only while the thread that trains is the one that moves the data.
+    const bool use_threads = holder != Holder::kBackend && !use_worker;
+    transports.cpu = std::make_unique<HostTransport>(make_algorithm(topology, use_threads),
+                                                     use_worker, hosts.rank(), hosts.size());
   } else {
     transports.cpu = make_c10d_transport(topology.data);
   }

@@ -17,9 +17,10 @@ struct Topology {
   std::function<std::unique_ptr<ControlChannel>()> make_control;
   std::shared_ptr<Group> data;
   bool has_spare_core = false;
+  size_t threads = 1;  // that each rank can move data on. The same on all.
 };
 
-size_t segment_bytes(const Hosts& hosts);
+size_t segment_bytes(const Hosts& hosts, size_t threads = 1);
 // Tensors on an accelerator always travel through `users`. For the backend, CPU tensors always get
 // a HostTransport, which the calling thread moves.
 Connection connect(const Topology& topology, Holder holder, std::shared_ptr<Watchdog> watchdog,

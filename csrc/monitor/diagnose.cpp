@@ -171,10 +171,11 @@ std::optional<Progress> crossing(const GroupStatus& status, const PeerStatus& pe
   return std::nullopt;
 }
 
-std::optional<uint64_t> issued_on(const Report& report, const std::string& group) {
+std::optional<uint64_t> issued_on(const Report& report, const std::string& group,
+                                  uint64_t Issued::* which = &Issued::count) {
   const auto found = std::ranges::find(report.stack_info.issued, group, &Issued::group);
   if (found == report.stack_info.issued.end()) return std::nullopt;
-  return found->count;
+  return (*found).*which;
 }
 
 // Whether the peer was twice seen at the same line, without having come to this exchange.
@@ -190,15 +191,26 @@ bool has_issued_more(const GroupStatus& status, const PeerStatus& peer) {
          peer.previous->with(status.wrapper).collectives > my_progress(status).collectives;
 }
 
+// Whether `first` issued a bucket at a place where `second` issued one of the user's collectives.
+bool is_bucket_opposite(const Progress& first, const Progress& second) {
+  if (first.buckets.count == second.buckets.count) return first.buckets != second.buckets;
+  return first.buckets.count > second.buckets.count &&
+         first.buckets.latest_after < static_cast<uint32_t>(second.collectives);
+}
+
 // Whether the peer is in a collective that this rank has not issued, on a group that both are in.
-bool is_blocked_on_us(const GroupStatus& status, const PeerStatus& peer) {
-  if (!stands_still(status, peer)) return false;
+bool is_in_unmatched_collective(const GroupStatus& status, const PeerStatus& peer,
+                                uint64_t Issued::* which = &Issued::count) {
   const StackInfo& seen = peer.latest->stack_info;
-  if (seen.collective.empty()) return false;
-  const auto theirs = issued_on(*peer.latest, seen.collective_group);
-  const auto ours = issued_on(status.mine, seen.collective_group);
-  return theirs && ours && *theirs > *ours &&
-         theirs == issued_on(*peer.previous, seen.collective_group);
+  const auto theirs = issued_on(*peer.latest, seen.collective_group, which);
+  const auto ours = issued_on(status.mine, seen.collective_group, which);
+  return !seen.collective.empty() && theirs && ours && *theirs > *ours;
+}
+
+bool is_blocked_on_us(const GroupStatus& status, const PeerStatus& peer) {
+  if (!stands_still(status, peer) || !is_in_unmatched_collective(status, peer)) return false;
+  const std::string& group = peer.latest->stack_info.collective_group;
+  return issued_on(*peer.latest, group) == issued_on(*peer.previous, group);
 }
 
 // Whether the peer has issued fewer collectives on `group` than this rank.
@@ -317,6 +329,37 @@ std::optional<Diagnosis> diagnose_foreign_collective(const GroupStatus& status) 
                    cat("ranks are waiting for each other in different calls.\n", sides,
                        show_stacks(status, ranks), advice_on_counts(status)),
                    ranks};
+}
+
+std::optional<Diagnosis> diagnose_crossed_buckets(const GroupStatus& status) {
+  const Progress mine = my_progress(status);
+  if (mine.activity != Activity::kBackward) return std::nullopt;
+  const Ranks ranks = ranks_where(status, [&](const PeerStatus& peer) {
+    if (peer.is_silent) return false;
+    const Progress theirs = peer.latest->with(status.wrapper);
+    if (theirs.steps != mine.steps || theirs.activity < Activity::kBackward) return false;
+    return is_bucket_opposite(mine, theirs) || is_bucket_opposite(theirs, mine) ||
+           (mine.buckets.count > theirs.buckets.count &&
+            is_in_unmatched_collective(status, peer, &Issued::on_cpu));
+  });
+  if (ranks.empty()) return std::nullopt;
+  const auto describe = [&](const Report& report) {
+    const std::string& call = report.stack_info.collective;
+    return cat("has started ", count_of(report.with(status.wrapper).buckets.count, "bucket"),
+               call.empty() ? "" : ", and is in torch.distributed." + call);
+  };
+  std::vector<std::string> doing(status.peers.size());
+  doing[status.rank] = describe(status.mine) + ", and waits for its device";
+  for (const int64_t rank : ranks) doing[rank] = describe(*status.peers[rank].latest);
+  return Diagnosis{
+      false, "order",
+      cat("in the backward of ", name_my_step(status),
+          ", ranks reached a collective at different points among\nthe buckets of gradients, and "
+          "now wait for each other.\n",
+          format_by_rank(group_ranks(doing), "  "), show_stacks(status, ranks),
+          "Restart the job, and issue that collective after backward. One on the accelerator may "
+          "also\nstay, if the first backward has it too and it never moves on some ranks alone."),
+      ranks};
 }
 
 Diagnosis describe_delay(const GroupStatus& status, Seconds waited) {

@@ -15,6 +15,10 @@ std::optional<Diagnosis> diagnose_crossed_wrappers(const GroupStatus& status);
 // A rank is blocked in one of torch's collectives that this rank belongs to and has not issued.
 std::optional<Diagnosis> diagnose_foreign_collective(const GroupStatus& status);
 
+// For a rank that has long stood still in backward, outside instep: its buckets and the user's
+// collectives were issued in another order than a peer's, and so neither can end.
+std::optional<Diagnosis> diagnose_crossed_buckets(const GroupStatus& status);
+
 // Shows each rank's call and stack, for a rank that has long stood still outside instep. Nothing if
 // it is neither in one of torch's collectives nor ahead of a peer by one.
 std::optional<Diagnosis> describe_blocked_collective(GroupStatus status, Seconds waited);

@@ -303,8 +303,10 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     for (auto it = wrappers_.rbegin(); it != wrappers_.rend(); ++it) {  // NOLINT(*-loop-convert)
       if (report.by_wrapper.size() == kMostWrappers) break;
       const LiveProgress& progress = *it->second;
+      // A braced list is read in order, so no bucket is missed that came before a collective.
       report.by_wrapper.push_back({it->first, progress.activity, progress.steps, progress.rounds,
-                                   progress.awaited, progress.thread, progress.collectives});
+                                   progress.awaited, progress.thread, progress.collectives,
+                                   progress.buckets()});
     }
     return report;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 
 #include "base/clock.h"
 #include "base/logger.h"
@@ -33,6 +34,19 @@ struct LiveProgress {
   std::atomic<uint64_t> thread = 0;
   std::atomic<uint64_t> collectives = 0;
   std::atomic<bool> polls_liveness = false;
+
+  SharedBuckets buckets() const {
+    const std::scoped_lock lock(mutex_);
+    return buckets_;
+  }
+  void set_buckets(SharedBuckets buckets) {
+    const std::scoped_lock lock(mutex_);
+    buckets_ = buckets;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  SharedBuckets buckets_;
 };
 
 // Marks an exchange. The PeerMonitor then leaves a diagnosis for the exchange's wait to raise, and

@@ -27,6 +27,15 @@ struct ProcessInfo {
 
 enum class Activity : uint8_t { kOutside, kForward, kBackward, kExchange };
 
+// The buckets of the open step that a rank has started on a backend that the user's code shares.
+struct SharedBuckets {
+  uint32_t count = 0;
+  uint32_t latest_after = 0;  // how many of the user's collectives came before the latest
+  uint64_t order = 0;         // a digest of that number for each
+
+  bool operator==(const SharedBuckets&) const = default;
+};
+
 // How far one rank has come with one wrapper.
 struct Progress {
   WrapperId wrapper = 0;
@@ -37,14 +46,16 @@ struct Progress {
   uint64_t thread = 0;   // that last called the wrapper
   // The user's collectives on the backends that carry the wrapper's tensors too.
   uint64_t collectives = 0;
+  SharedBuckets buckets = {};
 };
 
 // How many of torch's own collectives a rank has issued on one process group.
 struct Issued {
   std::string group;
   uint64_t count = 0;
+  uint64_t on_cpu = 0;  // of those
 
-  void fields(auto& io) { io(group, count); }
+  void fields(auto& io) { io(group, count, on_cpu); }
 };
 
 // What only the interpreter knows about a rank.

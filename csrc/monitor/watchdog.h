@@ -31,6 +31,8 @@ class Watchdog final : public Waiter {
   void still_waiting(Seconds since) override;
   void failed(const std::string& what) override;
 
+  // Throws the diagnosis that any rank has reached for this wrapper.
+  void raise_if_announced();
   // For a wait that will end by itself: throws only if a rank is gone, or another has given up.
   void check_presence(Seconds since);
 
@@ -67,7 +69,6 @@ class Watchdog final : public Waiter {
 
   GroupStatus look(Seconds since, Seconds heard_after) const;
   GroupStatus with_own_stack(GroupStatus status) const;
-  void raise_if_announced();
   [[noreturn]] void raise(const Diagnosis& diagnosis);
   void diagnose(const GroupStatus& status, Seconds waited);
 

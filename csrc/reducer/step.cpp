@@ -4,6 +4,8 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/record_function.h>
 
+#include "base/digest.h"
+
 namespace instep {
 
 Step::Step(StepContext& step_context, Header begin_header, Headers begin_headers)
@@ -24,6 +26,7 @@ Step::Step(StepContext& step_context, Header begin_header, Headers begin_headers
 Step::~Step() {
   for (const Param& param : params()) param.snapshot.reset();
   context_.reduction->end(*this);
+  if (has_shared_buckets_ && comm().is_connected()) comm().progress().set_buckets({});
 }
 
 bool Step::has_all_gradients() const {
@@ -171,10 +174,19 @@ void Step::pump() {
   }
 }
 
+void Step::publish_shared_bucket() {
+  LiveProgress& progress = comm().progress();
+  const SharedBuckets before = progress.buckets();
+  const auto collectives = static_cast<uint32_t>(progress.collectives);
+  progress.set_buckets({before.count + 1, collectives, mix(before.order, collectives)});
+  has_shared_buckets_ = true;
+}
+
 void Step::start_bucket(std::span<const size_t> members) {
   if (!members.empty()) {
     RECORD_USER_SCOPE("instep::bucket");
     context_.record.bucket_starts.push_back(now());
+    if (context_.reduction->checks_order() && is_shared(started_)) publish_shared_bucket();
     context_.reduction->launch(*this, members);
   }
   ++started_;

@@ -152,6 +152,7 @@ class Step {
   void run();
   void wait_for_producers() const;
   void pump();
+  void publish_shared_bucket();
   void start_bucket(std::span<const size_t> members);
   void take_back_gradients();
   void separate_gradients();
@@ -184,6 +185,7 @@ class Step {
   std::set<size_t> without_gradient_;  // parameters that filled their buckets all the same
   bool is_watched_ = false;
   bool has_taken_back_ = false;
+  bool has_shared_buckets_ = false;
   uint16_t order_flags_ = 0;  // for the End header
   std::vector<uint8_t> states_;
 };

@@ -190,6 +190,8 @@ void Step::launch() {
     }
   }
   if (!plan().buckets.empty() && is_shared(0)) comm().watchdog().poll_liveness();
+  // Buckets that were aborted to free this rank have ended with garbage.
+  if (has_shared_buckets_) comm().watchdog().raise_if_announced();
   const Seconds overlapped = context_.record.communication;
   pump();
   context_.record.communication = overlapped;  // the time since backward's end counts as a whole

@@ -17,6 +17,13 @@ using HostOf = std::vector<int>;
 
 // So that small tests wrap around many times.
 constexpr HierarchicalShape kTiny{{256, 2}, 512, 2};
+constexpr HierarchicalShape kTinyForThreeThreads{{256, 6}, 512, 2};
+
+void on_new_threads(size_t count, const std::function<void(size_t)>& body) {
+  std::vector<std::jthread> threads;
+  for (size_t index = 1; index < count; ++index) threads.emplace_back(body, index);
+  body(0);
+}
 
 IoVec iovec_of(Floats& values, int64_t tag = 0) {
   return IoVec::around({reinterpret_cast<std::byte*>(values.data()), 4 * values.size(), tag}, 0,
@@ -116,8 +123,9 @@ class OnHosts : public testing::TestWithParam<HostOf> {
     on_ranks(size(), [&](int rank) {
       const Hosts hosts(rank, GetParam());
       const auto& memory = memories.at(hosts.host_of(rank));
-      std::unique_ptr<Algorithm> algorithm =
-          std::make_unique<ShmAlgorithm>(memory, rank, size(), shape.shm);
+      auto on_one_host = std::make_unique<ShmAlgorithm>(memory, rank, size(), shape.shm);
+      if (rank != 1) on_one_host->use_threads(on_new_threads);
+      std::unique_ptr<Algorithm> algorithm = std::move(on_one_host);
       if (hosts.count() > 1) {
         algorithm = std::make_unique<HierarchicalAlgorithm>(
             memory, hosts, shape, std::make_unique<LocalNetwork>(fabric, hosts));
@@ -132,7 +140,7 @@ class OnHosts : public testing::TestWithParam<HostOf> {
 };
 
 TEST_P(OnHosts, RandomCollectivesLeaveWhatTheirDescriptionsSay) {
-  run(kTiny, [](int rank, Executor& executor, Waiter& waiter) {
+  const auto body = [](int rank, Executor& executor, Waiter& waiter) {
     std::mt19937 mine(rank);
     for (unsigned seed = 0; seed < 40; ++seed) {
       std::mt19937 random(seed);
@@ -145,7 +153,9 @@ TEST_P(OnHosts, RandomCollectivesLeaveWhatTheirDescriptionsSay) {
       EXPECT_EQ(finish(executor, waiter), std::nullopt);
       for (const Trial& trial : trials) trial.check();
     }
-  });
+  };
+  run(kTiny, body);
+  if (Hosts(0, GetParam()).count() == 1) run(kTinyForThreeThreads, body);
 }
 
 TEST_P(OnHosts, ACollectiveCompletesThoughNoPeerHasStartedTheNext) {

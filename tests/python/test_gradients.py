@@ -1,5 +1,7 @@
 """The mean itself, on every transport and number of ranks."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -213,6 +215,29 @@ def test_float16_keeps_its_largest_and_smallest_numbers(rank):
         ddp.set_batch_weight(weight)
         ddp(limits).backward()
         assert ddp.module.weight.grad[0].tolist() == limits.tolist()
+
+
+def test_ranks_move_data_on_no_more_threads_than_they_have_cores_for():
+    threads_for = instep._comm.topology.threads_for
+    assert threads_for([(16, 16, 0)] * 4) == threads_for([(4, 64, 0), (6, 64, 0)]) == 4
+    assert threads_for([(4, 4, 0), (4, 4, 4)]) == 4
+    assert (threads_for([(2, 2, 0)] * 3), threads_for([(32, 64, 0)] * 2)) == (1, 8)
+
+
+@on_ranks(2, 3, transports=["shm"])
+def test_several_threads_give_the_same_bits_and_find_what_is_not_finite(rank, size, monkeypatch):
+    monkeypatch.setattr(instep._comm.topology, "has_spare_cores", lambda _: False)
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(instep._comm.bootstrap, "threads_for", lambda _, t=threads: t)
+        torch.manual_seed(0)
+        ddp = wrap(nn.Sequential(nn.Linear(1, 1000), nn.Linear(1000, 1001)), bucket_cap_mb=25)
+        torch.set_num_threads(threads)
+        ddp.module[1].weight.register_hook(lambda g: g.index_fill(0, torch.tensor(300), math.inf))
+        ddp(torch.full((1, 1), rank + 0.1)).sum().backward()
+        results.append(ddp.module[1].weight.grad)
+        assert events(ddp, "warning")[0].data["names"] == ["1.weight"] * size
+    assert torch.equal(*results)
 
 
 @on_ranks(2, 3, transports=["shm"])

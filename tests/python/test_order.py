@@ -5,6 +5,7 @@ On the CPU instep's backend plays that part: it completes work late, and fails w
 
 import functools
 import random
+import select
 import time
 
 import pytest
@@ -32,7 +33,7 @@ class Branches(nn.Module):
     def forward(self, x, used=range(6), after_each=lambda i, hidden: None):
         for i in used:
             x = (x * self.params[i].mean()).tanh()
-            after_each(i, x)
+            x = x if (changed := after_each(i, x)) is None else changed
         return x.sum()
 
 
@@ -124,6 +125,54 @@ def test_on_different_graphs_it_is_an_error_and_never_silent(rank, device):
         ddp(batch(rank), range(6 - rank), after_each).backward()
     synchronize()
     assert all(finding.startswith("mismatch") for finding in torch.sim.take_findings())
+
+
+@on_simulator(3, backends=["cpu:gloo,nccl"], INSTEP_PATIENCE=0.5, deadline=30)
+@pytest.mark.parametrize("case", ["appears", "moves", "on the CPU"])
+def test_if_hosts_then_wait_for_their_devices_the_error_comes_all_the_same(case, rank, device):
+    class Collective(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, is_here):
+            ctx.is_here = is_here
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            if ctx.is_here and case == "on the CPU":
+                synchronize()
+                dist.all_reduce(torch.ones(1))
+            elif ctx.is_here:
+                dist.all_reduce(total := torch.ones(1, device=device))
+                total.item()
+            return gradient, None
+
+    def turn(used, place):
+        ddp(batch(rank), used, lambda i, x: Collective.apply(x, i == place)).backward()
+
+    ddp = on_the_users_group()
+    for _ in range(3):
+        turn(range(6), None if case == "appears" else 2)
+    torch.sim.stall_on_mismatch()
+    with pytest.raises(instep.DesyncError, match="at different points among\nthe buckets"):
+        turn(range(6 - (rank == 1 and case != "moves")), 2 + (rank == 1 and case == "moves"))
+    meet()
+
+
+@on_simulator(2, backends=["cpu:gloo,nccl"], INSTEP_PATIENCE=0.2)
+def test_a_rank_that_is_only_slow_in_backward_is_no_such_error(rank):
+    def collective(_):
+        select.select([], [], [], rank)  # which instep cannot tell from a wait for the device
+        dist.all_reduce(torch.ones(1))
+        tally()
+
+    def after_each(i, hidden):
+        if i == 2:
+            hidden.register_hook(collective)
+
+    ddp = on_the_users_group()
+    check_steps(ddp, lambda model, rank, _: model(batch(rank)).backward())
+    ddp(batch(rank), range(6), after_each).backward()
+    assert events(ddp, "error") == []
 
 
 @on_shared_group(2)

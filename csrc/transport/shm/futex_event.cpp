@@ -11,6 +11,12 @@ namespace instep {
 namespace {
 
 constexpr Seconds kSpin = 3e-6;
+// A yield that takes this long has given a busy process a whole time slice, whereas the scheduler
+// lets a thread that wakes from a futex in at once. So for a while, waits spin and then sleep.
+constexpr Seconds kLongYield = 500e-6;
+constexpr Seconds kSpinBesideBusy = 20e-6;
+constexpr Seconds kBusyTime = 1;
+std::atomic<Seconds> busy_until = 0;
 
 void relax() {
 #ifdef __x86_64__
@@ -34,10 +40,12 @@ void FutexEvent::wait(const std::function<bool()>& ready, Waiter& waiter, Second
   Seconds reported = since;
   while (!ready()) {
     const Seconds time = now();
-    if (time - since < kSpin) {
+    const bool is_busy = time < busy_until.load(std::memory_order_relaxed);
+    if (time - since < (is_busy ? kSpinBesideBusy : kSpin)) {
       relax();
-    } else if (time - since < yield_time) {
+    } else if (time - since < yield_time && !is_busy) {
       sched_yield();
+      if (now() - time > kLongYield) busy_until.store(time + kBusyTime, std::memory_order_relaxed);
     } else if (time - reported >= kTick) {
       waiter.still_waiting(since);
       reported = now();

@@ -26,7 +26,7 @@ class alignas(kCacheLine) FutexEvent {
   void notify();
 
   // Returns once `ready()`. Spins for microseconds, then yields the core to any rank that needs
-  // it, and after `yield_time` sleeps.
+  // it, and after `yield_time` sleeps. Beside busy processes it does not yield.
   void wait(const std::function<bool()>& ready, Waiter& waiter, Seconds yield_time = kYieldTime);
   // The same with no deadline, for a thread that is idle most of the time.
   void sleep_until(const std::function<bool()>& ready);

@@ -15,10 +15,13 @@
 // With no reduction, stage puts my own slice in my slot, and collect need wait only for that. A
 // slot is free again once all have collected. Each number is computed once, by one rank, so all get
 // the same bits. The slots stay in cache, so the data is read from memory once and written once.
+//
+// A rank with several threads makes the same move on several chunks at once, each on one thread.
 #pragma once
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -30,8 +33,11 @@ struct ShmShape {
   size_t chunk_bytes;  // a multiple of kCutUnit
   size_t slots;
 
-  static ShmShape for_ranks(int size);
+  static ShmShape for_ranks(int size, size_t threads = 1);
 };
+
+// Calls `body` with each number below `count`, on as many threads as there are.
+using ParallelFor = void (*)(size_t count, const std::function<void(size_t)>& body);
 
 class ShmAlgorithm final : public Algorithm {
  public:
@@ -42,9 +48,12 @@ class ShmAlgorithm final : public Algorithm {
   ShmAlgorithm(std::shared_ptr<std::byte> memory, int rank, int size, ShmShape shape,
                FutexEvent* event = nullptr);
 
+  // Takes up to half of the slots in each move from now on.
+  void use_threads(ParallelFor parallel_for) { parallel_for_ = parallel_for; }
+
   void push(CollectiveOp collective) override;
   bool advance() override;
-  bool can_advance() const override { return can_collect() || can_reduce() || can_stage(); }
+  bool can_advance() const override { return collectable() + reducible() + stageable() > 0; }
   size_t pending() const override { return queue_.size(); }
   void forget() override;
   std::optional<std::string> failure() const override { return std::nullopt; }
@@ -83,19 +92,31 @@ class ShmAlgorithm final : public Algorithm {
   int next_after(int rank) const { return (rank + 1) % size_; }
   ChunkCounts& counts_of(int rank) const;
   std::byte* slot(int rank, uint64_t chunk) const;
-  bool all_reached(std::atomic<uint64_t> ChunkCounts::* move, uint64_t count) const;
+  // The least of the other ranks' counts and `limit`.
+  uint64_t reached(std::atomic<uint64_t> ChunkCounts::* move, uint64_t limit) const;
   void publish(std::atomic<uint64_t> ChunkCounts::* move, uint64_t count);
   const Queued& collective_of(uint64_t chunk) const;
 
-  bool can_stage() const;
-  bool can_reduce() const;
-  bool can_collect() const;
-  void stage();
-  void stage_terms(const Queued& collective, const ReduceSpec& reduction);
-  void reduce();
-  void combine(const ReduceSpec& reduction, const std::byte* mine, size_t slot_offset,
-               const Span& target, bool is_wanted_by_others);
-  void collect();
+  // How many chunks are ready for each move.
+  uint64_t stageable() const;
+  uint64_t reducible() const;
+  uint64_t collectable() const;
+  // Makes the move on the chunks from `first`, and returns on how many.
+  uint64_t on_chunks(void (ShmAlgorithm::*move)(uint64_t), uint64_t first, uint64_t ready);
+  // Any threads may call these at once, for different chunks.
+  void stage(uint64_t chunk);
+  void stage_terms(const Queued& collective, uint64_t chunk);
+  void reduce(uint64_t chunk);
+  void combine(const Queued& collective, uint64_t chunk, const std::byte* mine, size_t slot_offset,
+               const Span& target);
+  void collect(uint64_t chunk);
+
+  // What the thread that has a slot's chunk may write.
+  struct Scratch {
+    std::optional<int64_t> non_finite;
+    std::vector<Term> terms;
+  };
+  Scratch& scratch_of(uint64_t chunk) { return scratch_[chunk % shape_.slots]; }
 
   const std::shared_ptr<std::byte> memory_;
   FutexEvent* const event_;
@@ -110,7 +131,8 @@ class ShmAlgorithm final : public Algorithm {
   uint64_t reduced_ = 0;
   uint64_t collected_ = 0;
   std::optional<int64_t> non_finite_;
-  std::vector<Term> terms_;
+  std::vector<Scratch> scratch_;
+  ParallelFor parallel_for_ = nullptr;
 };
 
 }  // namespace instep

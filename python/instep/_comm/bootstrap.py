@@ -17,7 +17,7 @@ from instep._comm.gloo import GlooFactory
 from instep._comm.monitor import monitor_for
 from instep._comm.settings import Settings
 from instep._comm.store_rendezvous import StoreRendezvous
-from instep._comm.topology import connect_ranks
+from instep._comm.topology import connect_ranks, count_cores, threads_for
 from instep._logger import Logger, handle_of, raise_logged, record
 
 _serials = itertools.count()
@@ -64,6 +64,7 @@ class Bootstrap:
                 "problem": self.settings.problem,
                 "transport": self.settings.transport,
                 "host": self.settings.host,
+                "cores": count_cores(),
                 "serial": self._serial,
                 "unconnected": sorted(bootstrap._serial for bootstrap in _unconnected),
             }
@@ -71,7 +72,10 @@ class Bootstrap:
         self._check(offers)
         hosts = [offer["host"] for offer in offers]
         requested = {offer["transport"] for offer in offers}
-        self.transport, topology = connect_ranks(rendezvous, gloo, hosts, requested, self._log)
+        threads = threads_for([offer["cores"] for offer in offers])
+        self.transport, topology = connect_ranks(
+            rendezvous, gloo, hosts, requested, threads, self._log
+        )
         return topology
 
     def _check(self, offers: list[Any]) -> None:

@@ -1,7 +1,8 @@
 """Warns when the training thread has long been blocked in one of torch's own collectives.
 
 One thread looks at that thread's innermost frame about once a second, so a collective pays nothing
-and stays on the user's backend. Only after a long wait does it ask the other ranks.
+and stays on the user's backend. Only after a long wait does it ask the other ranks. If that shows a
+deadlock with a wrapper's buckets, it aborts them, so that the thread comes to raise the error.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from types import CodeType, FrameType
 import torch.distributed as dist
 
 from instep import _C
-from instep._comm import stack_sampler
+from instep._comm import groups, stack_sampler
 from instep._comm.monitor import GroupMonitor, monitor_of
 from instep._logger import Logger, record
 
@@ -36,6 +37,7 @@ class _Subject:
     patience: float
     has_accelerator: bool
     log: weakref.ref[Logger]
+    group: weakref.ref[dist.ProcessGroup]
 
     @property
     def tick(self) -> float:
@@ -91,6 +93,8 @@ class _Watch:
         place = _place_of_wait(peers.training_thread(), subject.has_accelerator)
         if place is None or any(other.peer_monitor.has_own_explanation() for other in subjects):
             self._standstill = None
+            if place is not None and subject.has_accelerator and peers.has_crossed_buckets():
+                self._abort(monitor, subject)
         elif self._standstill is None or self._standstill.place != place:
             self._standstill = _Standstill(place)
         elif not self._standstill.is_explained:
@@ -108,10 +112,22 @@ class _Watch:
         for _ in range(_MOST_ANSWER_TICKS):
             if self._is_stopping.wait(_ANSWER_TICK_SECONDS) or peers.have_answered(asked):
                 break
-        found = peers.explain_collective(asked, waited)
-        if found and place == _place_of_wait(peers.training_thread(), subject.has_accelerator):
-            data = {"cause": "collective", "ranks": found[1], "waited": waited}
-            record(subject.log() or Logger(), "warning", found[0].decode(errors="replace"), data)
+        found, kind, cause = peers.explain_collective(asked, waited), "warning", "collective"
+        if place != _place_of_wait(peers.training_thread(), subject.has_accelerator):
+            return
+        if subject.has_accelerator and (crossed := peers.announce_crossed_buckets(asked)):
+            found, kind, cause = crossed, "error", "order"
+        if found:
+            data = {"cause": cause, "ranks": found[1], "waited": waited}
+            record(subject.log() or Logger(), kind, found[0].decode(errors="replace"), data)
+
+    def _abort(self, monitor: GroupMonitor, subject: _Subject) -> None:
+        with self._lock:
+            self._subjects.pop(monitor, None)
+        if (group := subject.group()) is not None:
+            for device in group._device_types:
+                if device.type != "cpu":
+                    groups.abort_on(group, device)
 
 
 def _place_of_wait(thread: int, has_accelerator: bool) -> object:
@@ -166,6 +182,7 @@ def watch_collectives(
 ) -> None:
     """From now on, and until ``group`` is gone. It must have a monitor."""
     if group.size() > 1:
+        references = weakref.ref(log), weakref.ref(group)
         _watch.add(
-            monitor_of(group), _Subject(group.size(), patience, has_accelerator, weakref.ref(log))
+            monitor_of(group), _Subject(group.size(), patience, has_accelerator, *references)
         )

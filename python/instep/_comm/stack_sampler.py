@@ -9,6 +9,7 @@ import traceback
 import weakref
 from types import FrameType
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -23,7 +24,7 @@ _COLLECTIVES = (
     *("all_", "barrier", "broadcast", "gather", "monitored_barrier", "new_group"),
     *("reduce", "scatter"),
 )
-_Sample = tuple[bool, bytes, str, str, dict[str, int], bool]
+_Sample = tuple[bool, bytes, str, str, dict[str, tuple[int, int]], bool]
 
 
 class StackSampler:
@@ -49,13 +50,16 @@ class StackSampler:
         return is_destroyed, stack, call, group, count_issued(), _has_other_threads(thread)
 
 
-def count_issued() -> dict[str, int]:
-    """This rank's collectives so far, by the name of each group that counts them."""
-    return {
-        str(group.group_name): sum(backend._get_sequence_number_for_group() for backend in backends)
-        for group in list(groups.all_groups())[:_MOST_GROUPS]
-        if (backends := groups.counting_backends(group))
-    }
+def count_issued() -> dict[str, tuple[int, int]]:
+    """This rank's collectives so far, and those on the CPU, for each group that counts them."""
+    found = {}
+    for group in list(groups.all_groups())[:_MOST_GROUPS]:
+        if counts := {
+            b: b._get_sequence_number_for_group() for b in groups.counting_backends(group)
+        }:
+            on_cpu = counts.get(groups.backend_for(group, torch.device("cpu")), 0)
+            found[str(group.group_name)] = sum(counts.values()), on_cpu
+    return found
 
 
 def _frames_of_other_threads() -> dict[int, FrameType]:

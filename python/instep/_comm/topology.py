@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from instep._logger import Logger, raise_logged, record
 
 # Gloo idles between the messages of one collective. Several at once keep the link full.
 _COLLECTIVES_IN_FLIGHT = 4
+_MOST_THREADS = 8  # each has two slots of shared memory
 
 
 def has_spare_cores(ranks: int) -> bool:
@@ -24,11 +26,25 @@ def has_spare_cores(ranks: int) -> bool:
     return len(os.sched_getaffinity(0)) >= ranks * (torch.get_num_threads() + 1)
 
 
+def count_cores() -> tuple[int, int, int]:
+    """This rank's intra-op threads, how many cores it may use, and the first of those."""
+    cores = os.sched_getaffinity(0)
+    return torch.get_num_threads(), len(cores), min(cores)
+
+
+def threads_for(counts: Sequence[Sequence[int]]) -> int:
+    """How many threads each rank of one host can move data on, without displacing another's."""
+    sharers = collections.Counter(first for _, _, first in counts)
+    each = (min(threads, cores // sharers[first]) for threads, cores, first in counts)
+    return max(1, min(_MOST_THREADS, *each))
+
+
 def connect_ranks(
     rendezvous: StoreRendezvous,
     gloo: GlooFactory,
     names: Sequence[str],
     requested: set[str],
+    threads: int,
     log: Logger,
 ) -> tuple[str, _C.Topology]:
     """Also returns the transport's name. ``requested`` has the ranks' INSTEP_TRANSPORT values."""
@@ -44,7 +60,7 @@ def connect_ranks(
         first, second, *_ = hosts.names
         obstacle = f"the ranks are on {count} hosts, {first} and {second} among them"
     else:
-        size = _C.segment_bytes(hosts.rank, hosts.host_of)
+        size = _C.segment_bytes(hosts.rank, hosts.host_of, threads)
         segment, obstacle = hosts.share_memory(size, rendezvous.gather)
         if obstacle and "shm" not in requested and group.rank() == 0:
             message = f"falling back to the slower c10d transport, because {obstacle}."
@@ -58,7 +74,8 @@ def connect_ranks(
         name, hosts = "c10d", Hosts(group.rank(), range(group.size()))
     else:
         name = "shm" if count == 1 else "shm+c10d"
-    topology = _C.Topology(hosts.rank, hosts.host_of, segment, has_spare_cores(len(hosts.on_host)))
+    has_spare = has_spare_cores(len(hosts.on_host))
+    topology = _C.Topology(hosts.rank, hosts.host_of, segment, has_spare, threads)
     if name != "shm":
         connections = len(hosts.names) * (2 + len(gloo.devices))
         descriptors.refuse_if_short(rendezvous.gather(descriptors.shortage(connections)), log)
