@@ -73,6 +73,12 @@ void BlockCache::release_idle() {
   least_free_ = free_;
 }
 
+void BlockCache::start_afresh(size_t resident) {
+  note_resident(resident);
+  peak_ = inherited_ = others_ + static_cast<int64_t>(live_);
+  release_all();
+}
+
 void BlockCache::add_free(std::byte* start, size_t size) {
   by_address_.emplace(start, size);
   by_size_.emplace(size, start);
@@ -88,7 +94,7 @@ BlockCache::Ranges::iterator BlockCache::remove_free(Ranges::iterator range) {
 void BlockCache::keep_under_peak() {
   const int64_t needed = others_ + static_cast<int64_t>(live_);
   peak_ = std::max(peak_, needed);
-  release_down_to(peak_ + (peak_ / 16) - needed);
+  release_down_to(peak_ + ((peak_ - inherited_) / 16) - needed);
 }
 
 // The smallest ranges go first, since they fit the fewest requests.

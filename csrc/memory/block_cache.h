@@ -31,6 +31,8 @@ class BlockCache {
   // Unmaps as much as has lain free ever since the last call.
   void release_idle();
   void release_all() { release_down_to(0); }
+  // In a forked process, whose parent's memory gives it no allowance.
+  void start_afresh(size_t resident);
 
   size_t live_bytes() const { return live_; }
   size_t free_bytes() const { return free_; }
@@ -51,6 +53,7 @@ class BlockCache {
   size_t least_free_ = 0;  // since the last `release_idle`
   int64_t others_ = 0;     // below zero if blocks have pages that nobody has touched
   int64_t peak_ = 0;       // of `others_ + live_`, which is the peak without a cache
+  int64_t inherited_ = 0;  // of that
 };
 
 }  // namespace instep

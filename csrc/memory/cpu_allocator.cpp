@@ -67,7 +67,7 @@ class CachingAllocator final : public c10::Allocator {
   CachingAllocator() {
     pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
                    [] {
-                     get().cache_.release_all();
+                     get().cache_.start_afresh(own_resident_memory());
                      get().is_watching_ = false;
                      get().mutex_.unlock();
                    });
@@ -75,7 +75,6 @@ class CachingAllocator final : public c10::Allocator {
 
   // oneDNN also frees through this what `allocate` left to torch.
   static void release(void* block) {
-    c10::profiledCPUMemoryReporter().Delete(block);
     const bool may_be_ours = reinterpret_cast<uintptr_t>(block) % kSmallestPage == 0;
     if (!may_be_ours || !get().keep(block)) get().default_->raw_deallocate(block);
   }
@@ -83,6 +82,7 @@ class CachingAllocator final : public c10::Allocator {
   bool keep(void* block) {
     const std::scoped_lock lock(mutex_);
     if (!cache_.deallocate(block)) return false;
+    c10::profiledCPUMemoryReporter().Delete(block);
     if (!is_watching_) start_watching();
     return true;
   }

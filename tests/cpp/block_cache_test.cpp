@@ -57,6 +57,15 @@ TEST(BlockCache, ItGivesWayToTheProcesssOtherMemory) {
   EXPECT_EQ(cache.free_bytes(), 14 * kMiB);
 }
 
+TEST(BlockCache, AForkKeepsNoMoreThanItsOwnPeak) {
+  BlockCache cache;
+  cache.deallocate(cache.allocate(64 * kMiB));
+  cache.start_afresh(1024 * kMiB);
+  EXPECT_EQ(cache.free_bytes(), 0);
+  for (size_t mib = 1; mib <= 16; ++mib) cache.deallocate(cache.allocate(mib * kMiB));
+  EXPECT_LE(cache.free_bytes(), 17 * kMiB);
+}
+
 TEST(BlockCache, OnlyWhatNobodyHasUsedIsIdle) {
   BlockCache cache;
   cache.deallocate(cache.allocate(8 * kMiB));
