@@ -6,6 +6,7 @@ what an undisturbed run would have to give too.
 
 import os
 import random
+import time
 import uuid
 
 import lightning
@@ -291,7 +292,8 @@ def fit(
 
 
 def trainer_in_a_new_folder(folder, at=nothing):
-    """As a script does that names its folder after the time."""
+    """As a script does that names its folder after the time. Rank 1 comes first."""
+    time.sleep(0.3 * (os.environ["RANK"] == "0"))
     return trainer(folder / uuid.uuid4().hex, at)
 
 

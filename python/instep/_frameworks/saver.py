@@ -28,9 +28,9 @@ class Saver:
         self._framework = framework
         self._rounds = rounds
         self._claim: Path | None = None
-        folder = str(root.resolve() / catalog.NAME)
+        # A script may name its folder after the time, and so differently on each rank and attempt.
+        folder = rounds.gather(str(root.resolve() / catalog.NAME))[0]
         first = own.remember(f"{job.CATALOG} {own.command} {own.calls}", folder)
-        # A script may name its folder after the time.
         found = rounds.gather([first if own.attempt else folder, own.command, own.id])
         (folder, command, first_job), self._ids = found[0], [theirs[2] for theirs in found]
         key = f"{own.calls} {command * is_shared}".strip()
