@@ -5,10 +5,7 @@
 
 #include <numeric>
 
-#include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
-
-#include <numeric>
 
 #include "transport/c10d/transports.h"
 #include "transport/hierarchical/hierarchical_algorithm.h"

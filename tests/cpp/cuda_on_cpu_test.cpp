@@ -50,6 +50,7 @@ namespace {
 constexpr int kOldDriver = 12000;
 
 class Kernels : public testing::Test {
+ protected:
   void SetUp() override { runtime = {}; }
 };
 
@@ -116,8 +117,8 @@ void check_every_pair(PlacesFor places_for) {
 }
 
 std::vector<Place> short_extents(size_t count) {
-  std::vector<Place> places;
-  for (size_t i = 0; i < count; ++i) places.push_back({1 + (i % 5), i % 3, i % 2});
+  std::vector<Place> places(count);
+  for (size_t i = 0; i < count; ++i) places[i] = {1 + (i % 5), i % 3, i % 2};
   return places;
 }
 
