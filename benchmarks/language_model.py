@@ -21,6 +21,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from instep._launch import allocator
 
@@ -52,10 +53,10 @@ def serve(rank, contender, model_name, folder, pipe):
     allocator.install()
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     finetune.logging.disable_progress_bar()
-    tokenizer = finetune.AutoTokenizer.from_pretrained(model_name)
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
     ids = torch.tensor(tokenizer(TEXT[:50_000], verbose=False).input_ids)
     samples = list(ids.unfold(0, LENGTH + 1, LENGTH))  # all full, so that steps are alike
-    module = finetune.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    module = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     model, optimizer = finetune.prepare(module.train(), 5e-5, **CONTENDERS[contender])
     shares = itertools.cycle(
         finetune.instep.GlobalBatchSampler(samples, RANKS * SAMPLES, drop_last=True)
@@ -130,10 +131,16 @@ def compare_steps(options):
 
 def losses_of(flags, options):
     with tempfile.TemporaryDirectory() as folder:
+        source = f"{folder}/source"
         Path(folder, "text").write_text(TEXT, encoding="utf-8")
+        # Without dropout, whose masks run.steps() seeds otherwise than a plain loop does.
+        config = AutoConfig.from_pretrained(options.model)
+        config.update({key: 0.0 for key in config.to_dict() if key.endswith(("pdrop", "dropout"))})
+        AutoModelForCausalLM.from_pretrained(options.model, config=config).save_pretrained(source)
+        AutoTokenizer.from_pretrained(options.model).save_pretrained(source)
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         command += [f"--nproc-per-node={RANKS}", EXAMPLE, f"{folder}/text", *flags]
-        command += ["--model", options.model, "--output", folder]
+        command += ["--model", source, "--output", folder]
         command += [f"--steps={options.steps}", f"--save-every={options.steps}"]
         subprocess.run(command, check=True, stdout=sys.stderr)
         lines = Path(folder, "losses.csv").read_text().splitlines()[1:]
