@@ -1,5 +1,7 @@
 #include "backend/arguments.h"
 
+#include <ATen/MemoryOverlap.h>
+
 #include <numeric>
 
 namespace instep {
@@ -29,6 +31,14 @@ bool are_dense(const Tensors& tensors) {
   return std::ranges::all_of(tensors, [](const at::Tensor& tensor) {
     return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_quantized();
   });
+}
+
+void require_writable(const Tensors& tensors, CallSignature& call) {
+  for (const at::Tensor& tensor : tensors) {
+    call.require(
+        tensor.layout() != at::kStrided || at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
+        "it cannot write to an expanded tensor, whose elements share memory: pass a clone()");
+  }
 }
 
 CallSignature call_on(std::string_view name, const Tensors& tensors, int64_t root) {

@@ -18,6 +18,8 @@ struct Parted {
 };
 
 bool are_dense(const Tensors& tensors);
+// For the tensors that a call writes. An expanded one has no room for its result.
+void require_writable(const Tensors& tensors, CallSignature& call);
 Tensors flatten(const Lists& lists);
 std::vector<Parted> pair_up(const Tensors& own, const Tensors& all);
 

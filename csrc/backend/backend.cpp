@@ -77,6 +77,7 @@ class Backend final : public c10d::Backend {
     if (tensors.size() != 1 || !are_dense(tensors)) {
       return pass(std::move(call), options, tensors, &c10d::Backend::broadcast, tensors);
     }
+    if (options.rootRank != rank_) require_writable(tensors, call);
     return submit(std::move(call), options.asyncOp, tensors,
                   [tensor = tensors[0], root = options.rootRank](Communicator& comm) {
                     instep::broadcast(comm, tensor, root);
@@ -187,6 +188,7 @@ class Backend final : public c10d::Backend {
     call.require(are_dense(tensors), "it takes dense CPU tensors");
     const Operation operation = operation_for(options.reduceOp, tensors, call);
     const auto root = call.root < 0 ? std::nullopt : std::optional<int>(call.root);
+    if (root.value_or(rank_) == rank_) require_writable(tensors, call);
     return submit(std::move(call), options.asyncOp, tensors, [=](Communicator& comm) {
       for (auto first = tensors.begin(); first != tensors.end();) {
         const auto last = std::find_if(first, tensors.end(), [&](const at::Tensor& tensor) {
@@ -203,6 +205,7 @@ class Backend final : public c10d::Backend {
     for (const Parted& part : parts)
       outputs.insert(outputs.end(), part.all.begin(), part.all.end());
     CallSignature call = parted(name, parts, are_lists, rank_, size_);
+    require_writable(outputs, call);
     return submit(std::move(call), options.asyncOp, std::move(outputs),
                   [parts = std::move(parts)](Communicator& comm) {
                     for (const auto& [own, all] : parts) all_gather(comm, all, own);
@@ -214,6 +217,7 @@ class Backend final : public c10d::Backend {
     Tensors outputs(parts.size());
     std::ranges::transform(parts, outputs.begin(), &Parted::own);
     CallSignature call = parted(name, parts, are_lists, rank_, size_);
+    require_writable(outputs, call);
     const Operation operation = operation_for(options.reduceOp, outputs, call);
     return submit(std::move(call), options.asyncOp, std::move(outputs),
                   [parts = std::move(parts), operation](Communicator& comm) {
@@ -226,6 +230,7 @@ class Backend final : public c10d::Backend {
   template <typename Method, typename... Arguments>
   NativeWork pass(CallSignature call, const auto& options, Tensors results, Method method,
                   Arguments... arguments) {
+    require_writable(results, call);
     return submit(std::move(call), options.asyncOp, std::move(results),
                   [=, gloo = gloo_, is_busy = is_gloo_busy_](Communicator& comm) mutable {
                     pass_on(comm, [&] {

@@ -152,3 +152,24 @@ def test_an_asynchronous_collective_is_a_deadlock_only_once_it_is_waited_for(ran
             work.wait()
     dist.barrier(other)
     assert ends_in_wait or (work.wait() and total.item() == 2)
+
+
+@on_instep(2)
+def test_an_expanded_tensor_may_be_read_and_is_refused_as_a_result(rank):
+    def expanded():
+        return torch.ones(1).expand(4)
+
+    for call in (
+        lambda: dist.all_reduce(expanded()),
+        lambda: dist.all_reduce(expanded() if rank else torch.ones(4)),
+        lambda: dist.broadcast(expanded(), 0),
+        lambda: dist.reduce(expanded(), 0),
+        lambda: dist.all_gather([expanded(), expanded()], torch.ones(4)),
+        lambda: dist.reduce_scatter(expanded(), [torch.ones(4)] * 2),
+        lambda: dist.all_to_all_single(expanded(), torch.ones(4)),
+    ):
+        with pytest.raises(instep.Error, match="cannot write to an expanded tensor"):
+            call()
+    dist.broadcast(tensor := torch.zeros(4) if rank else expanded(), 0)
+    dist.reduce(total := expanded() if rank else tensor.clone(), 0)
+    assert (tensor.tolist(), total.tolist()) == ([1] * 4, [2 - rank] * 4)
