@@ -314,6 +314,35 @@ def test_bad_arguments_are_refused_on_every_rank():
         copy.deepcopy(oss)
 
 
+class Lamb(optim.Optimizer):
+    """It may limit the norm of all gradients together, and add noise."""
+
+    def __init__(self, params, lr, limit=None, noise=0.0):
+        super().__init__(params, {"lr": lr, "limit": limit, "noise": noise})
+
+    @torch.no_grad()
+    def step(self):
+        pairs = [(group, p) for group in self.param_groups for p in group["params"]]
+        norm = sum(p.grad.square().sum() for _, p in pairs) ** 0.5
+        for group, p in pairs:
+            gradient = p.grad * min(1, group["limit"] / norm) if group["limit"] else p.grad
+            moment = self.state[p].setdefault("moment", torch.zeros_like(p)).lerp_(gradient, 0.1)
+            p -= group["lr"] * p.norm() / moment.norm() * moment
+            p += group["noise"] * (torch.randn_like(p) + random.random())
+
+
+@on_every_device(2)
+def test_an_optimizer_that_takes_the_norm_of_all_gradients_is_refused_by_name():
+    for limit in (0.05, 1, 100):
+        with pytest.raises(ValueError, match=r"Lamb cannot be sharded.*OSS\.clip_grad_norm"):
+            instep.OSS(mlp().parameters(), Lamb, lr=0.02, limit=limit)
+    Pair(optim=Lamb).train()
+    module, generators = mlp(), (torch.get_rng_state(), random.getstate())
+    instep.OSS(module.parameters(), Lamb, lr=0.02, noise=0.1)
+    assert torch.equal(torch.get_rng_state(), generators[0])
+    assert random.getstate() == generators[1]
+
+
 @on_ranks(3)
 def test_ranks_that_hold_different_parameters_are_told_which(rank):
     module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3 + (rank == 2)))

@@ -56,6 +56,8 @@ class OSS(torch.optim.Optimizer, Joinable):
         optimizer_traits.check_arguments(optim, self.param_groups, defaults)
         inner = optim(self._shards.add(self.param_groups), **defaults)
         optimizer_traits.check_shardable(inner)
+        if self.world_size > 1:
+            optimizer_traits.check_independent(optim, self.param_groups, defaults)
         self.optim = inner
         self.defaults = inner.defaults
         self._shards.adopt_settings()

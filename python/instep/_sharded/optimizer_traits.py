@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import inspect
+import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import optim
+from torch.utils._pytree import tree_leaves
 
 Factory = Callable[..., optim.Optimizer]
 
@@ -71,6 +75,61 @@ def check_shardable(inner: object) -> None:
             "the loss again, while each rank updates only its own. Use it without OSS, under "
             "DistributedDataParallel."
         )
+
+
+def check_independent(factory: Factory, groups: Sequence[Any], defaults: Mapping[str, Any]) -> None:
+    """Refuses an optimizer in which one tensor's update depends on another's gradient."""
+    if _is_torchs(factory):
+        return
+    is_dependent = False
+    # An optimizer that cannot step tiny tensors, or not repeatably, tells nothing.
+    with contextlib.suppress(Exception):
+        small, large = (_trial(factory, groups, defaults, scale) for scale in (1e-3, 30))
+        is_dependent = small != large and small == _trial(factory, groups, defaults, 1e-3)
+    if is_dependent:
+        raise ValueError(
+            f"{getattr(_class_of(factory), '__name__', 'this optimizer')} cannot be sharded with "
+            "these settings: its update of one parameter depends on the gradients of the others, "
+            "as through their norm, and each rank sees only its own. Turn that off "
+            "(max_grad_norm=None in timm's Lamb) and call OSS.clip_grad_norm() before the step, "
+            "or use it without OSS, under DistributedDataParallel."
+        )
+
+
+def _trial(
+    factory: Factory, groups: Sequence[Any], defaults: Mapping[str, Any], scale: float
+) -> str:
+    """Steps two tiny tensors a group, and describes the first. The second's gradient is scaled."""
+
+    def tiny(like: torch.Tensor, phase: float) -> torch.Tensor:
+        values = torch.arange(2 ** like.dim(), device="cpu").add(phase).cos()
+        return values.view([2] * like.dim()).to(like.device, like.dtype)
+
+    firsts = [(settings_of(group), group["params"][0]) for group in groups if group["params"]]
+    pairs = [[torch.nn.Parameter(tiny(first, phase)) for phase in (0, 1)] for _, first in firsts]
+    devices = {first.device for _, first in firsts if not first.is_cpu}
+    kind = next((device.type for device in devices), "cpu")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([d.index for d in devices], device_type=kind))
+        stack.callback(random.setstate, random.getstate())
+        trial = factory(
+            [
+                {**copy.deepcopy(own), "params": pair}
+                for (own, _), pair in zip(firsts, pairs, strict=True)
+            ],
+            **copy.deepcopy(defaults),
+        )
+        for step in range(1, 4):
+            for watched, other in pairs:
+                watched.grad, other.grad = (
+                    tiny(watched, step) / 100,
+                    tiny(other, -step) * scale**step,
+                )
+            trial.step()
+    found = [[watched, trial.state.get(watched)] for watched, _ in pairs]
+    leaves = tree_leaves([found, list(map(settings_of, trial.param_groups))])
+    numbers = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor | float))
+    return repr([leaf if isinstance(leaf, float) else leaf.tolist() for leaf in numbers])
 
 
 def state_shapes(
