@@ -61,6 +61,7 @@ add_library(instep_core STATIC
   csrc/comm/sparse.cpp
   csrc/comm/topology.cpp
   csrc/reducer/agreement.cpp
+  csrc/reducer/earlier_means.cpp
   csrc/reducer/gradient_averager.cpp
   csrc/reducer/order_guard.cpp
   csrc/reducer/pending_buffers.cpp
@@ -76,6 +77,7 @@ add_library(instep_core STATIC
   csrc/observers/device_checksum.cpp
   csrc/observers/dist_autograd.cpp
   csrc/observers/drift.cpp
+  csrc/observers/sketch.cpp
   csrc/observers/straggler.cpp
   csrc/observers/non_finite.cpp
   csrc/observers/second_order.cpp

@@ -313,6 +313,8 @@ void bind_connection(py::module_& module) {
         return guarded(new Watchdog(monitor, Deadlines{patience, timeout}, Log(logger)));
       }))
       .def("wrapper", &Watchdog::wrapper)
+      .def("set_holder",
+           [](const Watchdog& watchdog, Holder holder) { watchdog.progress().holder = holder; })
       .def("count_round", [](const Watchdog& watchdog) { watchdog.progress().rounds.fetch_add(1); })
       .def("still_waiting", &Watchdog::still_waiting, WithoutGil())
       .def("failed", &Watchdog::failed, WithoutGil())
@@ -343,7 +345,8 @@ void bind_connection(py::module_& module) {
   py::enum_<Holder>(module, "Holder")
       .value("WRAPPER", Holder::kWrapper)
       .value("OPTIMIZER", Holder::kOptimizer)
-      .value("BACKEND", Holder::kBackend);
+      .value("BACKEND", Holder::kBackend)
+      .value("LOOP", Holder::kLoop);
   py::class_<Communicator, std::shared_ptr<Communicator>> communicator(module, "Communicator");
   bind_collectives(communicator);
   communicator.def(py::init(&make_communicator))

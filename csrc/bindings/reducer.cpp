@@ -132,8 +132,12 @@ void expect_backward(Reducer& reducer, py::handle output) {
 // Returns whether any rank shadows.
 bool announce(Reducer& reducer, uint64_t code) {
   reducer.rule_out_doubt();
-  return std::ranges::count(reducer.exchange(OpKind::kAnnounce, code), OpKind::kShadow,
-                            &Header::kind) > 0;
+  bool is_shadowed = false;
+  reducer.exchange(OpKind::kAnnounce, code, [&](StepContext& context, const Headers& headers) {
+    is_shadowed = std::ranges::count(headers, OpKind::kShadow, &Header::kind) > 0;
+    context.earlier_means.in_join(is_shadowed);
+  });
+  return is_shadowed;
 }
 
 // What the other ranks were doing and, for an announcement, their codes combined with "or".
@@ -163,6 +167,10 @@ Fields describe_stats(const StepContext& context, const Stats& totals) {
           {"buckets_started_early", static_cast<int64_t>(totals.buckets_started_early)},
           {"no_overlap_reason", name_of(totals.hold)},
           {"unused_parameters", unused}};
+}
+
+std::set<std::string> local_buffers(const StepContext& context, const Stats& /*stats*/) {
+  return context.replica.local_buffers();
 }
 
 // A method that returns what Reducer::inspect does.
@@ -232,6 +240,7 @@ void bind_reducer(py::module_& module) {
       .def("is_stepping", &Reducer::is_stepping, WithoutGil())
       .def("dirty_params", params_where(&Param::is_dirty), WithoutGil())
       .def("used_params", params_where(&Param::was_used), WithoutGil())
+      .def("local_buffers", inspecting(local_buffers), WithoutGil())
       .def("stats", inspecting(describe_stats), WithoutGil())
       .def("has_rebuilt_plan", inspecting(has_rebuilt), WithoutGil());
 

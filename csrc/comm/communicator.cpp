@@ -17,7 +17,8 @@ const Wording& wording_for(Holder holder) {
   static constexpr Wording kByHolder[] = {
       {"wrapper", "dropped the wrapper", "was interrupted, or its hook raised"},
       {"optimizer", "dropped the optimizer", "was interrupted"},
-      {"process group", "dropped its process group", "was interrupted"}};
+      {"process group", "dropped its process group", "was interrupted"},
+      {"loop", "left its loop", "was interrupted"}};
   return kByHolder[static_cast<size_t>(holder)];
 }
 
@@ -40,6 +41,7 @@ void Communicator::run(const std::function<void()>& exchange) {
   if (!is_connected()) {
     connection_ = connect_();
     pid_ = getpid();
+    progress().thread = pthread_self();  // another thread may have made the connection
     counter_.emplace(connection_.address, std::shared_ptr<std::atomic<uint64_t>>(
                                               connection_.watchdog, &progress().collectives));
     watchdog().set_wording([this] { return describe_call_ ? describe_call_() : ""; },

@@ -19,9 +19,6 @@ struct Connection {
   const void* address = nullptr;  // of the c10d object behind it
 };
 
-// Who holds a communicator. It decides only the wording of messages.
-enum class Holder : uint8_t { kWrapper, kOptimizer, kBackend };
-
 // One holder's private connection to its peers, so that its traffic cannot pair with another's. Its
 // members are fixed: for other members, make another. Once an exchange has failed with the ranks
 // out of step, every later one throws at once. Not thread safe.

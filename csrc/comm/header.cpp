@@ -50,6 +50,14 @@ int leader_of(const Headers& headers) {
   return leader == headers.end() ? 0 : static_cast<int>(leader - headers.begin());
 }
 
+// torch broadcasts once after a step, at the next forward of any kind.
+bool copies_buffers(const Headers& headers) {
+  return std::ranges::any_of(headers, [](const Header& header) {
+    return header.kind == OpKind::kShareState ||
+           (header.kind == OpKind::kBuffers && !header.has(Header::kEvaluated));
+  });
+}
+
 bool have_one_kind(const Headers& headers) {
   const Header& leader = headers[leader_of(headers)];
   return std::ranges::all_of(headers, [&](const Header& header) {

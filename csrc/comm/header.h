@@ -62,7 +62,7 @@ struct Header {
     kConstructing = 512,  // kShareState: ranks must also agree on what is frozen
     kEvaluated = 1024,    // kBuffers: a forward under no_grad has taken the root's already
     kTentative = 2048,    // kBegin: see has_withdrawals
-    kStrict = 4096,       // kEnd: drift is an error
+    kStrict = 4096,       // kEnd: drift is an error, if all ranks say so
     kPredicted = 8192,    // kBegin: `detail` is the sequence that it expects; kEnd: that came true
     kViews = 16384,       // kBegin: this rank's gradients are views of flat buckets
     kSent = 32768,        // kBuffers: see PendingBuffers::are_current
@@ -99,6 +99,9 @@ int leader_of(const Headers& headers);
 inline bool have_all_joined(const Headers& headers) {
   return std::ranges::all_of(headers, [](const Header& h) { return h.has(Header::kJoined); });
 }
+
+// Whether the exchange copies one rank's buffers to the others.
+bool copies_buffers(const Headers& headers);
 
 // Whether all ranks mean the same exchange. If all shadow, that is a step without gradients.
 bool have_one_kind(const Headers& headers);

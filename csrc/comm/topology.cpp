@@ -2,10 +2,9 @@
 
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/from_blob.h>
+#include <sys/mman.h>
 
 #include <numeric>
-
-#include <sys/mman.h>
 
 #include "transport/c10d/transports.h"
 #include "transport/hierarchical/hierarchical_algorithm.h"
@@ -110,12 +109,12 @@ Connection connect(const Topology& topology, Holder holder, std::shared_ptr<Watc
                    const std::shared_ptr<Group>& users, const void* address) {
   Transports transports{.accelerator = make_device_transport(users, make_device_ops())};
   const Hosts& hosts = topology.hosts;
-  if (topology.segment || holder == Holder::kBackend) {
+  const bool is_blocking = holder == Holder::kBackend || holder == Holder::kLoop;
+  if (topology.segment || is_blocking) {
     // The network must be kept busy while backward runs, even at the price of context switches.
-    const bool use_worker =
-        holder != Holder::kBackend && (topology.has_spare_core || hosts.count() > 1);
+    const bool use_worker = !is_blocking && (topology.has_spare_core || hosts.count() > 1);
     // Intra-op threads idle only while the thread that trains is the one that moves the data.
-    const bool use_threads = holder != Holder::kBackend && !use_worker;
+    const bool use_threads = !is_blocking && !use_worker;
     transports.cpu = std::make_unique<HostTransport>(make_algorithm(topology, use_threads),
                                                      use_worker, hosts.rank(), hosts.size());
   } else {

@@ -226,6 +226,23 @@ void describe_only(Manifest& manifest, const std::vector<bool>& chosen) {
   }
 }
 
+std::set<std::string> remove_resized_buffers(std::vector<Manifest>& manifests) {
+  const Entries& first = manifests.front().buffers;
+  std::set<std::string> names;
+  for (const Manifest& manifest : manifests) {
+    if (!std::ranges::equal(manifest.buffers, first, {}, &TensorEntry::name, &TensorEntry::name)) {
+      return {};
+    }
+    for (size_t i = 0; i < first.size(); ++i) {
+      if (manifest.buffers[i].sizes != first[i].sizes) names.insert(first[i].name);
+    }
+  }
+  for (Manifest& manifest : manifests) {
+    std::erase_if(manifest.buffers, [&](const TensorEntry& e) { return names.contains(e.name); });
+  }
+  return names;
+}
+
 Comparison compare(const std::vector<Manifest>& manifests) {
   Findings errors(manifests.size());
   Findings warnings(manifests.size());

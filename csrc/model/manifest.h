@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,9 @@ uint64_t digest(const Manifest& manifest);
 std::vector<bool> trainable_somewhere(const std::vector<Manifest>& manifests);
 // Makes the chosen parameters trainable, and leaves nothing of the others but their names.
 void describe_only(Manifest& manifest, const std::vector<bool>& chosen);
+
+// Takes out the buffers that all ranks have, but in different sizes. Returns their names.
+std::set<std::string> remove_resized_buffers(std::vector<Manifest>& manifests);
 
 struct Comparison {
   // Says how the models differ. Empty if they can be averaged.

@@ -169,6 +169,21 @@ void Replica::set_params(std::vector<ParamSpec> specs) {
   is_stale_ = true;
 }
 
+void Replica::set_buffers(std::vector<HeldTensor> buffers) {
+  buffers_ = all_buffers_ = std::move(buffers);
+  keep_buffers_local({});
+}
+
+void Replica::keep_buffers_local(const std::set<std::string>& names) {
+  local_buffers_.insert(names.begin(), names.end());
+  std::erase_if(buffers_, [&](const HeldTensor& b) { return local_buffers_.contains(b.name); });
+}
+
+void Replica::share_all_buffers() {
+  local_buffers_.clear();
+  buffers_ = all_buffers_;
+}
+
 void Replica::set_setting(const std::string& name, const std::string& value) {
   const auto known = std::ranges::find(settings_, name, &Setting::name);
   if (value == (known == settings_.end() ? "" : known->value)) return;

@@ -74,7 +74,11 @@ struct Param : ParamSpec {
 class Replica {
  public:
   void set_params(std::vector<ParamSpec> specs);
-  void set_buffers(std::vector<HeldTensor> buffers) { buffers_ = std::move(buffers); }
+  void set_buffers(std::vector<HeldTensor> buffers);
+  // From now on each rank keeps its own of these, and nothing below lists them.
+  void keep_buffers_local(const std::set<std::string>& names);
+  void share_all_buffers();
+  const std::set<std::string>& local_buffers() const { return local_buffers_; }
   // An empty value removes it.
   void set_setting(const std::string& name, const std::string& value);
   // The planned parameters whose gradient may overlap another's in memory.
@@ -109,7 +113,9 @@ class Replica {
   void describe_anew();
 
   std::vector<Param> params_;
-  std::vector<HeldTensor> buffers_;
+  std::vector<HeldTensor> all_buffers_;
+  std::set<std::string> local_buffers_;
+  std::vector<HeldTensor> buffers_;  // the others
   std::vector<Setting> settings_;
   std::vector<c10::Device> devices_;
   uint64_t model_digest_ = 0;

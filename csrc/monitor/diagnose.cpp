@@ -10,6 +10,10 @@ namespace {
 constexpr size_t kMostProcesses = 4;
 constexpr size_t kMostStacks = 2;
 constexpr size_t kMostStacksOfAll = 4;
+constexpr const char* kAdviceOnSteps =
+    "Every rank must run the same steps and collectives, in the same order. If ranks have\n"
+    "unequal amounts of data, put the loop in `with ddp.join():`. To drop a bad batch on one\n"
+    "rank, call ddp.skip_backward() in place of backward().";
 
 Ranks ranks_where(const GroupStatus& status, const std::function<bool(const PeerStatus&)>& holds) {
   Ranks ranks;
@@ -53,9 +57,21 @@ const char* advice_on_counts(const GroupStatus& status) {
   if (!status.call.empty()) {
     return "Every rank of a group must call the same collectives, in the same order.";
   }
-  return "Every rank must run the same steps and collectives, in the same order. If ranks have\n"
-         "unequal amounts of data, put the loop in `with ddp.join():`. To drop a bad batch on one\n"
-         "rank, call ddp.skip_backward() in place of backward().";
+  return kAdviceOnSteps;
+}
+
+std::string waiting_in(const Progress& progress) {
+  switch (progress.holder) {
+    case Holder::kWrapper:
+      return cat("waiting in step ", progress.steps + 1, " of wrapper ", progress.wrapper + 1);
+    case Holder::kOptimizer:
+      return "waiting in a call of a sharded optimizer";
+    case Holder::kBackend:
+      return "waiting in a collective";
+    case Holder::kLoop:
+      break;
+  }
+  return "waiting between two steps of the training loop";
 }
 
 // A line for each of the first few `ranks`: who it is, then `about` it.
@@ -293,22 +309,44 @@ std::optional<Diagnosis> diagnose_crossed_wrappers(const GroupStatus& status) {
   const Ranks ranks =
       ranks_where(status, [&](const PeerStatus& w) { return crossing(status, w).has_value(); });
   if (ranks.empty()) return std::nullopt;
-  const auto waiting_in = [&](const Progress& progress) {
-    return cat("waiting in ", name_step(status, progress), " of wrapper ", progress.wrapper + 1);
-  };
-  const std::string sides =
-      two_sides(status, ranks, waiting_in(my_progress(status)),
-                [&](const PeerStatus& peer) { return waiting_in(crossing(status, peer).value()); });
+  const Progress mine = my_progress(status);
+  const std::string sides = two_sides(status, ranks, waiting_in(mine), [&](const PeerStatus& peer) {
+    return waiting_in(crossing(status, peer).value());
+  });
   std::vector<WrapperId> theirs;
+  Ranks outside_wrappers;
   for (const int64_t rank : ranks) {
-    theirs.push_back(crossing(status, status.peers[rank]).value().wrapper);
+    const Progress progress = crossing(status, status.peers[rank]).value();
+    theirs.push_back(progress.wrapper);
+    if (progress.holder != Holder::kWrapper) outside_wrappers.push_back(rank);
   }
-  return Diagnosis{false, "crossed",
-                   cat("ranks are waiting for each other in different wrappers.\n", sides,
-                       show_stacks(status, ranks),
-                       "Wrappers are numbered in the order they were made. Run their forwards and\n"
-                       "backwards in the same order on every rank."),
-                   ranks, theirs};
+  const bool is_in_wrapper = mine.holder == Holder::kWrapper;
+  const std::string evidence = sides + show_stacks(status, ranks);
+  if (is_in_wrapper && outside_wrappers.empty()) {
+    return Diagnosis{
+        false, "crossed",
+        cat("ranks are waiting for each other in different wrappers.\n", evidence,
+            "Wrappers are numbered in the order they were made. Run their forwards and\n"
+            "backwards in the same order on every rank. To skip a batch on one rank, call\n"
+            "ddp.skip_backward() in place of backward()."),
+        ranks, theirs};
+  }
+  if (!is_in_wrapper && outside_wrappers.size() == ranks.size()) {
+    return Diagnosis{false, "crossed",
+                     cat("ranks are waiting for each other in different calls.\n", evidence,
+                         "Every rank must make the same calls, in the same order."),
+                     ranks, theirs};
+  }
+  if (!is_in_wrapper) {
+    outside_wrappers =
+        ranks_where(status, [&](const PeerStatus& peer) { return is_waiting_here(status, peer); });
+    outside_wrappers.push_back(status.rank);
+    std::ranges::sort(outside_wrappers);
+  }
+  return Diagnosis{false, "skipped",
+                   cat(name_ranks(outside_wrappers), " skipped a step that other ranks wait in.\n",
+                       evidence, kAdviceOnSteps),
+                   outside_wrappers, theirs};
 }
 
 std::optional<Diagnosis> diagnose_foreign_collective(const GroupStatus& status) {

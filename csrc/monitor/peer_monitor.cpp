@@ -18,9 +18,19 @@ namespace instep {
 namespace {
 
 constexpr Seconds kDeliveryLimit = 0.5;
+constexpr size_t kMostWrappers = 128;  // in one message, to keep it within its capacity
 
 struct Message {
-  enum Kind : uint8_t { kQuestion, kAnswer, kExitNotice, kDiagnosis, kPing, kAck, kExitAck };
+  enum Kind : uint8_t {
+    kQuestion,
+    kAnswer,
+    kExitNotice,
+    kPartialExitNotice,
+    kDiagnosis,
+    kPing,
+    kAck,
+    kExitAck
+  };
 
   Kind kind = kPing;
   int sender = 0;
@@ -136,10 +146,19 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
   void leave(WrapperId wrapper, const std::string& how, bool crashed) override {
     std::unique_lock lock(mutex_);
     if (closed_ || (wrapper != kEveryWrapper && !wrappers_.contains(wrapper))) return;
-    send_to_all(
-        {Message::kExitNotice, rank_, wrapper, 0, encode(ExitNotice{how, crashed, report()})});
+    // Nobody can ask after this, so the wrappers that do not fit get notices of their own.
+    while (wrapper == kEveryWrapper && wrappers_.size() > kMostWrappers) {
+      Report part = report_about(wrapper);
+      const WrapperId first = part.by_wrapper.front().wrapper;
+      for (const Progress& progress : part.by_wrapper) wrappers_.erase(progress.wrapper);
+      send_to_all({Message::kPartialExitNotice, rank_, first, 0,
+                   encode(ExitNotice{how, crashed, std::move(part)})});
+      await_acknowledgements(first, lock);
+    }
+    send_to_all({Message::kExitNotice, rank_, wrapper, 0,
+                 encode(ExitNotice{how, crashed, report_about(wrapper)})});
     wrappers_.erase(wrapper);
-    closed_ = wrapper == kEveryWrapper;
+    closed_ |= wrapper == kEveryWrapper;
     await_acknowledgements(wrapper, lock);
     for (const PeerLinks& links : links_) {
       if (closed_) links.channel->close();
@@ -238,9 +257,14 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     if (message.kind == Message::kAnswer) {
       auto report = std::make_shared<const Report>(decode<Report>(message.body));
       peer.previous = std::exchange(peer.latest, {std::move(report), message.asked, now()});
-    } else if (message.kind == Message::kExitNotice) {
-      peer.exit_notices.emplace(
-          message.wrapper, std::make_shared<const ExitNotice>(decode<ExitNotice>(message.body)));
+    } else if (message.kind == Message::kExitNotice ||
+               message.kind == Message::kPartialExitNotice) {
+      const auto notice = std::make_shared<const ExitNotice>(decode<ExitNotice>(message.body));
+      peer.exit_notices.emplace(message.wrapper, notice);
+      for (const Progress& progress : notice->report.by_wrapper) {
+        if (message.kind != Message::kExitNotice)
+          peer.exit_notices.emplace(progress.wrapper, notice);
+      }
       send(message.sender, {Message::kExitAck, rank_, message.wrapper, 0, {}});
     } else if (message.kind == Message::kExitAck) {
       peer.acknowledged.insert(message.wrapper);
@@ -278,7 +302,7 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
       stack_info = interpreter_->sample_stack(thread);
       lock.lock();
     }
-    Report mine = report();
+    Report mine = report_about(question.wrapper);
     if (stack_info.group_destroyed) {
       const ExitNotice exit_notice{"destroyed its process group", false, mine};
       return send(question.sender,
@@ -297,18 +321,28 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     return (found == wrappers_.end() ? wrappers_.begin() : found)->second->thread;
   }
 
+  // The newest wrapper comes first.
   Report report() const {
-    constexpr size_t kMostWrappers = 128;  // the newest; keeps a message within its capacity
     Report report;
     for (auto it = wrappers_.rbegin(); it != wrappers_.rend(); ++it) {  // NOLINT(*-loop-convert)
-      if (report.by_wrapper.size() == kMostWrappers) break;
       const LiveProgress& progress = *it->second;
       // A braced list is read in order, so no bucket is missed that came before a collective.
-      report.by_wrapper.push_back({it->first, progress.activity, progress.steps, progress.rounds,
-                                   progress.awaited, progress.thread, progress.collectives,
-                                   progress.buckets()});
+      report.by_wrapper.push_back({it->first, progress.activity, progress.holder, progress.steps,
+                                   progress.rounds, progress.awaited, progress.thread,
+                                   progress.collectives, progress.buckets()});
     }
     return report;
+  }
+
+  // As much as fits a message. `wrapper` is in it, and so are those that this rank waits in.
+  Report report_about(WrapperId wrapper) const {
+    Report cut = report();
+    if (cut.by_wrapper.size() <= kMostWrappers) return cut;
+    std::ranges::stable_partition(cut.by_wrapper, [wrapper](const Progress& progress) {
+      return progress.wrapper == wrapper || progress.activity == Activity::kExchange;
+    });
+    cut.by_wrapper.resize(kMostWrappers);
+    return cut;
   }
 
   void send(int rank, const Message& message) {

@@ -28,6 +28,7 @@ struct LiveProgress {
 
   const Log log;
   std::atomic<Activity> activity = Activity::kOutside;
+  std::atomic<Holder> holder = Holder::kWrapper;
   std::atomic<uint64_t> steps = 0;
   std::atomic<uint64_t> rounds = 0;
   std::atomic<uint64_t> awaited = 0;

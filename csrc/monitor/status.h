@@ -27,6 +27,9 @@ struct ProcessInfo {
 
 enum class Activity : uint8_t { kOutside, kForward, kBackward, kExchange };
 
+// Who holds a communicator. A loop is a Run, or its counterpart in a framework.
+enum class Holder : uint8_t { kWrapper, kOptimizer, kBackend, kLoop };
+
 // The buckets of the open step that a rank has started on a backend that the user's code shares.
 struct SharedBuckets {
   uint32_t count = 0;
@@ -40,6 +43,7 @@ struct SharedBuckets {
 struct Progress {
   WrapperId wrapper = 0;
   Activity activity = Activity::kOutside;
+  Holder holder = Holder::kWrapper;
   uint64_t steps = 0;    // finished
   uint64_t rounds = 0;   // control rounds posted
   uint64_t awaited = 0;  // the latest round in which it has had to wait

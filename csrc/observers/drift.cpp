@@ -1,7 +1,12 @@
+#include <ATen/ops/from_blob.h>
+
+#include <cmath>
 #include <set>
 
+#include "comm/collectives.h"
 #include "observers/device_checksum.h"
 #include "observers/observers.h"
+#include "observers/sketch.h"
 
 namespace instep {
 namespace {
@@ -29,8 +34,11 @@ uint64_t digest_of_values(const at::Tensor& param) {
                       digest_bytes(memory_of(coo._indices().contiguous())));
 }
 
-// Compares the parameters' bits across ranks. All ranks get the same account of the differences.
-std::optional<Event> find_drift(Communicator& comm, const Replica& replica, bool with_frozen) {
+// The parameters that differ, by their index, each with the ranks that are the odd ones.
+using Drift = std::map<size_t, Ranks>;
+
+// Compares the parameters' bits across ranks. All ranks get the same result.
+Drift find_drift(Communicator& comm, const Replica& replica, bool with_frozen) {
   std::vector<uint64_t> mine;
   for (const Param& param : replica.params()) {
     Tensors values;
@@ -39,37 +47,101 @@ std::optional<Event> find_drift(Communicator& comm, const Replica& replica, bool
     for (const at::Tensor& tensor : values) digest = mix(digest, digest_of_values(tensor));
   }
   const auto all = comm.gather(mine);
-
-  std::vector<std::string> names;
-  std::set<int64_t> odd;
-  std::string lines;
+  Drift drift;
   for (size_t i = 0; i < mine.size(); ++i) {
     if (std::ranges::all_of(all, [&](const auto& theirs) { return theirs[i] == mine[i]; }))
       continue;
     std::vector<std::string> values;
     values.reserve(all.size());
     for (const auto& theirs : all) values.push_back(std::to_string(theirs[i]));
-    const Ranks ranks = minority_ranks(group_ranks(values));
+    drift[i] = minority_ranks(group_ranks(values));
+  }
+  return drift;
+}
+
+Event describe_drift(const Drift& drift, const Replica& replica, uint64_t steps) {
+  std::vector<std::string> names;
+  std::set<int64_t> odd;
+  std::string lines;
+  for (const auto& [index, ranks] : drift) {
     odd.insert(ranks.begin(), ranks.end());
-    names.push_back(replica.params()[i].name);
+    names.push_back(replica.params()[index].name);
     if (names.size() <= kMostNames)
       lines += cat("  ", names.back(), " differs on ", name_ranks(ranks), "\n");
   }
-  if (names.empty()) return std::nullopt;
   if (names.size() > kMostNames) {
     lines += cat("  and ", count_of(names.size() - kMostNames, "more parameter"), "\n");
   }
-  return Event{
+  return {
       "",
-      cat("the replicas have drifted apart after ", count_of(comm.progress().steps, "step"), ".\n",
-          lines,
+      cat("the replicas have drifted apart after ", count_of(steps, "step"), ".\n", lines,
           "Common causes: training through ddp.module, which does not synchronise; an update that\n"
-          "depends on the rank (its learning rate, its own loss); a checkpoint loaded on one "
-          "rank;\n"
-          "faulty hardware. If each rank should have its own value, put the parameter on the\n"
-          "module's ignore list."),
+          "depends on the rank (its learning rate, its own loss); a hook that steps an optimizer "
+          "in\nbackward; a checkpoint loaded on one rank; faulty hardware. If each rank should "
+          "have its\nown value, put the parameter on the module's ignore list."),
       {{"names", names}, {"ranks", Ranks(odd.begin(), odd.end())}}};
 }
+
+// The share of a parameter's norm by which rounding may part two replicas. It adds up as a random
+// walk, when the ranks' hardware differs or their rounding is stochastic.
+double rounding_in(at::ScalarType dtype, uint64_t steps) {
+  const double epsilon = dtype == at::kHalf             ? 0x1p-10
+                         : c10::elementSize(dtype) <= 2 ? 0x1p-7
+                                                        : 0x1p-23;
+  return std::clamp(epsilon * std::sqrt(steps + 1.0), 1e-4, 0.1);
+}
+
+// Tells replicas that stay apart from those that differ by rounding, or by something that does not
+// last, such as noise that each rank adds to its weights for one forward.
+class Distances {
+ public:
+  enum Finding : uint8_t { kClose, kApart, kStillApart };
+
+  // Collective. All ranks get the same finding for each parameter of `drift`.
+  std::vector<Finding> measure(Communicator& comm, const Replica& replica, const Drift& drift,
+                               uint64_t steps) {
+    std::vector<Sketch> own;
+    for (const auto& [index, ranks] : drift) {
+      Tensors values;
+      add_values_of(replica.params()[index], values);
+      own.push_back(Sketch::of(values));
+    }
+    std::vector<Sketch> roots = own;
+    const auto length = static_cast<int64_t>(roots.size() * Sketch::kLength);
+    if (length > 0) broadcast(comm, {at::from_blob(roots.data(), {length}, at::kDouble)}, 0);
+
+    const auto before = std::exchange(from_root_, {});
+    std::vector<Finding> findings;
+    for (const auto& [index, ranks] : drift) {
+      const Sketch& root = roots[findings.size()];
+      const Sketch apart = own[findings.size()] - root;
+      const at::Tensor& tensor = replica.params()[index].tensor();
+      Finding& finding = findings.emplace_back(kClose);
+      if (apart.norm() <= rounding_in(tensor.scalar_type(), steps) * root.norm()) continue;
+      // Independent noise would have changed by 1.4 times its own size. In a tensor of few values
+      // it often changes by less, so more measurements must agree.
+      int64_t votes = 0;
+      if (const auto last = before.find(index); last != before.end()) {
+        const bool lasts = (apart - last->second.apart).norm() < 0.7 * apart.norm();
+        votes = std::max<int64_t>(last->second.votes + (lasts ? 1 : -1), 0);
+      }
+      from_root_[index] = {apart, votes};
+      finding = votes >= 2 + std::min<int64_t>(12 / tensor.numel(), 8) ? kStillApart : kApart;
+    }
+    for (const auto& theirs : comm.gather(findings)) {
+      for (size_t i = 0; i < findings.size(); ++i) findings[i] = std::max(findings[i], theirs[i]);
+    }
+    return findings;
+  }
+
+ private:
+  struct Distance {
+    Sketch apart;
+    int64_t votes = 0;  // measurements that found much the same as the last, less the others
+  };
+
+  std::map<size_t, Distance> from_root_;  // this rank's, at the last measurement
+};
 
 // Each step checksums one of kWindows windows of the planned CPU parameters, and a DeviceChecksum
 // rolls over the rest. Only when ranks differ is everything compared.
@@ -126,22 +198,54 @@ class DriftCheck final : public StepObserver {
 
   void on_averaged(Step& step) override {
     SharedState& shared = step.context().shared;
-    if (all_equal(step.end_headers(), &Header::checksum) ||
-        !ranks_with(step.end_headers(), Header::kUnchecked).empty() ||
-        !shared.drift_warnings.is_open(shared.steps)) {
+    const Headers& headers = step.end_headers();
+    const bool may_warn = shared.drift_warnings.is_open(shared.steps);
+    const bool is_due = shared.next_comparison != 0 && shared.steps >= shared.next_comparison;
+    if (!(is_due || (may_warn && !all_equal(headers, &Header::checksum))) ||
+        !ranks_with(headers, Header::kUnchecked).empty()) {
       return;
     }
-    auto drift = find_drift(step.comm(), step.context().replica, /*with_frozen=*/false);
-    if (drift && !ranks_with(step.end_headers(), Header::kStrict).empty()) {
-      sampled_step_.reset();  // the step will not count, and the replicas may be mended
-      step.comm().log().raise<MismatchError>("drift", drift->message, std::move(drift->fields));
+    const Replica& replica = step.context().replica;
+    const Drift drift = find_drift(step.comm(), replica, /*with_frozen=*/false);
+    if (ranks_with(headers, Header::kStrict).size() < headers.size()) {
+      shared.next_comparison = 0;
+    } else if (is_due || shared.next_comparison == 0) {
+      refuse_if_lasting(step, drift);
     }
+    if (!may_warn) return;
     shared.drift_warnings.close(shared.steps);
-    if (drift) step.comm().log().warn("drift", drift->message, std::move(drift->fields));
+    if (drift.empty()) return;
+    Event event = describe_drift(drift, replica, step.comm().progress().steps);
+    step.comm().log().warn("drift", event.message, std::move(event.fields));
   }
 
  private:
   static constexpr uint64_t kWindows = 80;
+  static constexpr uint64_t kLeastGap = 8;  // steps between two comparisons
+
+  void refuse_if_lasting(Step& step, const Drift& drift) {
+    SharedState& shared = step.context().shared;
+    const Replica& replica = step.context().replica;
+    const auto findings = distances_.measure(step.comm(), replica, drift, shared.steps);
+    Drift lasting;
+    for (auto finding = findings.begin(); const auto& entry : drift) {
+      if (*finding++ == Distances::kStillApart) lasting.insert(entry);
+    }
+    if (!lasting.empty()) {
+      sampled_step_.reset();  // the step will not count, and the replicas may be mended
+      Event event = describe_drift(lasting, replica, step.comm().progress().steps);
+      step.comm().log().raise<MismatchError>(
+          "drift", event.message + " To train on regardless, set INSTEP_STRICT=0.",
+          std::move(event.fields));
+    }
+    if (std::ranges::count(findings, Distances::kClose) == std::ssize(findings)) {
+      shared.next_comparison = 0;
+      return;
+    }
+    if (shared.next_comparison == 0) shared.apart_since = shared.steps;
+    shared.next_comparison =
+        shared.steps + std::max(kLeastGap, (shared.steps - shared.apart_since) / 4);
+  }
 
   Tensors device_tensors() const {
     Tensors found;
@@ -156,6 +260,7 @@ class DriftCheck final : public StepObserver {
   std::optional<uint64_t> sampled_step_;
   std::optional<uint64_t> checksum_;
   DeviceChecksum on_devices_;
+  Distances distances_;
 };
 
 }  // namespace
@@ -166,9 +271,10 @@ std::shared_ptr<StepObserver> make_drift_check() {
 
 void verify_values(Reducer& reducer, bool with_frozen) {
   reducer.exchange(OpKind::kVerify, 0, [&](StepContext& context, const Headers&) {
-    if (auto drift = find_drift(*context.comm, context.replica, with_frozen)) {
-      context.comm->log().raise<MismatchError>("drift", drift->message, std::move(drift->fields));
-    }
+    const Drift drift = find_drift(*context.comm, context.replica, with_frozen);
+    if (drift.empty()) return;
+    Event event = describe_drift(drift, context.replica, context.comm->progress().steps);
+    context.comm->log().raise<MismatchError>("drift", event.message, std::move(event.fields));
   });
 }
 

@@ -5,7 +5,7 @@
 
 namespace instep {
 
-// These two warn of the numbers themselves. Every rank draws the warning from the same headers.
+// These two check the numbers themselves. Every rank draws its finding from the same headers.
 std::shared_ptr<StepObserver> make_drift_check();
 std::shared_ptr<StepObserver> make_non_finite_check();
 // Warns once of each rank that keeps the others waiting.

@@ -39,9 +39,8 @@ void require_same_positions(const std::vector<PlanReport>& reports, const auto& 
 }  // namespace
 
 bool Agreement::holds(const Headers& headers) const {
-  const OpKind kind = headers[leader_of(headers)].kind;
-  const bool copies_buffers = kind == OpKind::kBuffers || kind == OpKind::kShareState;
-  if (!have_one_kind(headers) || (copies_buffers && !all_equal(headers, &Header::buffers))) {
+  if (!have_one_kind(headers) ||
+      (copies_buffers(headers) && !all_equal(headers, &Header::buffers))) {
     return false;
   }
   if (all_equal(headers, &Header::model)) return true;
@@ -54,16 +53,19 @@ void Agreement::settle(Communicator& comm, const Headers& headers) {
   const bool has_one_kind = have_one_kind(headers);
   const OpKind kind = headers[leader_of(headers)].kind;
   const bool copies_params = has_one_kind && kind == OpKind::kShareState;
-  const bool copies_buffers = copies_params || (has_one_kind && kind == OpKind::kBuffers);
+  const bool with_buffers = has_one_kind && copies_buffers(headers);
 
   std::vector<Manifest> manifests = comm.gather(replica_.manifest());
+  if (with_buffers && !headers.front().has(Header::kConstructing)) {
+    replica_.keep_buffers_local(remove_resized_buffers(manifests));
+  }
   const std::vector<bool> trainable = trainable_somewhere(manifests);
   for (Manifest& manifest : manifests) {
     if (!has_one_kind) {
       // One rank has run an extra forward, so buffers that grow in forward differ. Ignore their
       // sizes.
       for (TensorEntry& buffer : manifest.buffers) buffer.sizes = buffer.strides = {};
-    } else if (!copies_buffers) {
+    } else if (!with_buffers) {
       manifest.buffers.clear();
     }
     if (!copies_params) {
@@ -76,7 +78,7 @@ void Agreement::settle(Communicator& comm, const Headers& headers) {
   if (!has_one_kind) {
     comm.log().raise<DesyncError>("purpose", describe_kinds(headers, comm.progress().steps));
   }
-  if (copies_buffers) require_same_split(comm, copies_params);
+  if (with_buffers) require_same_split(comm, copies_params);
   if (copies_params) return;
   replica_.set_trainable_somewhere(trainable);
   adopt_furthest_state(comm);

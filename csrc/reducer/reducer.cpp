@@ -37,6 +37,8 @@ void Reducer::set_communicator(std::shared_ptr<Communicator> comm) {
   forget_step();
   context_.comm = std::move(comm);
   context_.buffers.clear();
+  context_.replica.share_all_buffers();
+  context_.earlier_means.leave_join();
   // Nothing is known of the new group's backends, or of what its ranks have averaged.
   context_.shared.rebuilds = 0;
   context_.shared.hold = std::max(context_.shared.hold, Hold::kFirstStep);
@@ -175,8 +177,8 @@ int Reducer::share_state(bool is_candidate, bool is_constructing) {
   refresh();
   Header header = header_for(OpKind::kShareState);
   header.model = digest(context_.replica.manifest());  // with the buffers' names
-  const std::vector<const HeldTensor*> held = context_.replica.tensors(/*with_params=*/true);
-  for (const size_t part : parts_by_device(held)) header.model = mix(header.model, part);
+  const auto held = [this] { return context_.replica.tensors(/*with_params=*/true); };
+  for (const size_t part : parts_by_device(held())) header.model = mix(header.model, part);
   if (is_candidate) header.flags |= Header::kCandidate;
   if (is_constructing) header.flags |= Header::kConstructing;
   int root = 0;
@@ -185,22 +187,19 @@ int Reducer::share_state(bool is_candidate, bool is_constructing) {
         ranks_with(context_.agreement.meet(comm(), header), Header::kCandidate);
     if (!candidates.empty()) root = static_cast<int>(candidates.back());
     Tensors tensors;
-    for (const HeldTensor* one : held) add_values_of(*one, tensors);
+    for (const HeldTensor* one : held()) add_values_of(*one, tensors);
+    context_.earlier_means.leave_join();
     context_.buffers.clear();
     broadcast(comm(), tensors, root);
   });
   return root;
 }
 
-// torch broadcasts once after a step, at the next forward of any kind.
 void Reducer::broadcast_buffers(const Headers& headers) {
-  const auto is_due = [](const Header& header) {
-    return header.kind == OpKind::kBuffers && !header.has(Header::kEvaluated);
-  };
-  const bool any_is_due = std::ranges::any_of(headers, is_due);
-  if (any_is_due && ranks_with(headers, Header::kSent).size() == headers.size()) {
+  const bool is_due = copies_buffers(headers);
+  if (is_due && ranks_with(headers, Header::kSent).size() == headers.size()) {
     context_.buffers.overwrite(context_.replica);
-  } else if (any_is_due) {
+  } else if (is_due) {
     RECORD_USER_SCOPE("instep::broadcast_buffers");
     const Seconds start = now();
     broadcast(comm(), buffers_of(context_.replica), leader_of(headers));

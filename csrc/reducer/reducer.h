@@ -100,7 +100,6 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void begin_step(bool is_tentative);
   void open_step(bool is_tentative);
   void look_for_hooks();
-  void report_cleared_gradient(const Param& param);
   void end_step();
   void finish_step();
   void forget_step();
@@ -115,7 +114,6 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   StepContext context_;
   SyncedCalls calls_;
   bool has_local_gradients_ = false;
-  bool has_warned_of_clearing_ = false;
   Stats stats_;
   std::set<Hold> reported_holds_{Hold::kNone, Hold::kFirstStep};
 

@@ -108,7 +108,7 @@ void Reducer::before_gradient(size_t param, const at::Tensor& incoming) {
       begin_step(!is_certain && calls_.is_armed_in_doubt());
     }
   }
-  if (!step_) return;
+  if (!step_) return context_.earlier_means.before_local_gradient(context_.replica.params()[param]);
   store_->require_same_backward();
   look_for_hooks();
   if (incoming.defined()) step_->before_gradient(param);
@@ -141,13 +141,9 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shar
   if (!store_->update(owner, [&](at::Tensor& gradient) { unshare(gradient, incoming); })) return;
   const bool has_none = !incoming.defined() && !owner.grad().defined();
   if (!has_none) owner.is_dirty = has_local_gradients_ = true;
-  if (!step_) return;
+  if (!step_) return context_.earlier_means.after_local_gradient(owner);
   // torch ends a step after the callbacks that were queued before its last gradient.
   if (!has_none && (python_code_.hooks || python_code_.functions)) postpone_end();
-  if (!has_none && !owner.grad().defined() && owner.tensor().requires_grad() &&
-      !shared_by_wrappers) {
-    report_cleared_gradient(owner);
-  }
   try {
     // Two wrappers must not average one tensor at the same time; at the end they take turns.
     step_->after_gradient(param, /*may_leave=*/!shared_by_wrappers);
@@ -157,19 +153,6 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shar
     forget_step();
     throw_through_engine(error);
   }
-}
-
-void Reducer::report_cleared_gradient(const Param& param) {
-  const bool is_strict = context_.options.is_strict;
-  if (std::exchange(has_warned_of_clearing_, true) && !is_strict) return;
-  const std::string message =
-      cat("a hook cleared the gradient of ", param.name,
-          " before it was averaged. If the hook steps an\noptimizer, each rank trains alone "
-          "and the replicas drift apart. Step after backward.");
-  const Fields fields{{"names", std::vector{param.name}}};
-  if (!is_strict) return log_.warn("unaveraged", message, fields);
-  log_.error("unaveraged", message, fields);
-  throw_through_engine(std::make_exception_ptr(Error(message)));
 }
 
 void Reducer::begin_step(bool is_tentative) {
@@ -206,6 +189,7 @@ void Reducer::open_step(bool is_tentative) {
     begin.weight = *weight;
     begin.flags |= Header::kWeighted;
   }
+  context_.earlier_means.begin_step(context_.replica.params());
   calls_.disarm();
   searched_tasks_.clear();
   deferral_ = Deferral::kNone;

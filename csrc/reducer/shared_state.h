@@ -27,11 +27,14 @@ struct SharedState {
   std::vector<ReadyOrder> ready_orders;  // by parameter, from the last rebuild
   Hold hold = Hold::kFirstStep;          // see CollectiveOrderGuard
   RateLimit drift_warnings;
+  uint64_t apart_since = 0;      // the step at which replicas were found far apart
+  uint64_t next_comparison = 0;  // the step at which to see if they still are, or else 0
   RateLimit non_finite_warnings;
 
   uint64_t digest() const { return digest_of(encode(*this)); }
   void fields(auto& io) {
-    io(steps, rebuilds, ready_orders, hold, drift_warnings, non_finite_warnings);
+    io(steps, rebuilds, ready_orders, hold, drift_warnings, apart_since, next_comparison,
+       non_finite_warnings);
   }
 };
 

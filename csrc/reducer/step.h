@@ -15,6 +15,7 @@
 #include <set>
 
 #include "reducer/agreement.h"
+#include "reducer/earlier_means.h"
 #include "reducer/gradient_averager.h"
 #include "reducer/interfaces.h"
 #include "reducer/order_guard.h"
@@ -30,7 +31,7 @@ struct ReducerOptions {
   bool has_lazy_buckets = false;    // flat buckets are freed after each step
   bool finalizes_manually = false;  // a step waits for Reducer::finalize after its backward
   bool has_step_callbacks = false;  // see Wrapper
-  bool is_strict = false;           // signs of wrong training are errors, and not warnings
+  bool is_strict = true;            // replicas that stay apart are an error, and not a warning
   // For the observers. They must be the same on all ranks.
   bool checks_drift = true;
   bool checks_finite = true;
@@ -52,6 +53,7 @@ struct StepContext {
   Agreement agreement;
   CollectiveOrderGuard order_guard;
   PendingBuffers buffers;
+  EarlierMeans earlier_means;
   std::unique_ptr<BucketReduction> reduction;
   std::vector<std::shared_ptr<StepObserver>> observers;
   StepRecord record;  // of the step to come, or in progress
@@ -157,6 +159,7 @@ class Step {
   void take_back_gradients();
   void separate_gradients();
   void rejoin_gradients();
+  void make_up_for_joined_ranks();
   void note_states();
   void close(bool failed);
   void start_the_rest();

@@ -60,6 +60,21 @@ bool Step::open() {
   return true;
 }
 
+// A dense addition travels as a late part, since its gradient may have left.
+void Step::make_up_for_joined_ranks() {
+  for (auto& [index, addition] : context_.earlier_means.take_additions(params(), begin_headers_)) {
+    Param& param = params()[index];
+    if (share() == 0 || !param.grad().defined()) continue;
+    at::Tensor& part = param.grad().layout() == at::kStrided ? late_grads_[index] : param.grad();
+    if (part.defined()) {
+      part = part.add(addition);
+    } else {
+      part = addition.layout() == at::kStrided ? addition : addition.to_dense();
+    }
+    param.is_dirty = true;
+  }
+}
+
 bool Step::has_gradient(size_t param) const {
   return !states_.empty() && (states_[param] & (kDense | kSparse)) != 0;
 }
@@ -166,7 +181,7 @@ void Step::complete() {
 
 void Step::send_buffers() {
   context_.buffers.clear();
-  // Skip buffers whose shapes differ. The next forward requires a match, but they may yet be reset.
+  // Skip buffers whose shapes differ. The next forward finds out which ones they are.
   if (context_.replica.buffers().empty() || !all_equal(end_headers_, &Header::buffers)) return;
   // A rank that dropped its batch may have updated its statistics from it. So that rank is not the
   // root, and takes the root's buffers at once.
@@ -183,6 +198,7 @@ void Step::send_buffers() {
 void Step::launch() {
   const at::NoGradGuard no_grad;
   separate_gradients();
+  make_up_for_joined_ranks();
   if (share() == 0) {
     const bool drops_all = averager().weights().nobody_counts();
     for (const Param& param : params()) {
@@ -224,6 +240,7 @@ void Step::finish() {
   }
   context_.record.bytes = averager().bytes();
   for (const auto& observer : context_.observers) observer->on_averaged(*this);
+  context_.earlier_means.end_step(params());
 }
 
 void Step::fail() {

@@ -163,7 +163,7 @@ def test_sync_batch_norm_beside_unused_parameters(rank, size):
         assert_gradients(model, gradients(alone), 1e-4)
 
 
-@on_accelerators(2, backends=["gloo"])
+@on_accelerators(2, backends=["gloo"], INSTEP_STRICT=0)
 def test_drift_and_nan_are_named(rank):
     ddp = wrap(mlp(), bucket_cap_mb=1)
     ddp.module[4].bias.data[-1] += rank

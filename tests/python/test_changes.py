@@ -261,6 +261,40 @@ def test_a_buffer_that_forward_replaces_is_followed(rank):
     assert model.seen.tolist() == [batch(r, s)[0, 0].item() for s, r in enumerate([0, 0, rank])]
 
 
+class Positions(nn.Sequential):
+    """Its table follows the length of the batch, or only grows."""
+
+    def __init__(self, only_grows):
+        super().__init__(*mlp(norm=True))
+        self.only_grows = only_grows
+        self.register_buffer("table", torch.ones(1, 1, device=here()))
+
+    def forward(self, x):
+        if len(self.table) < len(x) or not self.only_grows:
+            self.table = torch.arange(len(x), device=x.device)[:, None].cos()
+        return super().forward(x * self.table[: len(x)])
+
+
+@on_every_device(2)
+@pytest.mark.parametrize("only_grows", [False, True])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_cache_that_evaluation_resizes_differently_stops_nothing(rank, only_grows, is_alone):
+    ddp = wrap(Positions(only_grows))
+    for epoch in range(3):
+        check_steps(ddp)
+        assert_same_everywhere({"output": evaluate(ddp)})
+        if rank == 0 or not is_alone:
+            with torch.no_grad():
+                ddp.eval()(batch(0, rows=5 + rank + epoch))
+        ddp.train()
+        if is_alone:
+            ddp.require_forward_param_sync = True
+    with ddp.join():
+        for step in range(1 + rank):
+            ddp(batch(rank, step, rows=9 + step)).sum().backward()
+    assert events(ddp, "warning") == []
+
+
 @on_every_device(2)
 def test_bucket_views_survive_an_assignment_to_their_data():
     ddp = wrap(mlp(), gradient_as_bucket_view=True)

@@ -1,12 +1,28 @@
+import contextlib
 import copy
+import random
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from oracle import assert_same_everywhere, batch, check, events, mlp, ordinary, wrap
+from devices import here
+from oracle import (
+    WIDTH,
+    Layers,
+    assert_gradients,
+    assert_same_everywhere,
+    batch,
+    check,
+    events,
+    gradients,
+    mlp,
+    ordinary,
+    wrap,
+)
 from ranks import EVERY, on_every_device
 
 STEPS = (2, 5, 0)  # by rank
@@ -75,6 +91,42 @@ def test_accumulation_evaluation_and_extra_backwards_under_join(rank):
             ddp(batch(0))
     assert ddp.stats()["steps"] == 6
     check(ddp)
+
+
+@on_every_device(3)
+@pytest.mark.parametrize("kind", ["plain", "views", "hooked", "sparse"])
+def test_backwards_add_up_before_a_step_whichever_of_them_synchronise(rank, kind):
+    def loss(layers, rank, number):
+        if kind == "sparse":
+            return layers[0](torch.tensor([rank, number % WIDTH]).to(here())).sum()
+        used = layers[:1] if number % 3 == 2 else layers
+        return nn.Sequential(*used)(batch(rank, number)).square().mean()
+
+    module = Layers(3)
+    if kind == "sparse":
+        module.layers[0] = nn.Embedding(WIDTH, 2, sparse=True).to(here())
+    ddp = wrap(module, gradient_as_bucket_view=kind == "views")
+    if kind == "hooked":
+        ddp.register_comm_hook(None, allreduce_hook)
+    alone, rng = copy.deepcopy(module), random.Random(0)
+    # s synchronises, l is under no_sync(), and z and n clear the gradients.
+    windows = ["ss", "sls", "ls", "slzs", "slns", "szs", "sss"]
+    calls = "".join(rng.choice("zn") + window for window in windows * 2)
+    ends = [len(calls), calls.rindex("ss", 0, 30) + 1, 2]
+    with ddp.join():
+        for number, call in enumerate(calls[: ends[rank]]):
+            if call in "zn":
+                for model in (ddp, alone):
+                    model.zero_grad(set_to_none=call == "n")
+                continue
+            with ddp.no_sync() if call == "l" else contextlib.nullcontext():
+                ddp(lambda layers, number=number: loss(layers, rank, number)).backward()
+            for other in range(3):
+                if number < ends[other]:
+                    loss(alone.layers, other, number).backward()
+            if call == "s":
+                thirds = {k: g if g is None else g / 3 for k, g in gradients(alone).items()}
+                assert_gradients(module, thirds)
 
 
 @on_every_device(2, transports=EVERY)

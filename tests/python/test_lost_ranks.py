@@ -278,3 +278,16 @@ def test_a_peer_that_proc_hides_is_not_taken_for_dead():
         check(ddp)
 
     launch(run, 2, "c10d", before=hide_peer)
+
+
+def test_an_early_exit_is_noticed_in_the_oldest_of_many_wrappers():
+    kept = []
+
+    def run(rank):
+        kept.extend(wrap(torch.nn.Linear(2, 2)) for _ in range(135))
+        kept[0](torch.ones(2)).sum().backward()
+        if rank == 0:
+            with pytest.raises(instep.DesyncError, match=r"rank 1: +finished 1 step, then exited"):
+                kept[0](torch.ones(2)).sum().backward()
+
+    launch(run, 2, "shm", timeout=600, deadline=60)

@@ -61,7 +61,8 @@ def test_a_link_that_stays_cut_is_an_error_on_both_sides_at_the_timeout(hosts):
     launch(run, before=hosts.enter, timeout=4)
 
 
-def test_a_store_that_is_cut_off_ends_the_set_up_of_a_wrapper_at_the_timeout(hosts):
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_store_that_is_cut_off_ends_the_set_up_of_a_wrapper_at_the_timeout(hosts, is_first):
     connect, has_wrapped, is_cut = store_kept_by_rank_0("10.77.0.1"), flag(), flag()
 
     def before(rank):
@@ -69,7 +70,7 @@ def test_a_store_that_is_cut_off_ends_the_set_up_of_a_wrapper_at_the_timeout(hos
         return connect(rank)
 
     def run(rank):
-        check(wrap(mlp()))
+        dist.barrier() if is_first else check(wrap(mlp()))
         if rank == 0:
             has_wrapped.wait()
             hosts.set_link("down")
@@ -77,7 +78,8 @@ def test_a_store_that_is_cut_off_ends_the_set_up_of_a_wrapper_at_the_timeout(hos
         else:
             has_wrapped.set()
             is_cut.wait()
-        with pytest.raises(instep.PeerLostError, match=["rank 1", "store did not answer"][rank]):
+        theirs = "did not take part" if is_first else "store did not answer"
+        with pytest.raises(instep.PeerLostError, match=["rank 1", theirs][rank]):
             wrap(mlp())
 
     launch(run, before=before, timeout=3, deadline=40)

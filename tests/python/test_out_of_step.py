@@ -118,6 +118,23 @@ def test_two_wrappers_in_opposite_order(rank):
         ordinary(wrappers[rank], rank)
 
 
+@on_every_device(3, **IMPATIENT)
+@pytest.mark.parametrize("waits_in", ["a call of a sharded optimizer", "the training loop"])
+def test_a_rank_that_skips_a_batch_is_told_so(rank, waits_in):
+    ddp, data = wrap(mlp()), torch.zeros(30)
+    loader = torch.utils.data.DataLoader(data, batch_sampler=instep.GlobalBatchSampler(data, 3))
+    kind = instep.OSS if "optimizer" in waits_in else torch.optim.SGD
+    optimizer = kind(ddp.parameters(), lr=0.1)
+    with (
+        pytest.raises(instep.DesyncError, match=rf"(?s)^rank 1 skipped a step.*{waits_in}"),
+        instep.Run(ddp, loader, optimizer) as run,
+    ):
+        for _ in run.batches():
+            if (rank, run.step) != (1, 2):
+                ordinary(ddp, rank)
+            optimizer.step()
+
+
 @on_ranks(2)
 def test_the_rank_that_first_sees_crossed_wrappers_tells_the_other_before_leaving(rank):
     os.environ["INSTEP_PATIENCE"] = "0.1" if rank == 0 else "60"  # so that rank 0 asks sooner

@@ -316,7 +316,7 @@ def test_stages_of_torchs_pipelining_are_averaged_as_under_torchs_wrapper(rank, 
             [stage] if is_zero_bubble else stage, 4, loss_fn=nn.functional.mse_loss
         )
         optimizer = torch.optim.SGD(ddp.parameters(), 0.1)
-        for step in range(1 if is_zero_bubble else 3):
+        for step in range(4):
             optimizer.zero_grad()
             rows = batch(rank, step).repeat(4, 1).cumsum(0)
             schedule.step(target=rows) if rank % 2 else schedule.step(rows)

@@ -1,6 +1,7 @@
 """What ``instep run`` and ``exec`` warn of. The ranks are forks that enter as a worker would."""
 
 import logging
+import random
 import time
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from devices import delay_stream, here, no_host_waits, synchronize
 from instep._launch import input_check, worker
-from oracle import WIDTH, batch, mlp, wrap
+from oracle import WIDTH, batch, descend, mlp, wrap
 from ranks import gathered, on_accelerators, on_every_device, on_ranks
 
 
@@ -33,6 +34,7 @@ def everybodys(causes):
 def train(ddp, loader):
     for x in loader:
         ddp(x).sum().backward()
+        descend(ddp)
 
 
 def forgets(ddp, loader, epoch):
@@ -82,12 +84,28 @@ def does_not_shuffle(ddp, loader, epoch):
     train(ddp, loader)
 
 
+class Reshuffling(DistributedSampler):
+    def __iter__(self):
+        indices = list(super().__iter__())
+        return iter(random.sample(indices, len(indices)))
+
+
+def shuffles_in_a_subclass(ddp, loader, epoch):
+    loader.sampler.__class__ = Reshuffling
+    train(ddp, loader)
+
+
+def shuffles_batches(ddp, loader, epoch):
+    batches = list(loader.batch_sampler)
+    train(ddp, DataLoader(loader.dataset, batch_sampler=random.sample(batches, len(batches))))
+
+
+SOUND = [remembers, looks_first, changes_the_seed, evaluates_too, does_not_shuffle]
+SOUND += [shuffles_in_a_subclass, shuffles_batches]
 MISTAKES = [forgets, breaks_early, sets_the_same, only_reads]
 
 
-@pytest.mark.parametrize(
-    "loop", [*MISTAKES, remembers, looks_first, changes_the_seed, evaluates_too, does_not_shuffle]
-)
+@pytest.mark.parametrize("loop", MISTAKES + SOUND)
 @on_ranks(2)
 def test_a_second_epoch_in_the_same_order_gets_one_warning(loop, tmp_path, monkeypatch):
     data = torch.randn(16, WIDTH)
@@ -110,16 +128,22 @@ def one_rank_differs(rank, step):
 
 
 def one_element_differs(rank, step):
-    x = torch.zeros(1000, WIDTH)
+    x = torch.full([1000, WIDTH], float(step))
     x[617, 3] = rank * (step == 3)
     return x.to(here())
 
 
-@pytest.mark.parametrize("feed", [same, batch, one_rank_differs, one_element_differs])
+def one_dummy_batch(rank, step):
+    return batch(0)
+
+
+@pytest.mark.parametrize(
+    "feed", [same, batch, one_dummy_batch, one_rank_differs, one_element_differs]
+)
 @on_every_device(3)
 def test_ranks_that_all_feed_the_same_inputs_get_one_warning(rank, feed):
     causes, ddp = enter(), wrap(mlp())
-    for step in range(input_check.FORWARDS + 1):
+    for step in range(input_check.FORWARDS + 2):
         train(ddp, [feed(rank, step)])
         synchronize()
     assert ddp._adapter.on_inputs is None, "later forwards must pay nothing"
@@ -133,9 +157,23 @@ def test_ranks_that_all_feed_the_same_inputs_get_one_warning(rank, feed):
 def test_an_input_that_cannot_be_read_may_be_what_differs(extra, is_known):
     causes, ddp = enter(), wrap(mlp())
     ddp.module.register_forward_pre_hook(lambda _, inputs: inputs[:1])
-    for _ in range(input_check.FORWARDS):
-        ddp(torch.ones(WIDTH), extra, torch.ones(1).expand(1 << 20, 1 << 20)).sum().backward()
+    for step in range(input_check.FORWARDS + 1):
+        ddp(batch(0, step), extra, torch.ones(1).expand(1 << 20, 1 << 20)).sum().backward()
+        descend(ddp)
     assert everybodys(causes) == ["same_inputs"] * is_known
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("feed", [same, batch])
+def test_a_warm_up_with_no_updates_is_passed_over(rank, feed):
+    causes, ddp = enter(), wrap(mlp())
+    optimizer = torch.optim.AdamW(ddp.parameters(), fused=True)
+    for step in range(12):
+        ddp(same(rank, step)).sum().backward()
+    for step in range(input_check.FORWARDS + 1):
+        ddp(feed(rank, step)).sum().backward()
+        optimizer.step()
+    assert everybodys(causes) == ["same_inputs"] * (feed is same)
 
 
 @on_accelerators(2)
@@ -147,6 +185,7 @@ def test_the_host_never_waits_for_its_device_to_compare_inputs():
         delay_stream(0.5)
         for step in range(input_check.FORWARDS):
             ddp(batch(0, step))
+            descend(ddp)
         deadline = time.monotonic() + 60
         while ddp._adapter.on_inputs is not None and time.monotonic() < deadline:
             ddp(batch(0))

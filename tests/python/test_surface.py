@@ -17,7 +17,6 @@ from oracle import (
     batch,
     check,
     check_steps,
-    events,
     mean_gradients,
     mlp,
     ordinary,
@@ -92,17 +91,25 @@ def test_a_write_goes_where_a_read_would_come_from():
 
 
 @on_ranks(1, transports=["auto"])
-def test_a_search_that_would_find_a_loss_twice_is_warned_of_once():
-    def read(model):
-        return model.aux_loss
+def test_a_search_of_the_modules_finds_what_it_does_under_torchs_wrapper():
+    def search(model):
+        model(batch(0))
+        stored, applied = list(model.modules()), []
+        model.apply(lambda part: applied.append(hasattr(part, "temperature")))
+        return (
+            [hasattr(part, "aux_loss") for part in stored],
+            [getattr(part, "weight", None) is None for part in model.modules()],
+            [hasattr(part, "describe") for _, part in nn.Sequential(model).named_modules()],
+            applied,
+        )
 
     ddp = wrap(Model())
-    ddp(batch(0))
-    assert read(ddp) is ddp.module.aux_loss
-    assert events(ddp, "warning") == []
-    for _ in range(2):
-        assert len([part for part in ddp.modules() if hasattr(part, "aux_loss")]) == 2
-    assert [event.data["names"] for event in events(ddp, "warning")] == [["aux_loss"]]
+    assert search(ddp) == search(nn.parallel.DistributedDataParallel(Model()))
+    for _ in ddp.modules():
+        assert ddp.aux_loss is ddp.module.aux_loss
+    next(ddp.modules())
+    assert hasattr(ddp, "describe")
+    assert torch.compile(ddp, backend="eager").aux_loss is ddp.module.aux_loss
 
 
 def subclass_of(base):

@@ -1,5 +1,6 @@
 """A rank that is long blocked in one of torch's collectives is told what every rank is doing."""
 
+import concurrent.futures
 import gc
 import threading
 import time
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from devices import ACCELERATORS, case, here, synchronize
 from oracle import check, events, mlp, ordinary, wrap
 from ranks import flag, launch, on_every_device, on_ranks, wait_until
+from sharded import Pair, plain
 
 PATIENCE = 0.3
 
@@ -175,3 +177,17 @@ def test_threads_that_each_train_a_model_raise_no_alarm(is_main_busy, transport)
             check(ddp)
 
     launch(run, 2, transport, INSTEP_PATIENCE=PATIENCE)
+
+
+@on_ranks(2)
+def test_threads_may_reach_their_sharded_optimizers_in_any_order(rank):
+    def train(number):
+        pairs[number].backward()
+        time.sleep(0.4 * (number if rank else 2 - number))
+        pairs[number].step()
+
+    pairs = [Pair(mlp(1 + number), wrap=plain) for number in range(3)]
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        list(threads.map(train, range(3)))
+    for pair in pairs:
+        pair.train()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from instep import _C
 from instep._comm import groups
 from instep._comm.bootstrap import Bootstrap
-from instep._logger import Logger, handle_of
+from instep._logger import Logger
 
 
 class PrivateCommunicator:
@@ -22,8 +22,8 @@ class PrivateCommunicator:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._log = Logger()
-        bootstrap = Bootstrap(group, self._log)
-        self.comm = _C.Communicator(_C.Holder.BACKEND, bootstrap, handle_of(self._log))
+        bootstrap = Bootstrap(group, self._log, _C.Holder.BACKEND)
+        self.comm = bootstrap.new_communicator()
         self.comm.connect()
         self.is_on_one_host = bootstrap.transport == "shm"
 

@@ -54,7 +54,7 @@ def spent_keys(group: dist.ProcessGroup) -> list[tuple[c10d.Store, str]]:
 
 
 def _store_of(group: dist.ProcessGroup) -> c10d.Store:
-    return c10d.PrefixStore("instep/rendezvous", group.get_group_store())
+    return groups.bounded_store(group, "rendezvous")
 
 
 def _read(store: c10d.Store, key: str) -> Any:

@@ -12,7 +12,7 @@ from instep._comm import descriptors, groups, monitor
 from instep._comm.bootstrap import Bootstrap
 from instep._comm.gloo import address_keys, delete_keys
 from instep._compat.backend_plugins import hide_from_default_choice, other_custom_backends
-from instep._logger import handle_of, logger_for_rank, raise_logged
+from instep._logger import logger_for_rank, raise_logged
 
 NAME = "instep"
 
@@ -39,8 +39,8 @@ def _create(options: Any, _: object) -> Any:
     descriptors.refuse_if_short([""] * me + [descriptors.shortage(len(ranks))], log)
     # The set-up wants a whole group, and the one that this backend is for is not ready.
     group = groups.from_store(options.store, ranks, me, options.timeout)
-    bootstrap = Bootstrap(group, log)
-    comm = _C.Communicator(_C.Holder.BACKEND, bootstrap, handle_of(log))
+    bootstrap = Bootstrap(group, log, _C.Holder.BACKEND)
+    comm = bootstrap.new_communicator()
     gloo = groups.backend_for(group, torch.device("cpu"))
     backend, stopper = _C.make_backend(comm, gloo, (group, log))
     monitor.before_closing(group, stopper)

@@ -41,7 +41,7 @@ class StoreCheckIn:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._has_checked_in and kind is not _C.PeerLostError:
             with contextlib.suppress(RuntimeError):
-                self._group.get_group_store().delete_key(self._key(self._group.rank()))
+                self._store().delete_key(str(self._group.rank()))
 
     def still_waiting(self, since: float) -> None:
         waited = time.monotonic() - since
@@ -64,22 +64,21 @@ class StoreCheckIn:
         time.sleep(2 * _CHECK_IN_AFTER_SECONDS)  # for the other ranks to check in
         _raise_lost(self._log, *self._missing(), self._what, what)
 
-    @staticmethod
-    def _key(rank: int) -> str:
-        return f"instep/waiting/{rank}"
+    def _store(self) -> c10d.Store:
+        return groups.bounded_store(self._group, "waiting")
 
     def _check_in(self) -> None:
         if not self._has_checked_in:
             self._has_checked_in = True
-            with contextlib.suppress(RuntimeError, AttributeError):
-                self._group.get_group_store().set(self._key(self._group.rank()), "")
+            with contextlib.suppress(RuntimeError):
+                self._store().set(str(self._group.rank()), "")
 
     def _missing(self) -> tuple[list[int], str]:
         ranks: list[int] = []
         # The store may have been lost with the rank that hosted it.
-        with contextlib.suppress(RuntimeError, AttributeError):
-            store = self._group.get_group_store()
-            ranks = [r for r in range(self._group.size()) if not store.check([self._key(r)])]
+        with contextlib.suppress(RuntimeError):
+            store = self._store()
+            ranks = [r for r in range(self._group.size()) if not store.check([str(r)])]
         return ranks, _C.name_ranks(ranks) if ranks else "another rank"
 
 

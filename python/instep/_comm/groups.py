@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from instep import _C
 from instep._logger import Logger, raise_logged
 
 _CPU = torch.device("cpu")
+_stores: weakref.WeakKeyDictionary[dist.ProcessGroup, c10d.Store] = weakref.WeakKeyDictionary()
 
 
 def resolve(group: object, log: Logger) -> dist.ProcessGroup:
@@ -92,6 +94,15 @@ def store_of(group: dist.ProcessGroup) -> c10d.Store | None:
     """A group written in Python need not have one."""
     store: c10d.Store | None = group.get_group_store()
     return store
+
+
+def bounded_store(group: dist.ProcessGroup, prefix: str) -> c10d.Store:
+    """A part of the group's store, in which no call outlasts the group's timeout."""
+    if group not in _stores:
+        if (store := store_of(group)) is None:
+            raise dist.DistStoreError("the process group has no store.")
+        _stores[group] = _C.deadline_store("instep", store, timeout_of(group))
+    return c10d.PrefixStore(prefix, _stores[group])
 
 
 def carries_cpu(group: dist.ProcessGroup) -> bool:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from instep import _C
 from instep._comm.bootstrap import Bootstrap
-from instep._logger import Logger, handle_of
+from instep._logger import Logger
 
 
 def to_tensor(data: bytes) -> torch.Tensor:
@@ -28,8 +28,8 @@ class Peers:
         self._call = f"the end of a step of {loop}"
         self.rank, self.size = group.rank(), group.size()
         self._group = group
-        self._bootstrap = Bootstrap(group, log)
-        self._comm = _C.Communicator(_C.Holder.BACKEND, self._bootstrap, handle_of(log))
+        self._bootstrap = Bootstrap(group, log, _C.Holder.LOOP)
+        self._comm = self._bootstrap.new_communicator()
 
     def exchange(self, mine: bytes) -> list[bytes]:
         """Every rank's message, or nothing if all are equal, which takes one round."""

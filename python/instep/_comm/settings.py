@@ -18,7 +18,7 @@ class Settings:
     host: str = ""
     patience: float = 60.0
     trace: str = ""
-    is_strict: bool = False
+    is_strict: bool = True
     # What is wrong with them. It is raised once all ranks have heard, so that none is left waiting.
     problem: str = ""
 
@@ -34,7 +34,7 @@ class Settings:
                 settings,
                 transport=_transport(read("INSTEP_TRANSPORT") or cls.transport),
                 patience=_patience(read("INSTEP_PATIENCE") or str(cls.patience)),
-                is_strict=_strict(read("INSTEP_STRICT") or "0"),
+                is_strict=_strict(read("INSTEP_STRICT") or "1"),
             )
         except ValueError as error:
             return dataclasses.replace(settings, problem=str(error))

@@ -79,7 +79,6 @@ class ReducerAdapter:
         self._on_averaged: Callable[[], None] | None = None
         # A forward under no_grad has stood in for the broadcast of buffers that was due.
         self.has_evaluated = False
-        self.has_warned_of_attribute = False
         self._ddp = weakref.ref(ddp)
         self._comm_hook: tuple[object, Hook] | None = None
         self._hook_runner: HookRunner | None = None
@@ -91,7 +90,7 @@ class ReducerAdapter:
         # What `before_call` leaves for `after_call`, by thread.
         self._started: dict[int, tuple[int, int]] = {}
         wrapped = functools.partial(_wrapped_params, self._ddp, weakref.ref(self))
-        self._unaveraged = UnaveragedCheck(self.reducer, self.tracker, wrapped, log)
+        self._unaveraged = UnaveragedCheck(self.reducer, self.options, self.tracker, wrapped, log)
         self.set_group(group)
 
     def set_group(self, group: dist.ProcessGroup | None) -> None:
@@ -99,7 +98,8 @@ class ReducerAdapter:
         self.bootstrap = Bootstrap(group, self.log)
         self.reducer.set_communicator(_C.Communicator(_C.Holder.WRAPPER, self, handle_of(self.log)))
         self.notifier, self.has_users_weight = None, False
-        self.options.is_strict = self._unaveraged.is_strict = self.bootstrap.settings.is_strict
+        self.options.is_strict = self.bootstrap.settings.is_strict
+        self._unaveraged.set_bootstrap(self.bootstrap)
         self._choose_reduction()
         if self.sharder is not None and group is not None:
             self.sharder = self.sharder.on_group(group)

@@ -8,8 +8,7 @@ import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import torch
@@ -21,14 +20,14 @@ from instep import _C, _mixed_precision
 from instep._comm import groups
 from instep._comm.bootstrap import refuse_on_all_ranks
 from instep._compat.dynamo import not_compiled, only_callees_compiled
-from instep._ddp import arguments, python_reducer, registry, storage
+from instep._ddp import arguments, attribute_search, python_reducer, registry, storage
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.comm_hooks import Hook
 from instep._ddp.interfaces import TorchDDP
 from instep._ddp.join import DDPJoin, DDPJoinHook
 from instep._ddp.torch_private import TorchPrivate
 from instep._ddp.tracker import synced_params
-from instep._logger import Logger, raise_logged, record
+from instep._logger import Logger, raise_logged
 
 
 class _ActiveWrapper:
@@ -237,9 +236,9 @@ class DistributedDataParallel(TorchPrivate):
             if name.startswith("_") or module is None:
                 raise
         value = getattr(module, name)
+        if attribute_search.may_find_twice(self, value):
+            attribute_search.refuse_search(name, sys._getframe(1))
         if not _is_module_method(value):
-            if isinstance(value, torch.Tensor) and value.grad_fn is not None:
-                self._warn_if_probed(name, sys._getframe(1))
             return value
 
         @functools.wraps(value)
@@ -284,18 +283,20 @@ class DistributedDataParallel(TorchPrivate):
             return declared.fset is not None
         return hasattr(self.module, name) and not _is_module_method(getattr(self.module, name))
 
-    @not_compiled
-    def _warn_if_probed(self, name: str, reader: FrameType) -> None:
-        """Code that collects such tensors from ``modules()`` finds the module's own twice."""
-        is_probe = not {"hasattr", "getattr"}.isdisjoint(reader.f_code.co_names)
-        if is_probe and not self._adapter.has_warned_of_attribute:
-            self._adapter.has_warned_of_attribute = True
-            message = (
-                f"hasattr or getattr found the module's {name} on the wrapper, and would not on "
-                "torch's.\nCode that collects it from ddp.modules() now counts it twice. Look in "
-                "ddp.module.modules() instead."
-            )
-            record(self.logger, "warning", message, {"cause": "attribute", "names": [name]})
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in nn.Module.named_modules(self, *args, **kwargs):
+            if module is self and not torch.compiler.is_compiling():
+                with attribute_search.visiting(self):
+                    yield name, module
+            else:
+                yield name, module
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        for child in self.children():
+            child.apply(fn)
+        with attribute_search.visiting(self):
+            fn(self)
+        return self
 
     def will_sync_module_buffers(self) -> bool:
         is_wanted = self.require_forward_param_sync and self.forward_sync_buffers

@@ -1,4 +1,7 @@
-"""Warns when all ranks give a wrapper the same inputs in its first training forwards.
+"""Warns when all ranks give a wrapper the same inputs in its first steps of training.
+
+A warm-up is no mistake. So only a forward that follows an update counts, and the inputs must change
+from one to the next.
 
 Each rank leaves one digest in the store and waits for nobody. The last to do so warns. After that,
 a forward pays nothing.
@@ -16,13 +19,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from instep._ddp.adapter import ReducerAdapter
+from instep._ddp.unaveraged import updates_of_process
 from instep._logger import record
 
 FORWARDS = 5
+_MOST_CALLS = 1000  # to wait for that many updates
 _MOST_ELEMENTS = 1 << 20  # of one tensor
 _SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype)
 _MESSAGE = f"""\
-all ranks gave the model the same inputs in each of its first {FORWARDS} forwards, so they repeat
+all ranks gave the model the same inputs in {FORWARDS} steps of training in a row, so they repeat
 each other's work. Give each rank its own part of the data, as DistributedSampler does, and its own
 seed for random inputs."""
 
@@ -30,28 +35,38 @@ seed for random inputs."""
 class InputCheck:
     def __init__(self, adapter: ReducerAdapter) -> None:
         self._adapter = weakref.proxy(adapter)
-        self._forwards = 0
-        self._digest = hashlib.sha256()
+        self._calls = 0
+        self._version: int | None = None  # of the parameters, at the last call
+        self._digests: list[Any] = []  # by forward
         # Copies on their way from a device, each with the event that marks its arrival.
-        self._pending: list[tuple[torch.Tensor, torch.Event]] = []
+        self._pending: list[tuple[Any, torch.Tensor, torch.Event]] = []
 
     def __call__(self, inputs: object) -> None:
         device = self._adapter.wrapper().device
         is_capturing = getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)
         if is_capturing() or torch._C._len_torch_dispatch_stack():
             return
-        if self._forwards < FORWARDS:
+        self._calls += 1
+        if len(self._digests) < FORWARDS and self._has_been_updated():
             leaves = tree_leaves(inputs)
             tensors = [leaf for leaf in leaves if not isinstance(leaf, _SCALARS)]
             if not tensors or not all(map(_is_readable, tensors)):
                 self._adapter.on_inputs = None  # whatever cannot be read may differ
                 return
-            self._forwards += 1
-            self._digest.update(repr([getattr(leaf, "shape", leaf) for leaf in leaves]).encode())
+            shapes = repr([getattr(leaf, "shape", leaf) for leaf in leaves])
+            self._digests.append(hashlib.sha256(shapes.encode()))
             for tensor in tensors:
                 self._take(tensor)
-        if self._forwards == FORWARDS and all(event.query() for _, event in self._pending):
+        if len(self._digests) == FORWARDS and all(event.query() for *_, event in self._pending):
             self._compare()
+        elif self._calls > _MOST_CALLS and len(self._digests) < FORWARDS:
+            self._adapter.on_inputs = None
+
+    def _has_been_updated(self) -> bool:
+        before = self._version
+        # A fused optimizer leaves the parameters' versions alone.
+        self._version = updates_of_process() + sum(p._version for p in self._adapter.tracker.params)
+        return before not in (None, self._version)
 
     def _take(self, tensor: torch.Tensor) -> None:
         sample = tensor.detach()
@@ -59,33 +74,35 @@ class InputCheck:
             widest = sample.shape.index(max(sample.shape))
             sample = sample[(slice(None),) * widest + (slice(None, None, 2),)]
         if sample.is_cpu:
-            self._add(sample)
+            _add(self._digests[-1], sample)
         else:
             copy = sample.contiguous().to("cpu", non_blocking=True)
             event = torch.accelerator.current_stream(sample.device).record_event()
-            self._pending.append((copy, event))
-
-    def _add(self, sample: torch.Tensor) -> None:
-        block = sample.contiguous()
-        self._digest.update(ctypes.string_at(block.data_ptr(), block.nbytes))
+            self._pending.append((self._digests[-1], copy, event))
 
     def _compare(self) -> None:
         adapter: Any = self._adapter
         if (store := adapter.bootstrap.store) is None:
             return  # with init_sync=False, until the first step
         adapter.on_inputs = None
-        for copy, _ in self._pending:
-            self._add(copy)
-        mine, size = self._digest.hexdigest(), adapter.wrapper().process_group.size()
+        for digest, copy, _ in self._pending:
+            _add(digest, copy)
+        digests = [digest.hexdigest() for digest in self._digests]
+        mine, size = "".join(digests), adapter.wrapper().process_group.size()
         with contextlib.suppress(RuntimeError):  # the store may have ended with its rank
             differs = store.compare_set("inputs", "", mine).decode() != mine
             # One number counts both the ranks and, in units of more than all, those that differ.
             different, ranks = divmod(store.add("inputs/ranks", 1 + differs * (size + 1)), size + 1)
-            if ranks == size > 1 and not different:
+            if ranks == size > 1 and not different and len(set(digests)) == FORWARDS:
                 record(adapter.log, "warning", _MESSAGE, {"cause": "same_inputs"})
             if ranks == size:
                 store.delete_key("inputs")
                 store.delete_key("inputs/ranks")
+
+
+def _add(digest: Any, sample: torch.Tensor) -> None:
+    block = sample.contiguous()
+    digest.update(ctypes.string_at(block.data_ptr(), block.nbytes))
 
 
 def _is_readable(value: object) -> bool:

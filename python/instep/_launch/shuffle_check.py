@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import sys
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep import _C
@@ -40,7 +43,7 @@ def install() -> None:
     @functools.wraps(iterate)
     def iterate_checked(self: Any) -> Iterator[Any]:
         indices: Iterator[Any] = iterate(self)
-        if not self.shuffle or _is_evaluating():
+        if not self.shuffle or _is_evaluating() or not _is_read_by_loader(sys._getframe(1)):
             return indices
         return itertools.chain(indices, _noting_the_end(_begin_pass(self)))
 
@@ -51,6 +54,13 @@ def install() -> None:
         set_epoch(self, epoch)
 
     sampler_class.__iter__, sampler_class.set_epoch = iterate_checked, set_epoch_noted
+
+
+def _is_read_by_loader(caller: FrameType) -> bool:
+    """With none but torch's code between. A subclass or another sampler may shuffle again."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(caller))
+    readers = (name for name in modules if name != BatchSampler.__module__)
+    return next(readers, None) == DataLoader.__module__
 
 
 def _is_evaluating() -> bool:

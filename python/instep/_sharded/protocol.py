@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from instep import _C, _unpickle
 from instep._comm.bootstrap import Bootstrap
-from instep._logger import Logger, handle_of, raise_logged
+from instep._logger import Logger, raise_logged
 from instep._sharded.partition import ShardRange
 from instep._sharded.sharded_param import ShardedParam
 
@@ -37,8 +37,8 @@ class OptimizerProtocol:
     def __init__(self, group: dist.ProcessGroup, log: Logger) -> None:
         self._group = group
         self._log = log
-        self._bootstrap = Bootstrap(group, log)
-        self._comm = _C.Communicator(_C.Holder.OPTIMIZER, self._bootstrap, handle_of(log))
+        self._bootstrap = Bootstrap(group, log, _C.Holder.OPTIMIZER)
+        self._comm = self._bootstrap.new_communicator()
         self._call = ""
         self._gathers = 0
         self._layout: list[tuple[str, str]] = []

@@ -49,7 +49,8 @@ class ModulePart(Part):
         wrapper = self.wrapper
         if wrapper is None or not wrapper.forward_sync_buffers or wrapper._adapter.buffer_hook:
             return {}
-        return {self._prefix + name: buffer for name, buffer in wrapper._adapter.tracker.buffers}
+        own, buffers = wrapper._adapter.reducer.local_buffers(), wrapper._adapter.tracker.buffers
+        return {self._prefix + name: buffer for name, buffer in buffers if name not in own}
 
     def _hidden_params(self) -> dict[str, torch.Tensor]:
         listed = dict(self.item.named_parameters(remove_duplicate=False))
