@@ -321,13 +321,12 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     return (found == wrappers_.end() ? wrappers_.begin() : found)->second->thread;
   }
 
-  // The newest wrapper comes first.
   Report report() const {
     Report report;
-    for (auto it = wrappers_.rbegin(); it != wrappers_.rend(); ++it) {  // NOLINT(*-loop-convert)
-      const LiveProgress& progress = *it->second;
+    for (const auto& [wrapper, live] : wrappers_) {
+      const LiveProgress& progress = *live;
       // A braced list is read in order, so no bucket is missed that came before a collective.
-      report.by_wrapper.push_back({it->first, progress.activity, progress.holder, progress.steps,
+      report.by_wrapper.push_back({wrapper, progress.activity, progress.holder, progress.steps,
                                    progress.rounds, progress.awaited, progress.thread,
                                    progress.collectives, progress.buckets()});
     }
@@ -338,7 +337,7 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
   Report report_about(WrapperId wrapper) const {
     Report cut = report();
     if (cut.by_wrapper.size() <= kMostWrappers) return cut;
-    std::ranges::stable_partition(cut.by_wrapper, [wrapper](const Progress& progress) {
+    std::ranges::partition(cut.by_wrapper, [wrapper](const Progress& progress) {
       return progress.wrapper == wrapper || progress.activity == Activity::kExchange;
     });
     cut.by_wrapper.resize(kMostWrappers);

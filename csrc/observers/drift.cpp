@@ -201,10 +201,8 @@ class DriftCheck final : public StepObserver {
     const Headers& headers = step.end_headers();
     const bool may_warn = shared.drift_warnings.is_open(shared.steps);
     const bool is_due = shared.next_comparison != 0 && shared.steps >= shared.next_comparison;
-    if (!(is_due || (may_warn && !all_equal(headers, &Header::checksum))) ||
-        !ranks_with(headers, Header::kUnchecked).empty()) {
-      return;
-    }
+    const bool is_news = may_warn && !all_equal(headers, &Header::checksum);
+    if ((!is_due && !is_news) || !ranks_with(headers, Header::kUnchecked).empty()) return;
     const Replica& replica = step.context().replica;
     const Drift drift = find_drift(step.comm(), replica, /*with_frozen=*/false);
     if (ranks_with(headers, Header::kStrict).size() < headers.size()) {

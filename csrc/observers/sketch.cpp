@@ -22,7 +22,8 @@ Sketch Sketch::of(const std::vector<at::Tensor>& tensors) {
       const at::Tensor part = values.slice(0, first, first + kAtOnce).to(at::kDouble).contiguous();
       for (const double value : std::span(part.const_data_ptr<double>(), part.numel())) {
         const auto place = places();
-        if (std::isfinite(value)) sketch.sums[place / 2 % kLength] += place % 2 ? value : -value;
+        if (std::isfinite(value))
+          sketch.sums[place / 2 % kLength] += place % 2 == 0 ? value : -value;
       }
     }
   }

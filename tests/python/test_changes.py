@@ -292,6 +292,7 @@ def test_a_cache_that_evaluation_resizes_differently_stops_nothing(rank, only_gr
     with ddp.join():
         for step in range(1 + rank):
             ddp(batch(rank, step, rows=9 + step)).sum().backward()
+    assert_same_everywhere({"output": evaluate(ddp)})
     assert events(ddp, "warning") == []
 
 

@@ -127,6 +127,7 @@ def test_backwards_add_up_before_a_step_whichever_of_them_synchronise(rank, kind
             if call == "s":
                 thirds = {k: g if g is None else g / 3 for k, g in gradients(alone).items()}
                 assert_gradients(module, thirds)
+    assert_same_everywhere(ddp.state_dict())
 
 
 @on_every_device(2, transports=EVERY)

@@ -10,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import instep
+from devices import synchronize
 from instep._ddp import divergence_probe
 from oracle import batch, events, mlp, ordinary, wrap
 from ranks import on_every_device, on_ranks
@@ -149,6 +150,7 @@ def test_averaging_by_hand_and_local_sgd_are_not_stopped():
         assert train(ddp, turn, 50) + events(ddp, "warning") == []
     (warning,) = train(wrap(mlp()), weights_by_hand, 50)
     assert "apart for 3 steps" in warning.message
+    synchronize()  # a rank that exits takes its queued collectives with it
 
 
 @on_every_device(2, **SHM)
