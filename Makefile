@@ -41,7 +41,9 @@ bench: $(VENV)/.extra-demo $(VENV)/.extra-frameworks build
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build-tests
-	pytest -n 2 --full-soak $(addprefix tests/python/test_,soak.py soak_calls.py leaks.py random_loops.py parity.py elastic_soak.py framework_soak.py framework_commands.py exact_resume.py checkpoints.py)
+	pytest -n 2 --full-soak $(addprefix tests/python/,comm/test_soak.py comm/test_soak_calls.py comm/test_leaks.py \
+	  ddp/test_random_loops.py ddp/test_parity.py launch/test_elastic_soak.py frameworks/test_framework_soak.py \
+	  frameworks/test_framework_commands.py loops/test_exact_resume.py checkpoints/test_checkpoints.py)
 	SWEEP_TRANSPORTS=1 pytest -n 2 --dist worksteal
 
 gpu: gpu-build gpu-test gpu-bench

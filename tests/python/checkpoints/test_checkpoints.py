@@ -28,7 +28,7 @@ from instep._state.packing import digest, pack, unpack
 from ranks import flag, launch, on_ranks, warned
 from training import assert_undisturbed, ordinary, train
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parent.with_name("stored")
 
 
 def saved(folder):

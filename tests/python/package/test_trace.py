@@ -16,7 +16,7 @@ from oracle import events, mlp, ordinary, wrap
 from ranks import die, flag, launch, on_ranks
 from sharded import sharded
 
-STORED = pathlib.Path(__file__).with_name("stored") / "traces-1"
+STORED = pathlib.Path(__file__).parent.with_name("stored") / "traces-1"
 
 
 def train(rank, steps=6, pause=0.05):

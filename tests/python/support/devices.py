@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-_SIMULATOR = Path(__file__).parent.with_name("simulator")
+_SIMULATOR = Path(__file__).parents[2] / "simulator"
 CARDS = torch.cuda.device_count()  # which leaves CUDA uninitialised, so ranks can still be forked
 KINDS = ("sim", "cuda")
 ACCELERATORS = KINDS if CARDS else ("sim",)

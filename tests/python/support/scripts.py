@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from devices import register_simulator
 
-_EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+_EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
 _FORK = multiprocessing.get_context("fork")
 _DEADLINE_SECONDS = 180
 

@@ -23,7 +23,7 @@ from oracle import assert_same_everywhere
 from ranks import die, launch, wait_until
 from scripts import output_of, output_of_example
 
-EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
 pytestmark = needs_frameworks
 
 
@@ -211,11 +211,11 @@ def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_
 def test_the_changelogs_step_brings_in_the_single_file_that_instep_0_1_saved(tmp_path):
     run = example(tmp_path, dropout=0)
     (tmp_path / "old").mkdir()
-    stored = pathlib.Path(__file__).with_name("stored")
+    stored = pathlib.Path(__file__).parent.with_name("stored")
     shutil.copy(stored / "finetune-0.1.pt", tmp_path / "old" / "checkpoint.pt")
     # The file has 2 of the 4 steps whose losses that version of the script printed here.
     expected = torch.tensor(json.loads((stored / "finetune-0.1.json").read_text()))
-    root = pathlib.Path(__file__).parents[2]
+    root = pathlib.Path(__file__).parents[3]
     code = (root / "CHANGELOG.md").read_text().split("```python\n")[-1].partition("```")[0]
     (script := tmp_path / "convert.py").write_text(code)
     shutil.copy(root / "examples" / "finetune.py", tmp_path)

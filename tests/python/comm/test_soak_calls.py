@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from test_soak import Ramp, checked_step
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import instep
@@ -23,7 +24,6 @@ from devices import ACCELERATORS, case, here
 from oracle import mlp, ordinary, wrap
 from ranks import die, flag, launch, meet, wait_until
 from sharded import sharded
-from test_soak import Ramp, checked_step
 
 LENGTH = 50_000
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGSTOP)

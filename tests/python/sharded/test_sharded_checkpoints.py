@@ -67,7 +67,7 @@ def test_state_comes_in_from_torchs_zero_redundancy_optimizer(rank):
 @on_ranks(3, **SHM)
 def test_state_comes_in_from_fairscale():
     """The file is fairscale's OSS and the module, after these same three steps on two ranks."""
-    saved = torch.load(Path(__file__).with_name("stored") / "fairscale-0.4.13.pt")
+    saved = torch.load(Path(__file__).parent.with_name("stored") / "fairscale-0.4.13.pt")
     pair = Pair()
     for pair.steps in (1, 2, 3):
         pair.twin_backward(ordinary, range(2))

@@ -256,7 +256,7 @@ def test_torch_reads_the_model_from_a_checkpoint(tmp_path):
 @pytest.mark.parametrize("stored", ["run", "run-format-2"])
 def test_a_stored_checkpoint_resumes(stored, tmp_path):
     """It was saved after step 10, with gradients that were still accumulating."""
-    shutil.copytree(Path(__file__).with_name("stored") / stored, tmp_path / "run")
+    shutil.copytree(Path(__file__).parent.with_name("stored") / stored, tmp_path / "run")
     results = launch(lambda rank: train(accumulating, at(0, die), checkpoint=tmp_path / "run"), 2)
     assert_undisturbed(results, accumulating)
 

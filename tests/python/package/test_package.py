@@ -15,7 +15,7 @@ from instep._binary.sources import Sources
 from ranks import python, torchrun
 from scripts import output_of_example
 
-ROOT = pathlib.Path(__file__).parents[2]
+ROOT = pathlib.Path(__file__).parents[3]
 
 
 def test_the_demo_learns_the_digits():

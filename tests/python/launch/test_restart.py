@@ -1,6 +1,7 @@
 """``torch.distributed.checkpoint``, and torchrun's restarts."""
 
 import copy
+import inspect
 import os
 
 import pytest
@@ -131,7 +132,7 @@ torch.save([attempt, model.stats()["steps"], model.module.state_dict()], folder 
 
 def test_a_job_restarts_after_a_rank_is_killed_and_ends_as_if_it_had_not_been(tmp_path):
     (tmp_path / "train.py").write_text(ELASTIC)
-    folders = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
+    folders = [os.path.dirname(inspect.getfile(python)), os.environ.get("PYTHONPATH")]
     # An explicit port asks for a static rendezvous, which is the harder case.
     launcher = ["-m", "instep", "run", "--master-port=0"]
     result = python(

@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from test_soak import Ramp, checked_step
 
 import instep
 from devices import ACCELERATORS, case
 from oracle import events, mlp, ordinary, wrap
 from ranks import die, flag, launch, meet
-from test_soak import Ramp, checked_step
 
 # Unequal hosts. Rank 4 is linked to rank 5 alone on the other host, and rank 6 to none.
 HOSTS = "aabbaba"

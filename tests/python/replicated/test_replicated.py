@@ -24,7 +24,7 @@ from oracle import Layers, batch, check_steps, mlp, wrap
 from ranks import gathered, launch, on_every_device, on_ranks, python
 from scripts import output_of_example
 
-STORED = pathlib.Path(__file__).with_name("stored")
+STORED = pathlib.Path(__file__).parent.with_name("stored")
 
 
 def ranks(size, on=on_ranks):

@@ -17,7 +17,7 @@ from oracle import Layers, batch, check_steps, evaluate, mlp, ordinary, wrap
 from ranks import gathered, on_simulator
 from sharded import sharded
 
-SOURCES = [path.read_text() for path in (Path(__file__).parents[2] / "csrc").rglob("*.cpp")]
+SOURCES = [path.read_text() for path in (Path(__file__).parents[3] / "csrc").rglob("*.cpp")]
 NAMES = {s for text in SOURCES for s in re.findall(r'"(instep::(?:wait|free)_\w+)"', text)}
 # These order nothing on the device: one is for headers, and one goes before torch's own wait.
 SCOPES = sorted(NAMES - {"instep::wait_for_ranks", "instep::wait_for_device"})

@@ -169,7 +169,7 @@ def test_a_job_begins_at_the_checkpoint_that_the_script_names(tmp_path):
 @with_frameworks
 def test_checkpoints_stored_in_format_1_go_on_where_they_were(name, tmp_path):
     """A survivor wrote them after step 3. The weights' last bits depend on the processor."""
-    stored = Path(__file__).with_name("stored") / "frameworks-1" / name
+    stored = Path(__file__).parent.with_name("stored") / "frameworks-1" / name
     job, status = run(stored.stem, tmp_path / "run", named=str(stored))
     assert (status, updates(job)) == (0, steps_up_to(10)[3:])
     outcome, expected = job.results()[0], undisturbed(stored.stem)

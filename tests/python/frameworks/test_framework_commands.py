@@ -24,7 +24,7 @@ from in_frameworks import (  # noqa: F401
 from ranks import die, python, wait_until
 
 pytestmark = needs_frameworks
-PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
+PAGE = Path(__file__).parents[3] / "docs" / "frameworks.md"
 
 SETUP = """
 import os, pathlib, sys, time
