@@ -62,6 +62,7 @@ add_library(instep_core STATIC
   csrc/comm/topology.cpp
   csrc/reducer/agreement.cpp
   csrc/reducer/earlier_means.cpp
+  csrc/reducer/end_round.cpp
   csrc/reducer/gradient_averager.cpp
   csrc/reducer/order_guard.cpp
   csrc/reducer/pending_buffers.cpp
@@ -69,13 +70,14 @@ add_library(instep_core STATIC
   csrc/reducer/reducer.cpp
   csrc/reducer/reducer_backward.cpp
   csrc/reducer/step.cpp
-  csrc/reducer/step_ending.cpp
+  csrc/reducer/step_driver.cpp
   csrc/reductions/all_reduce.cpp
   csrc/reductions/comm_hook.cpp
   csrc/reductions/flat_buckets.cpp
   csrc/reductions/reduce_scatter.cpp
   csrc/observers/device_checksum.cpp
   csrc/observers/dist_autograd.cpp
+  csrc/observers/distances.cpp
   csrc/observers/drift.cpp
   csrc/observers/sketch.cpp
   csrc/observers/straggler.cpp

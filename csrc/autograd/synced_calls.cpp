@@ -23,7 +23,7 @@ void SyncedCalls::mark(const Tensors& outputs, const std::weak_ptr<BackwardListe
 }
 
 void SyncedCalls::note_local_call() {
-  if (is_armed()) arming_ = Arming::kInDoubt;
+  if (is_armed()) arming_ = Arming::kTentative;
   leaf_marks_.clear();
 }
 

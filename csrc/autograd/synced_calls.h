@@ -16,15 +16,15 @@ class SyncedCalls {
   void mark(const Tensors& outputs, const std::weak_ptr<BackwardListener>& listener);
   void arm() { arming_ = Arming::kArmed; }
   // A call was made under no_sync(). torch would stay armed, but the arming forward may have run on
-  // one rank only, so the arming is now in doubt.
+  // one rank only, so the next step is tentative: see has_withdrawals.
   void note_local_call();
   // For programs that use weights, skip_backward(), join() or sharding, where an extra average
   // would change the result. From now on a call under no_sync() disarms.
-  void rule_out_doubt() { allows_doubt_ = false; }
+  void forbid_tentative_steps() { allows_tentative_ = false; }
   // A step has begun or ended.
   void disarm();
-  bool is_armed() const { return arming_ == Arming::kArmed || is_armed_in_doubt(); }
-  bool is_armed_in_doubt() const { return allows_doubt_ && arming_ == Arming::kInDoubt; }
+  bool is_armed() const { return arming_ == Arming::kArmed || is_armed_tentatively(); }
+  bool is_armed_tentatively() const { return allows_tentative_ && arming_ == Arming::kTentative; }
 
   // The current task has reached a marked output.
   void reached_output();
@@ -33,8 +33,8 @@ class SyncedCalls {
  private:
   std::vector<NodeRange> ranges_;
   std::vector<std::shared_ptr<void>> leaf_marks_;
-  enum class Arming : uint8_t { kNone, kArmed, kInDoubt } arming_ = Arming::kNone;
-  bool allows_doubt_ = true;
+  enum class Arming : uint8_t { kNone, kArmed, kTentative } arming_ = Arming::kNone;
+  bool allows_tentative_ = true;
   int known_task_ = task::kNone;
   bool known_task_syncs_ = false;
 };

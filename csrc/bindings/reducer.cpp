@@ -70,7 +70,7 @@ void set_buffers(Reducer& reducer, const BufferTuples& tuples) {
   for (const auto& [name, tensor, inner] : tuples)
     buffers.push_back({name, handle_on(tensor), inner});
   const py::gil_scoped_release release;
-  reducer.set_buffers(std::move(buffers));
+  reducer.with_context([&](StepContext& c) { c.replica.set_buffers(std::move(buffers)); });
 }
 
 std::shared_ptr<Reducer> make_reducer(bool as_views, py::handle wrapper,
@@ -78,11 +78,10 @@ std::shared_ptr<Reducer> make_reducer(bool as_views, py::handle wrapper,
   const auto dist_autograd = make_dist_autograd(as_views, Log(logger));
   auto reducer =
       guarded(new Reducer(std::make_shared<PythonWrapper>(wrapper), dist_autograd, Log(logger)));
-  reducer->add_observer(make_drift_check());
-  reducer->add_observer(make_non_finite_check());
-  reducer->add_observer(make_straggler_check());
-  reducer->add_observer(make_second_order(reducer));
-  reducer->add_observer(dist_autograd);
+  reducer->with_context([&](StepContext& context) {
+    context.observers = {make_drift_check(), make_non_finite_check(), make_straggler_check(),
+                         make_second_order(reducer), dist_autograd};
+  });
   return reducer;
 }
 
@@ -104,7 +103,7 @@ void use_reduce_scatter(Reducer& reducer, const ShardingTuples& tuples, size_t b
     shardings.push_back(pair ? Sharding{pair->first, pair->second} : Sharding{});
   }
   reducer.set_reduction(make_reduce_scatter(std::move(shardings), backpressure_bytes));
-  reducer.rule_out_doubt();
+  reducer.forbid_tentative_steps();
 }
 
 // As a tuple, which is quicker to cross into Python with than a bound class.
@@ -131,7 +130,7 @@ void expect_backward(Reducer& reducer, py::handle output) {
 // Under join(): tells shadowing ranks what comes next, by a code that is the caller's to define.
 // Returns whether any rank shadows.
 bool announce(Reducer& reducer, uint64_t code) {
-  reducer.rule_out_doubt();
+  reducer.forbid_tentative_steps();
   bool is_shadowed = false;
   reducer.exchange(OpKind::kAnnounce, code, [&](StepContext& context, const Headers& headers) {
     is_shadowed = std::ranges::count(headers, OpKind::kShadow, &Header::kind) > 0;
@@ -152,7 +151,8 @@ std::pair<std::string, uint64_t> shadow(Reducer& reducer, double weight, bool ha
   return {kind == OpKind::kNoBackward ? "no_backward" : "step", 0};
 }
 
-Fields describe_stats(const StepContext& context, const Stats& totals) {
+Fields describe_stats(const StepContext& context) {
+  const Stats& totals = context.stats;
   std::vector<std::string> unused;
   for (const size_t index : totals.unused) {
     if (index < context.replica.params().size())
@@ -169,17 +169,17 @@ Fields describe_stats(const StepContext& context, const Stats& totals) {
           {"unused_parameters", unused}};
 }
 
-std::set<std::string> local_buffers(const StepContext& context, const Stats& /*stats*/) {
-  return context.replica.local_buffers();
+void set_setting(Reducer& reducer, const std::string& name, const std::string& value) {
+  reducer.with_context([&](StepContext& c) { c.replica.set_setting(name, value); });
 }
 
-// A method that returns what Reducer::inspect does.
-auto inspecting(auto read) {
-  return [read](const Reducer& reducer) { return reducer.inspect(read); };
+// A method that returns what `use(context)` does.
+auto on_context(auto use) {
+  return [use](Reducer& reducer) { return reducer.with_context(use); };
 }
 
 auto params_where(bool Param::* flag) {
-  return inspecting([flag](const StepContext& context, const Stats&) {
+  return on_context([flag](const StepContext& context) {
     std::vector<size_t> indices;
     for (size_t i = 0; i < context.replica.params().size(); ++i) {
       if (context.replica.params()[i].*flag) indices.push_back(i);
@@ -210,7 +210,13 @@ void bind_reducer(py::module_& module) {
       .def_readwrite("checks_drift", &ReducerOptions::checks_drift)
       .def_readwrite("checks_finite", &ReducerOptions::checks_finite);
 
-  const auto has_rebuilt = [](const StepContext& c, const Stats&) { return c.shared.rebuilds > 0; };
+  const auto has_rebuilt = [](const StepContext& c) { return c.shared.rebuilds > 0; };
+  const auto local_buffers = [](const StepContext& c) { return c.replica.local_buffers(); };
+  const auto pending_buffers = [](const StepContext& c) { return c.buffers.flats(); };
+  const auto take_pending_buffers = [](StepContext& c) { c.buffers.apply(c.replica); };
+  const auto averaging_state = [](const StepContext& c) {
+    return std::pair(c.shared.steps, c.has_local_gradients);
+  };
   const auto skip_announced = [](Reducer& self) { self.exchange(OpKind::kNoBackward, 0); };
   py::class_<Reducer, std::shared_ptr<Reducer>>(module, "Reducer")
       .def(py::init(&make_reducer))
@@ -220,7 +226,7 @@ void bind_reducer(py::module_& module) {
       .def("use_reduce_scatter", use_reduce_scatter, WithoutGil())
       .def("set_params", set_params)
       .def("set_buffers", set_buffers)
-      .def("set_setting", &Reducer::set_setting, WithoutGil())
+      .def("set_setting", set_setting, WithoutGil())
       .def("set_weight", &Reducer::set_weight, WithoutGil())
       .def("begin_call", begin_call, WithoutGil())
       .def("end_call", end_call)
@@ -229,20 +235,20 @@ void bind_reducer(py::module_& module) {
       .def("finalize", &Reducer::finalize, WithoutGil())
       .def("share_state", &Reducer::share_state, WithoutGil())
       .def("share_buffers", &Reducer::share_buffers, WithoutGil())
-      .def("pending_buffers", &Reducer::pending_buffers, WithoutGil())
-      .def("take_pending_buffers", &Reducer::take_pending_buffers, WithoutGil())
+      .def("pending_buffers", on_context(pending_buffers), WithoutGil())
+      .def("take_pending_buffers", on_context(take_pending_buffers), WithoutGil())
       .def("verify_values", verify_values, WithoutGil())
       .def("announce", announce, WithoutGil())
       .def("skip_announced_step", skip_announced, WithoutGil())
       .def("shadow", shadow, WithoutGil())
       .def("model_digest", &Reducer::model_digest, WithoutGil())
-      .def("averaging_state", &Reducer::averaging_state, WithoutGil())
+      .def("averaging_state", on_context(averaging_state), WithoutGil())
       .def("is_stepping", &Reducer::is_stepping, WithoutGil())
       .def("dirty_params", params_where(&Param::is_dirty), WithoutGil())
       .def("used_params", params_where(&Param::was_used), WithoutGil())
-      .def("local_buffers", inspecting(local_buffers), WithoutGil())
-      .def("stats", inspecting(describe_stats), WithoutGil())
-      .def("has_rebuilt_plan", inspecting(has_rebuilt), WithoutGil());
+      .def("local_buffers", on_context(local_buffers), WithoutGil())
+      .def("stats", on_context(describe_stats), WithoutGil())
+      .def("has_rebuilt_plan", on_context(has_rebuilt), WithoutGil());
 
   py::class_<GradShard, std::shared_ptr<GradShard>>(module, "GradShard")
       .def(py::init(&make_shard))

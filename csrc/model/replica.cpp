@@ -170,18 +170,28 @@ void Replica::set_params(std::vector<ParamSpec> specs) {
 }
 
 void Replica::set_buffers(std::vector<HeldTensor> buffers) {
-  buffers_ = all_buffers_ = std::move(buffers);
-  keep_buffers_local({});
+  all_buffers_ = std::move(buffers);
+  list_shared_buffers();
 }
 
-void Replica::keep_buffers_local(const std::set<std::string>& names) {
-  local_buffers_.insert(names.begin(), names.end());
+void Replica::set_local_buffers(std::set<std::string> names) {
+  local_buffers_ = std::move(names);
+  local_shapes_ = local_shapes();
+  list_shared_buffers();
+}
+
+void Replica::list_shared_buffers() {
+  buffers_ = all_buffers_;
   std::erase_if(buffers_, [&](const HeldTensor& b) { return local_buffers_.contains(b.name); });
 }
 
-void Replica::share_all_buffers() {
-  local_buffers_.clear();
-  buffers_ = all_buffers_;
+uint64_t Replica::local_shapes() const {
+  uint64_t state = 0;
+  if (local_buffers_.empty()) return state;
+  for (const HeldTensor& buffer : all_buffers_) {
+    if (local_buffers_.contains(buffer.name)) state = mix_shape(state, buffer.tensor());
+  }
+  return state;
 }
 
 void Replica::set_setting(const std::string& name, const std::string& value) {

@@ -75,9 +75,10 @@ class Replica {
  public:
   void set_params(std::vector<ParamSpec> specs);
   void set_buffers(std::vector<HeldTensor> buffers);
-  // From now on each rank keeps its own of these, and nothing below lists them.
-  void keep_buffers_local(const std::set<std::string>& names);
-  void share_all_buffers();
+  // From now on each rank keeps its own of these, and of no others. Nothing below lists them.
+  void set_local_buffers(std::set<std::string> names);
+  // Whether one of them has changed its shape since, and so may have the other ranks' again.
+  bool has_resized_local_buffer() const { return local_shapes() != local_shapes_; }
   const std::set<std::string>& local_buffers() const { return local_buffers_; }
   // An empty value removes it.
   void set_setting(const std::string& name, const std::string& value);
@@ -111,10 +112,13 @@ class Replica {
 
  private:
   void describe_anew();
+  void list_shared_buffers();
+  uint64_t local_shapes() const;
 
   std::vector<Param> params_;
   std::vector<HeldTensor> all_buffers_;
   std::set<std::string> local_buffers_;
+  uint64_t local_shapes_ = 0;
   std::vector<HeldTensor> buffers_;  // the others
   std::vector<Setting> settings_;
   std::vector<c10::Device> devices_;

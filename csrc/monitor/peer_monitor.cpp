@@ -261,9 +261,10 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
                message.kind == Message::kPartialExitNotice) {
       const auto notice = std::make_shared<const ExitNotice>(decode<ExitNotice>(message.body));
       peer.exit_notices.emplace(message.wrapper, notice);
-      for (const Progress& progress : notice->report.by_wrapper) {
-        if (message.kind != Message::kExitNotice)
+      if (message.kind == Message::kPartialExitNotice) {
+        for (const Progress& progress : notice->report.by_wrapper) {
           peer.exit_notices.emplace(progress.wrapper, notice);
+        }
       }
       send(message.sender, {Message::kExitAck, rank_, message.wrapper, 0, {}});
     } else if (message.kind == Message::kExitAck) {

@@ -1,12 +1,8 @@
-#include <ATen/ops/from_blob.h>
-
-#include <cmath>
 #include <set>
 
-#include "comm/collectives.h"
 #include "observers/device_checksum.h"
+#include "observers/distances.h"
 #include "observers/observers.h"
-#include "observers/sketch.h"
 
 namespace instep {
 namespace {
@@ -33,9 +29,6 @@ uint64_t digest_of_values(const at::Tensor& param) {
   return digest_bytes(memory_of(coo._values().contiguous()),
                       digest_bytes(memory_of(coo._indices().contiguous())));
 }
-
-// The parameters that differ, by their index, each with the ranks that are the odd ones.
-using Drift = std::map<size_t, Ranks>;
 
 // Compares the parameters' bits across ranks. All ranks get the same result.
 Drift find_drift(Communicator& comm, const Replica& replica, bool with_frozen) {
@@ -81,67 +74,6 @@ Event describe_drift(const Drift& drift, const Replica& replica, uint64_t steps)
           "have its\nown value, put the parameter on the module's ignore list."),
       {{"names", names}, {"ranks", Ranks(odd.begin(), odd.end())}}};
 }
-
-// The share of a parameter's norm by which rounding may part two replicas. It adds up as a random
-// walk, when the ranks' hardware differs or their rounding is stochastic.
-double rounding_in(at::ScalarType dtype, uint64_t steps) {
-  const double epsilon = dtype == at::kHalf             ? 0x1p-10
-                         : c10::elementSize(dtype) <= 2 ? 0x1p-7
-                                                        : 0x1p-23;
-  return std::clamp(epsilon * std::sqrt(steps + 1.0), 1e-4, 0.1);
-}
-
-// Tells replicas that stay apart from those that differ by rounding, or by something that does not
-// last, such as noise that each rank adds to its weights for one forward.
-class Distances {
- public:
-  enum Finding : uint8_t { kClose, kApart, kStillApart };
-
-  // Collective. All ranks get the same finding for each parameter of `drift`.
-  std::vector<Finding> measure(Communicator& comm, const Replica& replica, const Drift& drift,
-                               uint64_t steps) {
-    std::vector<Sketch> own;
-    for (const auto& [index, ranks] : drift) {
-      Tensors values;
-      add_values_of(replica.params()[index], values);
-      own.push_back(Sketch::of(values));
-    }
-    std::vector<Sketch> roots = own;
-    const auto length = static_cast<int64_t>(roots.size() * Sketch::kLength);
-    if (length > 0) broadcast(comm, {at::from_blob(roots.data(), {length}, at::kDouble)}, 0);
-
-    const auto before = std::exchange(from_root_, {});
-    std::vector<Finding> findings;
-    for (const auto& [index, ranks] : drift) {
-      const Sketch& root = roots[findings.size()];
-      const Sketch apart = own[findings.size()] - root;
-      const at::Tensor& tensor = replica.params()[index].tensor();
-      Finding& finding = findings.emplace_back(kClose);
-      if (apart.norm() <= rounding_in(tensor.scalar_type(), steps) * root.norm()) continue;
-      // Independent noise would have changed by 1.4 times its own size. In a tensor of few values
-      // it often changes by less, so more measurements must agree.
-      int64_t votes = 0;
-      if (const auto last = before.find(index); last != before.end()) {
-        const bool lasts = (apart - last->second.apart).norm() < 0.7 * apart.norm();
-        votes = std::max<int64_t>(last->second.votes + (lasts ? 1 : -1), 0);
-      }
-      from_root_[index] = {apart, votes};
-      finding = votes >= 2 + std::min<int64_t>(12 / tensor.numel(), 8) ? kStillApart : kApart;
-    }
-    for (const auto& theirs : comm.gather(findings)) {
-      for (size_t i = 0; i < findings.size(); ++i) findings[i] = std::max(findings[i], theirs[i]);
-    }
-    return findings;
-  }
-
- private:
-  struct Distance {
-    Sketch apart;
-    int64_t votes = 0;  // measurements that found much the same as the last, less the others
-  };
-
-  std::map<size_t, Distance> from_root_;  // this rank's, at the last measurement
-};
 
 // Each step checksums one of kWindows windows of the planned CPU parameters, and a DeviceChecksum
 // rolls over the rest. Only when ranks differ is everything compared.
@@ -198,7 +130,7 @@ class DriftCheck final : public StepObserver {
 
   void on_averaged(Step& step) override {
     SharedState& shared = step.context().shared;
-    const Headers& headers = step.end_headers();
+    const Headers& headers = step.end_round().headers();
     const bool may_warn = shared.drift_warnings.is_open(shared.steps);
     const bool is_due = shared.next_comparison != 0 && shared.steps >= shared.next_comparison;
     const bool is_news = may_warn && !all_equal(headers, &Header::checksum);

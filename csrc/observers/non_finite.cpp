@@ -49,7 +49,7 @@ class NonFiniteCheck final : public StepObserver {
   void on_launched(Step& step) override {
     if (!is_on_) return;
     Communicator& comm = step.comm();
-    Headers headers = step.end_headers();
+    Headers headers = step.end_round().headers();
     if (step.averager().bytes() != bytes_at_end_ || !all_equal(headers, &Header::started) ||
         ranks_with(headers, Header::kAllRead).size() != headers.size()) {
       {

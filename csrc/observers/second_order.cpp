@@ -80,7 +80,7 @@ class SecondOrder final : public StepObserver {
     Tensors inputs;
     Tensors means;
     for (size_t i = 0; i < own_.size(); ++i) {
-      if (!step.has_state(i, kDirty | kDense)) continue;
+      if (!step.end_round().has_state(i, kDirty | kDense)) continue;
       at::Tensor& gradient = step.params()[i].grad();
       // It may be a view of a bucket, which the next step would overwrite under the graph.
       means.push_back(gradient = gradient.detach().clone());

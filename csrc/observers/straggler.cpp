@@ -20,7 +20,7 @@ class StragglerCheck final : public StepObserver {
     const StepRecord& record = step.context().record;
     last_waiting_ = record.waiting + record.waiting_before_backward + record.waiting_in_backward;
     if (step.comm().rank() != 0) return;
-    const Headers& headers = step.end_headers();
+    const Headers& headers = step.end_round().headers();
     // A rank that is out of data waits for no fault of the others'.
     const auto is_shadow = [](const Header& header) { return header.kind == OpKind::kShadow; };
     if (waited_.size() != headers.size() || std::ranges::any_of(step.begin_headers(), is_shadow)) {

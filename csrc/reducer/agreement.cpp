@@ -55,10 +55,10 @@ void Agreement::settle(Communicator& comm, const Headers& headers) {
   const bool copies_params = has_one_kind && kind == OpKind::kShareState;
   const bool with_buffers = has_one_kind && copies_buffers(headers);
 
+  const bool sorts_buffers = with_buffers && !headers.front().has(Header::kConstructing);
+  if (sorts_buffers) replica_.set_local_buffers({});
   std::vector<Manifest> manifests = comm.gather(replica_.manifest());
-  if (with_buffers && !headers.front().has(Header::kConstructing)) {
-    replica_.keep_buffers_local(remove_resized_buffers(manifests));
-  }
+  if (sorts_buffers) replica_.set_local_buffers(remove_resized_buffers(manifests));
   const std::vector<bool> trainable = trainable_somewhere(manifests);
   for (Manifest& manifest : manifests) {
     if (!has_one_kind) {

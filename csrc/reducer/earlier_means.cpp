@@ -2,7 +2,7 @@
 
 namespace instep {
 
-void EarlierMeans::before_local_gradient(const Param& param) {
+void EarlierMeans::keep_mean(const Param& param) {
   const auto found = entries_.find(param.handle.get());
   if (found == entries_.end()) return;
   Entry& entry = found->second;
@@ -24,7 +24,7 @@ void EarlierMeans::after_local_gradient(const Param& param) {
 
 void EarlierMeans::begin_step(const std::vector<Param>& params) {
   if (phase_ != Phase::kShadowed) return entries_.clear();
-  for (const Param& param : params) before_local_gradient(param);
+  for (const Param& param : params) keep_mean(param);
 }
 
 std::map<size_t, at::Tensor> EarlierMeans::take_additions(const std::vector<Param>& params,

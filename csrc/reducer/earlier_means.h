@@ -17,8 +17,9 @@ class EarlierMeans {
   void in_join(bool has_any_joined) { phase_ = has_any_joined ? Phase::kShadowed : Phase::kActive; }
   void leave_join() { *this = {}; }
 
-  // Around a gradient of a backward that does not synchronise.
-  void before_local_gradient(const Param& param);
+  // Before autograd adds to the gradient.
+  void keep_mean(const Param& param);
+  // After it has, in a backward that does not synchronise.
   void after_local_gradient(const Param& param);
 
   void begin_step(const std::vector<Param>& params);

@@ -23,7 +23,7 @@ class BucketReduction {
   // the communicator's could.
   virtual DeviceKinds shared_kinds(DeviceKinds communicators) const { return communicators; }
 
-  // Whether its collectives are issued only when a bucket starts, so that Step::check_order can
+  // Whether its collectives are issued only when a bucket starts, so that EndRound::check_order can
   // tell where they fell among the user's.
   virtual bool checks_order() const { return false; }
 

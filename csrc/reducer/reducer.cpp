@@ -37,7 +37,7 @@ void Reducer::set_communicator(std::shared_ptr<Communicator> comm) {
   forget_step();
   context_.comm = std::move(comm);
   context_.buffers.clear();
-  context_.replica.share_all_buffers();
+  context_.replica.set_local_buffers({});
   context_.earlier_means.leave_join();
   // Nothing is known of the new group's backends, or of what its ranks have averaged.
   context_.shared.rebuilds = 0;
@@ -47,7 +47,7 @@ void Reducer::set_communicator(std::shared_ptr<Communicator> comm) {
   }
   calls_.disarm();
   weight_.reset();
-  stats_ = {};
+  context_.stats = {};
 }
 
 void Reducer::set_reduction(std::unique_ptr<BucketReduction> reduction) {
@@ -58,11 +58,6 @@ void Reducer::set_reduction(std::unique_ptr<BucketReduction> reduction) {
   context_.reduction = std::move(reduction);
 }
 
-void Reducer::add_observer(std::shared_ptr<StepObserver> observer) {
-  const Lock lock(mutex_);
-  context_.observers.push_back(std::move(observer));
-}
-
 bool Reducer::set_params(std::vector<ParamSpec> params) {
   const Lock lock(mutex_);
   if (step_) return false;
@@ -71,36 +66,21 @@ bool Reducer::set_params(std::vector<ParamSpec> params) {
   return true;
 }
 
-void Reducer::set_buffers(std::vector<HeldTensor> buffers) {
-  const Lock lock(mutex_);
-  context_.replica.set_buffers(std::move(buffers));
-}
-
-void Reducer::set_setting(const std::string& name, const std::string& value) {
-  const Lock lock(mutex_);
-  context_.replica.set_setting(name, value);
-}
-
 uint64_t Reducer::model_digest() {
   const Lock lock(mutex_);
   refresh();
   return context_.replica.model_digest();
 }
 
-void Reducer::rule_out_doubt() {
+void Reducer::forbid_tentative_steps() {
   const Lock lock(mutex_);
-  calls_.rule_out_doubt();
+  calls_.forbid_tentative_steps();
 }
 
 void Reducer::set_weight(double weight) {
   const Lock lock(mutex_);
   weight_ = weight;
-  calls_.rule_out_doubt();
-}
-
-std::pair<uint64_t, bool> Reducer::averaging_state() const {
-  const Lock lock(mutex_);
-  return {context_.shared.steps, has_local_gradients_};
+  calls_.forbid_tentative_steps();
 }
 
 bool Reducer::is_stepping() const {
@@ -212,21 +192,15 @@ void Reducer::share_buffers(bool has_evaluated) {
   const Lock lock(mutex_);
   if (step_ && task::id() != task::kNone) return;  // a checkpoint is running the forward again
   refuse_if_unfinalized();
+  // Unless all ranks now have one shape, the headers differ, and Agreement sorts the buffers anew.
+  if (!has_evaluated && context_.replica.has_resized_local_buffer()) {
+    context_.replica.set_local_buffers({});
+  }
   Header header = header_for(OpKind::kBuffers);
   if (has_evaluated) header.flags |= Header::kEvaluated;
   if (context_.buffers.are_current(context_.replica)) header.flags |= Header::kSent;
   communicate([&] { broadcast_buffers(meet_before_backward(header)); });
   context_.order_guard.begin_call();  // the module's own part of the call starts here
-}
-
-void Reducer::take_pending_buffers() {
-  const Lock lock(mutex_);
-  context_.buffers.apply(context_.replica);
-}
-
-std::vector<std::pair<at::Tensor, at::Tensor>> Reducer::pending_buffers() {
-  const Lock lock(mutex_);
-  return context_.buffers.flats();
 }
 
 Headers Reducer::exchange(OpKind kind, uint64_t detail, const Body& body) {
@@ -249,7 +223,7 @@ Headers Reducer::shadow(double weight, uint16_t flags, bool expects_finalize) {
   const Lock lock(mutex_);
   if (step_) log_.raise("argument", "a rank cannot skip or join in the middle of a backward.");
   refresh();
-  calls_.rule_out_doubt();
+  calls_.forbid_tentative_steps();
   Header header = header_for(OpKind::kShadow);
   header.weight = weight;
   header.flags = flags;

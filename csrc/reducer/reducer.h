@@ -4,7 +4,7 @@
 #include <set>
 
 #include "autograd/synced_calls.h"
-#include "reducer/step.h"
+#include "reducer/step_driver.h"
 
 namespace instep {
 
@@ -26,16 +26,12 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void set_communicator(std::shared_ptr<Communicator> comm);
   // Not during a step.
   void set_reduction(std::unique_ptr<BucketReduction> reduction);
-  void add_observer(std::shared_ptr<StepObserver> observer);
   // Returns false, and does nothing, while a step is running.
   bool set_params(std::vector<ParamSpec> params);
-  void set_buffers(std::vector<HeldTensor> buffers);
-  // An option that must be the same on all ranks.
-  void set_setting(const std::string& name, const std::string& value);
   // Changes when a parameter is added, frozen, cast or moved, or a setting changes.
   uint64_t model_digest();
   // See SyncedCalls.
-  void rule_out_doubt();
+  void forbid_tentative_steps();
   // This rank's weight in the next step's mean. Finite, and not negative.
   void set_weight(double weight);
 
@@ -51,9 +47,6 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   int share_state(bool is_candidate, bool is_constructing);
   // Collective. Nothing moves if all ranks say that they have evaluated since the last step.
   void share_buffers(bool has_evaluated);
-  // See PendingBuffers.
-  void take_pending_buffers();
-  std::vector<std::pair<at::Tensor, at::Tensor>> pending_buffers();
   // Collective. Completes a step under manual finalization, after its backward or in a late hook.
   void finalize();
   // Collective. A step with the gradients as they are, and no backward.
@@ -65,14 +58,16 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   // joined, there is no step.
   Headers shadow(double weight, uint16_t flags, bool expects_finalize);
 
-  // Returns what `read(context, stats)` does, under the lock.
-  auto inspect(const auto& read) const {
+  // Returns what `use(context)` does, under the lock. For what a step may see at any moment: the
+  // observers, the buffers, the settings and the statistics.
+  auto with_context(const auto& use) {
     const Lock lock(mutex_);
-    return read(context_, stats_);
+    return use(context_);
   }
-  // How many steps have ended, and whether a gradient has arrived since that is still local.
-  std::pair<uint64_t, bool> averaging_state() const;
   bool is_stepping() const;
+
+ private:
+  using Lock = std::scoped_lock<std::recursive_mutex>;
 
   void on_output() override;
   void before_gradient(size_t param, const at::Tensor& incoming) override;
@@ -80,9 +75,6 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   void on_backward_end() override;
   void on_backward_failure(bool at_once) noexcept override;
   uint64_t serial() const override { return serial_; }
-
- private:
-  using Lock = std::scoped_lock<std::recursive_mutex>;
 
   Communicator& comm() const { return *context_.comm; }
   Header header_for(OpKind kind) const;
@@ -113,14 +105,12 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   mutable std::recursive_mutex mutex_;
   StepContext context_;
   SyncedCalls calls_;
-  bool has_local_gradients_ = false;
-  Stats stats_;
   std::set<Hold> reported_holds_{Hold::kNone, Hold::kFirstStep};
 
   // The state of the step to come, or in progress.
   std::optional<double> weight_;
   std::optional<Seconds> call_started_;
-  std::optional<Step> step_;
+  std::optional<StepDriver> step_;
   // Under manual finalization, what `finalize` has left to do.
   enum class Deferral : uint8_t { kNone, kAll, kFinish, kNothing } deferral_ = Deferral::kNone;
   int finalized_task_ = task::kNone;  // whose step a hook has finalized

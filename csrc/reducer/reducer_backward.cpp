@@ -105,10 +105,10 @@ void Reducer::before_gradient(size_t param, const at::Tensor& incoming) {
   if (!step_) {
     const bool is_certain = graph_syncs() || backward == Backward::kStoredSynced;
     if (is_certain || (calls_.is_armed() && backward == Backward::kPlain)) {
-      begin_step(!is_certain && calls_.is_armed_in_doubt());
+      begin_step(!is_certain && calls_.is_armed_tentatively());
     }
   }
-  if (!step_) return context_.earlier_means.before_local_gradient(context_.replica.params()[param]);
+  if (!step_) return context_.earlier_means.keep_mean(context_.replica.params()[param]);
   store_->require_same_backward();
   look_for_hooks();
   if (incoming.defined()) step_->before_gradient(param);
@@ -140,7 +140,7 @@ void Reducer::after_gradient(size_t param, const at::Tensor& incoming, bool shar
   if (!incoming.defined() && store_->classify() != Backward::kPlain) return;
   if (!store_->update(owner, [&](at::Tensor& gradient) { unshare(gradient, incoming); })) return;
   const bool has_none = !incoming.defined() && !owner.grad().defined();
-  if (!has_none) owner.is_dirty = has_local_gradients_ = true;
+  if (!has_none) owner.is_dirty = context_.has_local_gradients = true;
   if (!step_) return context_.earlier_means.after_local_gradient(owner);
   // torch ends a step after the callbacks that were queued before its last gradient.
   if (!has_none && (python_code_.hooks || python_code_.functions)) postpone_end();
@@ -215,9 +215,9 @@ void Reducer::on_backward_end() {
   const bool is_manual = context_.options.finalizes_manually;
   const Header& begin = step_->begin_header();
   if (!is_manual || begin.has(Header::kWhole) || begin.has(Header::kTentative)) {
-    const uint64_t steps = stats_.steps;
+    const uint64_t steps = context_.stats.steps;
     end_step();
-    if (is_manual && stats_.steps != steps) deferral_ = Deferral::kNothing;
+    if (is_manual && context_.stats.steps != steps) deferral_ = Deferral::kNothing;
     return;
   }
   step_->end_backward();
@@ -277,15 +277,15 @@ void Reducer::finish_step() {
   step_->finish();
   StepRecord record = std::move(context_.record);
   forget_step();
-  has_local_gradients_ = false;
+  context_.has_local_gradients = false;
   if (context_.planner.learn_if_due(comm(), context_.replica, context_.options.rebuilds_once) &&
       context_.planner.replan(context_.replica, context_.options.bucket_limits)) {
     context_.reduction->replan(context_.planner.plan());
   }
-  record.finish(stats_.last_end);
-  stats_.add(record);
-  comm().progress().steps = stats_.steps;
-  if (log_.wants_steps()) log_.record(describe_step(stats_.steps, record));
+  record.finish(context_.stats.last_end);
+  context_.stats.add(record);
+  comm().progress().steps = context_.stats.steps;
+  if (log_.wants_steps()) log_.record(describe_step(context_.stats.steps, record));
   if (!reported_holds_.insert(record.hold).second) return;
   const auto& devices = context_.replica.devices();
   const auto device = std::ranges::find_if_not(devices, &c10::Device::is_cpu);

@@ -1,4 +1,3 @@
-// The Step while backward runs.
 #include "reducer/step.h"
 
 #include <ATen/core/grad_mode.h>
@@ -15,7 +14,6 @@ Step::Step(StepContext& step_context, Header begin_header, Headers begin_headers
   context_.planner.arrivals().begin_step(plan());
   context_.record.backward_start = now();
   hold_ = begin_header_.hold = std::max(begin_header.hold, context_.reduction->begin(*this));
-  for (const size_t index : context_.replica.overlapping_gradients()) overlapping_[index];
   if (!begin_headers_.empty()) {
     run();
   } else if (comm().is_connected() && hold_ < Hold::kTentative) {
@@ -29,45 +27,8 @@ Step::~Step() {
   if (has_shared_buckets_ && comm().is_connected()) comm().progress().set_buckets({});
 }
 
-bool Step::has_all_gradients() const {
-  return std::ranges::all_of(params(), [](const Param& param) {
-    return param.is_dirty || !param.tensor().requires_grad();
-  });
-}
-
 bool Step::wants_snapshots() const {
   return is_watched_ && begin_header_.weight != 0 && !begin_header_.has(Header::kWhole);
-}
-
-void Step::before_gradient(size_t param) {
-  // Until a bucket has started, `param` may be an index from before the last set_params.
-  if (started_ > 0 && plan().bucket_of[param] < started_ && !late_grads_.contains(param)) {
-    late_grads_[param] = std::exchange(params()[param].grad(), {});
-  }
-}
-
-void Step::after_gradient(size_t param, bool may_leave) {
-  const size_t bucket = plan().bucket_of[param];
-  if (bucket == Plan::kNoBucket) return;
-  const at::Tensor& gradient = params()[param].grad();
-  if (gradient.defined()) {
-    if (gradient.layout() != at::kStrided) return;
-    if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
-  }
-  if (overlapping_.contains(param)) return;
-  may_leave = may_leave && !params()[param].is_delayed;
-  if (may_leave) context_.order_guard.arrived(param);
-  if (!gradient.defined()) {
-    // A backward function returned None, as SyncBatchNorm's does for an empty batch. The bucket
-    // must start where the other ranks' do all the same.
-    if (!may_leave || !begin_header_.has(Header::kPredicted) || bucket < started_) return;
-    without_gradient_.insert(param);
-  }
-  if (may_leave) context_.planner.arrivals().arrived(plan(), param);
-  if (gradient.defined() && bucket >= started_ && !gradient.requires_grad()) {
-    context_.reduction->receive(*this, param);
-  }
-  if (may_leave) pump();
 }
 
 void Step::post_begin() {
@@ -190,6 +151,36 @@ void Step::start_bucket(std::span<const size_t> members) {
     context_.reduction->launch(*this, members);
   }
   ++started_;
+}
+
+std::vector<uint8_t> Step::own_states() {
+  const bool counts = share() != 0;
+  std::vector<uint8_t> states(params().size());
+  for (size_t i = 0; i < params().size(); ++i) {
+    if (!params()[i].is_planned()) continue;
+    if (params()[i].is_dirty) {
+      states[i] |= kDirty;
+    } else {
+      context_.record.unused.push_back(i);
+    }
+    // A full bucket's gradients were dense, though its reduction may have freed them since.
+    if (plan().bucket_of[i] < started_full_ && !without_gradient_.contains(i)) states[i] |= kDense;
+    if (const at::Tensor& gradient = params()[i].outgoing(); counts && gradient.defined()) {
+      states[i] |= gradient.layout() == at::kStrided ? kDense : kSparse;
+    }
+  }
+  for (const auto& [index, part] : late_grads_) states[index] |= kLateGrad;
+  return states;
+}
+
+void Step::post_end(size_t owed, bool failed) {
+  Header header{.kind = OpKind::kEnd,
+                .flags = order_flags_,
+                .started = static_cast<uint32_t>(std::max(owed, started_)),
+                .buffers = context_.replica.buffer_digest()};
+  if (failed) header.flags |= Header::kFailed;
+  for (const auto& observer : context_.observers) observer->on_end_header(*this, header);
+  end_round_.post(header, own_states());
 }
 
 }  // namespace instep

@@ -103,14 +103,14 @@ void AllReduce::close(Step& step, bool failed) {
   const bool is_cut_off = failed && step.begin_header().has(Header::kPredicted);
   const bool is_held = owed > 0 && (step.hold() != Hold::kNone || is_cut_off) && step.is_shared(0);
   if (owed > 0 && !is_held) send_owed_buckets(step, owed, failed);
-  step.collect_end();
-  step.check_order();
+  step.end_round().collect();
+  step.end_round().check_order(step.begin_headers(), step.hold());
   if (is_held) send_owed_buckets(step, owed, failed);
 }
 
 void AllReduce::prepare_owed(Step& step, bool /*has_gaps*/, bool failed) {
   for (const size_t index : step.plan().buckets[step.started()].members) {
-    if (failed || step.has_state(index, kDirty | kDense)) continue;
+    if (failed || step.end_round().has_state(index, kDirty | kDense)) continue;
     const at::Tensor& gradient = step.params()[index].grad();
     maybe_unused_[index] = gradient.defined() ? gradient.clone() : gradient;
   }
@@ -137,16 +137,16 @@ void AllReduce::finish(Step& step) {
   for (const size_t index : step.without_gradient()) maybe_unused_[index] = at::Tensor();
   // A parameter that no rank used keeps the gradient that it had, as if its bucket had not gone.
   for (const auto& [index, before] : maybe_unused_) {
-    if (step.has_state(index, kDirty | kDense)) continue;
+    if (step.end_round().has_state(index, kDirty | kDense)) continue;
     if (before.defined() && before.layout() == at::kStrided) {
       params[index].grad().copy_(before);
     } else {
       params[index].grad() = before;
     }
   }
-  if (!ranks_with(step.end_headers(), Header::kFailed).empty()) return;
+  if (!ranks_with(step.end_round().headers(), Header::kFailed).empty()) return;
   for (size_t i = 0; i < params.size(); ++i) {
-    if (step.has_state(i, kDirty | kSparse) && !step.has_state(i, kDense)) {
+    if (step.end_round().has_state(i, kDirty | kSparse) && !step.end_round().has_state(i, kDense)) {
       params[i].grad() = mean_of_sparse(step.comm(), params[i], step.averager().weights());
     }
   }

@@ -79,7 +79,7 @@ class HookReduction final : public BucketReduction {
       while (step.started() < step.plan().buckets.size()) step.start_next_bucket();
     }
     step.post_end(0, failed);
-    step.collect_end();
+    step.end_round().collect();
   }
 
   void finish(Step& step) override {
@@ -88,14 +88,14 @@ class HookReduction final : public BucketReduction {
       const at::Tensor result = take(step.comm().watchdog());
       const std::vector<size_t>& members = step.plan().buckets[bucket].members;
       if (const size_t first = members.front(); step.params()[first].expects_sparse) {
-        if (!step.has_gradient(first)) continue;
+        if (!step.end_round().has_gradient(first)) continue;
         step.params()[first].outgoing() =
-            step.has_state(first, kDense) ? result.to_dense() : result;
+            step.end_round().has_state(first, kDense) ? result.to_dense() : result;
         continue;
       }
       copy_result(result, flat_.buffer(bucket), bucket);
       for (const size_t index : members) {
-        if (step.has_gradient(index)) flat_.store(step, index);
+        if (step.end_round().has_gradient(index)) flat_.store(step, index);
       }
     }
     step.comm().set_hook_in_flight(false);

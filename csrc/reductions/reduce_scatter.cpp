@@ -72,8 +72,8 @@ class ReduceScatter final : public AllReduce {
     for (size_t i = 0; scatters_ && i < step.params().size(); ++i) {
       if (step.plan().bucket_of[i] >= step.started()) continue;
       // The bucket has gone, with zeros for a missing gradient and a sparse one made dense.
-      if (!step.has_gradient(i)) step.params()[i].grad().reset();
-      if (step.has_state(i, kSparse)) step.states()[i] |= kDense;
+      if (!step.end_round().has_gradient(i)) step.params()[i].grad().reset();
+      if (step.end_round().has_state(i, kSparse)) step.end_round().add_state(i, kDense);
     }
   }
 
@@ -83,7 +83,7 @@ class ReduceScatter final : public AllReduce {
       const Param& param = step.params()[i];
       const auto& [shard, placeholder] = param.sharding;
       if (shard && !param.stored_grad)
-        shard->close(param.grad(), placeholder, step.has_gradient(i));
+        shard->close(param.grad(), placeholder, step.end_round().has_gradient(i));
     }
   }
 

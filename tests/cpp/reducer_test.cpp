@@ -58,9 +58,9 @@ struct Model {
     reducer->set_options({.bucket_limits = {300}});
     reducer->set_communicator(std::move(comm));
     reducer->set_reduction(make_all_reduce(as_views));
-    reducer->add_observer(make_drift_check());
-    reducer->add_observer(make_non_finite_check());
-    reducer->add_observer(make_second_order(reducer));
+    reducer->with_context([&](StepContext& context) {
+      context.observers = {make_drift_check(), make_non_finite_check(), make_second_order(reducer)};
+    });
     std::vector<ParamSpec> specs;
     for (int i = 0; i < kParams; ++i) {
       params.push_back(at::ones({width + i}).requires_grad_());
@@ -100,8 +100,7 @@ struct Model {
   }
 
   SharedState state() const {
-    return reducer->inspect(
-        [](const StepContext& context, const Stats&) { return context.shared; });
+    return reducer->with_context([](const StepContext& context) { return context.shared; });
   }
 
   const std::shared_ptr<Reducer> reducer = std::make_shared<Reducer>(

@@ -1,19 +1,60 @@
-// The Step once backward has ended, or failed.
+#include "reducer/step_driver.h"
+
 #include <ATen/core/grad_mode.h>
 #include <ATen/record_function.h>
 
 #include <algorithm>
 
-#include "reducer/step.h"
-
 namespace instep {
 
-void Step::take_back_gradients() {
+StepDriver::StepDriver(StepContext& step_context, Header begin_header, Headers begin_headers)
+    : Step(step_context, begin_header, std::move(begin_headers)) {
+  for (const size_t index : context_.replica.overlapping_gradients()) overlapping_[index];
+}
+
+bool StepDriver::has_all_gradients() const {
+  return std::ranges::all_of(params(), [](const Param& param) {
+    return param.is_dirty || !param.tensor().requires_grad();
+  });
+}
+
+void StepDriver::before_gradient(size_t param) {
+  // Until a bucket has started, `param` may be an index from before the last set_params.
+  if (started() > 0 && plan().bucket_of[param] < started() && !late_grads_.contains(param)) {
+    late_grads_[param] = std::exchange(params()[param].grad(), {});
+  }
+}
+
+void StepDriver::after_gradient(size_t param, bool may_leave) {
+  const size_t bucket = plan().bucket_of[param];
+  if (bucket == Plan::kNoBucket) return;
+  const at::Tensor& gradient = params()[param].grad();
+  if (gradient.defined()) {
+    if (gradient.layout() != at::kStrided) return;
+    if (!gradient.is_cpu()) producers_.add(current_stream(gradient.device()));
+  }
+  if (overlapping_.contains(param)) return;
+  may_leave = may_leave && !params()[param].is_delayed;
+  if (may_leave) context_.order_guard.arrived(param);
+  if (!gradient.defined()) {
+    // A backward function returned None, as SyncBatchNorm's does for an empty batch. The bucket
+    // must start where the other ranks' do all the same.
+    if (!may_leave || !begin_header_.has(Header::kPredicted) || bucket < started()) return;
+    without_gradient_.insert(param);
+  }
+  if (may_leave) context_.planner.arrivals().arrived(plan(), param);
+  if (gradient.defined() && bucket >= started() && !gradient.requires_grad()) {
+    context_.reduction->receive(*this, param);
+  }
+  if (may_leave) pump();
+}
+
+void StepDriver::take_back_gradients() {
   if (std::exchange(has_taken_back_, true)) return;
   for (auto& [index, tensor] : late_grads_) std::swap(tensor, params()[index].grad());
 }
 
-void Step::separate_gradients() {
+void StepDriver::separate_gradients() {
   for (auto& [index, original] : overlapping_) {
     at::Tensor& gradient = params()[index].grad();
     if (!gradient.defined() || gradient.requires_grad()) continue;
@@ -21,18 +62,18 @@ void Step::separate_gradients() {
   }
 }
 
-void Step::rejoin_gradients() {
+void StepDriver::rejoin_gradients() {
   for (const auto& [index, original] : std::exchange(overlapping_, {})) {
     const Param& param = params()[index];
     if (!original.defined() || !param.grad().defined()) continue;
     const at::Tensor copy = std::exchange(param.grad(), original);
-    if (!has_state(index, kDirty)) continue;
+    if (!end_round().has_state(index, kDirty)) continue;
     param.snapshot = copy;
     param.put_back_snapshot();
   }
 }
 
-void Step::end_backward() {
+void StepDriver::end_backward() {
   if (has_taken_back_) return;
   context_.record.backward_end = now();
   take_back_gradients();
@@ -40,7 +81,7 @@ void Step::end_backward() {
   order_flags_ = context_.order_guard.end_backward();
 }
 
-bool Step::open() {
+bool StepDriver::open() {
   end_backward();
   const Seconds start = now();
   if (phase_ == Phase::kHeld) post_begin();
@@ -61,7 +102,7 @@ bool Step::open() {
 }
 
 // A dense addition travels as a late part, since its gradient may have left.
-void Step::make_up_for_joined_ranks() {
+void StepDriver::make_up_for_joined_ranks() {
   for (auto& [index, addition] : context_.earlier_means.take_additions(params(), begin_headers_)) {
     Param& param = params()[index];
     if (share() == 0 || !param.grad().defined()) continue;
@@ -75,99 +116,32 @@ void Step::make_up_for_joined_ranks() {
   }
 }
 
-bool Step::has_gradient(size_t param) const {
-  return !states_.empty() && (states_[param] & (kDense | kSparse)) != 0;
-}
-
-void Step::note_states() {
-  const bool counts = share() != 0;
-  states_.assign(params().size(), 0);
-  for (size_t i = 0; i < params().size(); ++i) {
-    if (!params()[i].is_planned()) continue;
-    if (params()[i].is_dirty) {
-      states_[i] |= kDirty;
-    } else {
-      context_.record.unused.push_back(i);
-    }
-    // A full bucket's gradients were dense, though its reduction may have freed them since.
-    if (plan().bucket_of[i] < started_full_ && !without_gradient_.contains(i)) states_[i] |= kDense;
-    if (const at::Tensor& gradient = params()[i].outgoing(); counts && gradient.defined()) {
-      states_[i] |= gradient.layout() == at::kStrided ? kDense : kSparse;
-    }
-  }
-  for (const auto& [index, part] : late_grads_) states_[index] |= kLateGrad;
-}
-
-void Step::post_end(size_t owed, bool failed) {
-  context_.record.waiting -= now();  // until `collect_end`
-  note_states();
-  Header end_header{.kind = OpKind::kEnd,
-                    .started = static_cast<uint32_t>(std::max(owed, started_)),
-                    .buffers = context_.replica.buffer_digest(),
-                    .detail = digest_of(states_)};
-  if (failed) end_header.flags |= Header::kFailed;
-  end_header.flags |= order_flags_;
-  for (const auto& observer : context_.observers) observer->on_end_header(*this, end_header);
-  comm().post_header(end_header);
-}
-
-void Step::collect_end() {
-  end_headers_ = comm().collect_headers(comm().watchdog());
-  context_.record.agreed = now();
-  context_.record.waiting += context_.record.agreed;
-  context_.order_guard.end_step(end_headers_);
-  if (all_equal(end_headers_, &Header::detail)) return;
-  for (const std::vector<uint8_t>& theirs : comm().gather(states_)) {
-    std::ranges::transform(states_, theirs, states_.begin(), std::bit_or());
-  }
-}
-
-void Step::check_order() {
-  comm().require_equal_collectives(end_headers_);
-  if (hold_ != Hold::kNone || ranks_with(end_headers_, Header::kInterleaved).empty()) return;
-  const auto is_predicted = [&](const Headers& headers) {
-    return ranks_with(headers, Header::kPredicted).size() == headers.size();
-  };
-  if (is_predicted(begin_headers_) && is_predicted(end_headers_)) return;
-  if (are_alike(comm().gather(context_.order_guard.launch_order()))) return;
-  const uint64_t step = comm().progress().steps + 1;
-  comm().log().raise<DesyncError>(
-      "order",
-      is_predicted(begin_headers_)
-          ? cat("in step ", step,
-                " ranks issued a collective at different points of a backward whose graph had not\n"
-                "changed, so it may have paired with a bucket of gradients. Restart the job, and "
-                "issue\nit at the same point on every rank, or after backward.")
-          : cat("a collective ran during backward for the first time in step ", step,
-                ", on ranks whose graphs differ,\n"
-                "so it may have paired with a bucket of gradients. Restart the job, and have the "
-                "first\nbackward run such a collective too: buckets then keep out of its way."));
-}
-
 // Runs the End round, and catches up with the furthest rank.
-void Step::close(bool failed) {
+void StepDriver::close(bool failed) {
   context_.reduction->close(*this, failed);
-  const size_t furthest = std::ranges::max(end_headers_, {}, &Header::started).started;
-  while (started_ < furthest) start_next_bucket();
+  const size_t furthest = std::ranges::max(end_round().headers(), {}, &Header::started).started;
+  while (started() < furthest) start_next_bucket();
 }
 
 // Starts the buckets that no rank started, with only the parameters that some rank used.
-void Step::start_the_rest() {
+void StepDriver::start_the_rest() {
   RECORD_USER_SCOPE("instep::finish");
   std::vector<size_t> members;
-  while (started_ < plan().buckets.size()) {
+  while (started() < plan().buckets.size()) {
     members.clear();
-    std::ranges::copy_if(plan().buckets[started_].members, std::back_inserter(members),
-                         [&](size_t index) { return has_state(index, kDirty | kDense); });
+    std::ranges::copy_if(
+        plan().buckets[started()].members, std::back_inserter(members),
+        [&](size_t index) { return end_round().has_state(index, kDirty | kDense); });
     start_bucket(members);
   }
-  for (size_t index = 0; index < states_.size(); ++index) {
-    if (has_state(index, kLateGrad)) context_.reduction->add(*this, late_grads_[index], index);
+  for (size_t index = 0; index < params().size(); ++index) {
+    if (end_round().has_state(index, kLateGrad))
+      context_.reduction->add(*this, late_grads_[index], index);
   }
   averager().start();
 }
 
-void Step::complete() {
+void StepDriver::complete() {
   averager().finish(comm().watchdog(), /*on_host=*/false);
   context_.reduction->finish(*this);
   // The mean is linear: the mean of the early parts plus the mean of the late ones.
@@ -179,10 +153,11 @@ void Step::complete() {
   rejoin_gradients();
 }
 
-void Step::send_buffers() {
+void StepDriver::send_buffers() {
   context_.buffers.clear();
   // Skip buffers whose shapes differ. The next forward finds out which ones they are.
-  if (context_.replica.buffers().empty() || !all_equal(end_headers_, &Header::buffers)) return;
+  if (context_.replica.buffers().empty() || !all_equal(end_round().headers(), &Header::buffers))
+    return;
   // A rank that dropped its batch may have updated its statistics from it. So that rank is not the
   // root, and takes the root's buffers at once.
   const auto has_trained = [](const Header& header) {
@@ -195,7 +170,7 @@ void Step::send_buffers() {
   if (!has_trained(begin_header_)) context_.buffers.apply(context_.replica);
 }
 
-void Step::launch() {
+void StepDriver::launch() {
   const at::NoGradGuard no_grad;
   separate_gradients();
   make_up_for_joined_ranks();
@@ -213,7 +188,7 @@ void Step::launch() {
   context_.record.communication = overlapped;  // the time since backward's end counts as a whole
 
   close(/*failed=*/false);
-  if (const Ranks failed = ranks_with(end_headers_, Header::kFailed); !failed.empty()) {
+  if (const Ranks failed = ranks_with(end_round().headers(), Header::kFailed); !failed.empty()) {
     complete();
     comm().log().raise<Agreed<DesyncError>>(
         "failed",
@@ -227,14 +202,14 @@ void Step::launch() {
   comm().transports().poll();
 }
 
-void Step::finish() {
+void StepDriver::finish() {
   {
     RECORD_USER_SCOPE("instep::finish");
     const at::NoGradGuard no_grad;
     complete();
     for (size_t i = 0; i < params().size(); ++i) {
       if (params()[i].is_planned()) params()[i].is_dirty = false;
-      params()[i].was_used = has_state(i, kDirty);
+      params()[i].was_used = end_round().has_state(i, kDirty);
     }
     send_buffers();
   }
@@ -243,7 +218,7 @@ void Step::finish() {
   context_.earlier_means.end_step(params());
 }
 
-void Step::fail() {
+void StepDriver::fail() {
   const at::NoGradGuard no_grad;
   if (!open()) return;
   separate_gradients();
@@ -251,13 +226,13 @@ void Step::fail() {
   complete();
 }
 
-void Step::abandon() {
+void StepDriver::abandon() {
   take_back_gradients();
   if (!comm().has_stray_writes() && !context_.reduction->has_stray_writes()) return;
   // The backend keeps the memory that it may still write. On the CPU the user gets a copy, but on
   // an accelerator even that might wait for the stalled stream.
   const at::NoGradGuard no_grad;
-  for (size_t bucket = 0; bucket < started_; ++bucket) {
+  for (size_t bucket = 0; bucket < started(); ++bucket) {
     for (const size_t index : plan().buckets[bucket].members) {
       at::Tensor& gradient = params()[index].outgoing();
       if (gradient.defined()) gradient = gradient.is_cpu() ? gradient.clone() : at::Tensor();
