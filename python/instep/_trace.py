@@ -13,6 +13,7 @@ import os
 import socket
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +34,26 @@ _PHASES = (
 )
 _TIMES = ("compute_seconds", "communication_seconds", "waiting_seconds", "other_seconds")
 _TOTALS = ("step", *_TIMES, "bytes", "unused")
+_callbacks: weakref.WeakKeyDictionary[Logger, RemovableHandle] = weakref.WeakKeyDictionary()
 
 
-def follow(
-    log: Logger, folder: str, group: dist.ProcessGroup, wrapper: int
-) -> RemovableHandle | None:
-    """Trace the events of ``log`` from now on. A trace that cannot be written is only a warning."""
+def follow(log: Logger, folder: str, group: dist.ProcessGroup, wrapper: int) -> None:
+    """Trace the events of ``log`` on a new track from now on, or on none if ``folder`` is empty.
+
+    A trace that cannot be written is only a warning.
+    """
+    if (earlier := _callbacks.pop(log, None)) is not None:
+        earlier.remove()
+    if not folder:
+        return
     try:
         file = _file_for(Path(folder).expanduser().absolute(), os.getpid())
     except (OSError, RuntimeError) as error:  # the latter for an unknown user's home folder
         message = f"INSTEP_TRACE is {folder!r}, where no trace can be written: {error}"
         record(log, "warning", message, {"cause": "trace"})
-        return None
+        return
     track = file.add_track(f"wrapper {wrapper + 1} of group {group.group_name}")
-    return log.add_callback(functools.partial(file.record, track))
+    _callbacks[log] = log.add_callback(functools.partial(file.record, track))
 
 
 @functools.cache

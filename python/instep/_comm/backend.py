@@ -10,7 +10,7 @@ import torch.distributed as dist
 from instep import _C
 from instep._comm import descriptors, groups, monitor
 from instep._comm.bootstrap import Bootstrap
-from instep._comm.gloo import address_keys, delete_keys
+from instep._comm.gloo import address_keys
 from instep._compat.backend_plugins import hide_from_default_choice, other_custom_backends
 from instep._logger import logger_for_rank, raise_logged
 
@@ -43,7 +43,7 @@ def _create(options: Any, _: object) -> Any:
     comm = bootstrap.new_communicator()
     gloo = groups.backend_for(group, torch.device("cpu"))
     backend, stopper = _C.make_backend(comm, gloo, (group, log))
-    monitor.before_closing(group, stopper)
+    monitor.by_group[group].stoppers.append(stopper)
     devices = len(groups.gloo_devices(group) or ())
-    delete_keys(address_keys(options.store, options.group_rank, devices))
+    groups.delete_keys(options.store, address_keys(options.group_rank, devices))
     return backend

@@ -32,10 +32,11 @@ class StoreCheckIn:
         self._group = group
         self._what = what
         self._log = log
-        self._has_checked_in = False
-        self._has_warned = False
+        self._has_checked_in = self._has_warned = False
 
     def __enter__(self) -> StoreCheckIn:
+        """Around each wait."""
+        self._has_checked_in = self._has_warned = False
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from instep import _C
 from instep._comm import groups, stack_sampler
-from instep._comm.monitor import GroupMonitor, monitor_of
+from instep._comm.monitor import GroupMonitor
 from instep._logger import Logger, record
 
 _LONGEST_TICK_SECONDS = 1.0
@@ -178,11 +178,13 @@ atexit.register(lambda: _watch.stop())  # the thread calls the core, so it must 
 
 
 def watch_collectives(
-    group: dist.ProcessGroup, patience: float, has_accelerator: bool, log: Logger
+    group: dist.ProcessGroup,
+    monitor: GroupMonitor,
+    patience: float,
+    has_accelerator: bool,
+    log: Logger,
 ) -> None:
-    """From now on, and until ``group`` is gone. It must have a monitor."""
+    """From now on, and until ``group`` is gone."""
     if group.size() > 1:
         references = weakref.ref(log), weakref.ref(group)
-        _watch.add(
-            monitor_of(group), _Subject(group.size(), patience, has_accelerator, *references)
-        )
+        _watch.add(monitor, _Subject(group.size(), patience, has_accelerator, *references))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -101,8 +101,19 @@ def bounded_store(group: dist.ProcessGroup, prefix: str) -> c10d.Store:
     if group not in _stores:
         if (store := store_of(group)) is None:
             raise dist.DistStoreError("the process group has no store.")
-        _stores[group] = _C.deadline_store("instep", store, timeout_of(group))
+        use_store(group, store)
     return c10d.PrefixStore(prefix, _stores[group])
+
+
+def use_store(group: dist.ProcessGroup, store: c10d.Store) -> None:
+    """From now on, ``bounded_store`` gives parts of this one."""
+    _stores[group] = _C.deadline_store("instep", store, timeout_of(group))
+
+
+def delete_keys(store: c10d.Store, keys: Iterable[str]) -> None:
+    with contextlib.suppress(RuntimeError):  # not every store can, and one may end with its rank
+        for key in keys:
+            store.delete_key(key)
 
 
 def carries_cpu(group: dist.ProcessGroup) -> bool:

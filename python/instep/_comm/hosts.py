@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from instep import _C
-
-Gather = Callable[[Any], list[Any]]  # an all-gather of JSON values
+from instep._comm.rendezvous import Gather
 
 
 class Hosts:
@@ -28,6 +26,11 @@ class Hosts:
         self.on_host = [r for r, name in enumerate(names) if name == names[rank]]
         # The ranks that have this one's local rank, on any host.
         self.across = [r for r, local in enumerate(local_ranks) if local == self.local_rank]
+
+    @classmethod
+    def one_each(cls, rank: int, size: int) -> Hosts:
+        """For ranks that share no memory, wherever they run."""
+        return cls(rank, range(size))
 
     def share_memory(self, size: int, gather: Gather) -> tuple[_C.Segment | None, str]:
         """This host's segment if every rank has attached its host's, or else why not."""

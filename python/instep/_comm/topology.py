@@ -1,4 +1,4 @@
-"""Chooses how ranks will reach each other, together with them, and makes the connections."""
+"""Which transport carries CPU tensors, on how many threads, and its links between hosts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from instep import _C
 from instep._comm import descriptors, groups
 from instep._comm.gloo import GlooFactory
 from instep._comm.hosts import Hosts
-from instep._comm.store_rendezvous import StoreRendezvous
+from instep._comm.rendezvous import Rendezvous
 from instep._logger import Logger, raise_logged, record
 
 # Gloo idles between the messages of one collective. Several at once keep the link full.
@@ -39,18 +39,14 @@ def threads_for(counts: Sequence[Sequence[int]]) -> int:
     return max(1, min(_MOST_THREADS, *each))
 
 
-def connect_ranks(
-    rendezvous: StoreRendezvous,
-    gloo: GlooFactory,
-    names: Sequence[str],
-    requested: set[str],
-    threads: int,
-    log: Logger,
-) -> tuple[str, _C.Topology]:
-    """Also returns the transport's name. ``requested`` has the ranks' INSTEP_TRANSPORT values."""
-    group = rendezvous.group
-    hosts = Hosts(group.rank(), names)
-    count = len(hosts.names)
+def choose_transport(
+    rendezvous: Rendezvous, hosts: Hosts, requested: set[str], threads: int, log: Logger
+) -> tuple[str, Hosts, _C.Segment | None]:
+    """Collective. Its name, the ranks that share memory under it, and this host's segment.
+
+    ``requested`` has the ranks' values of INSTEP_TRANSPORT.
+    """
+    group, count = rendezvous.group, len(hosts.names)
     segment, obstacle = None, ""
     if groups.is_written_in_python(group):  # whose all-reduce may do anything
         obstacle = "the process group is written in Python"
@@ -69,33 +65,27 @@ def connect_ranks(
         raise_logged(
             log, _C.Error(f"INSTEP_TRANSPORT=shm cannot be used, because {obstacle}. Use auto.")
         )
-
     if segment is None:
-        name, hosts = "c10d", Hosts(group.rank(), range(group.size()))
-    else:
-        name = "shm" if count == 1 else "shm+c10d"
-    has_spare = has_spare_cores(len(hosts.on_host))
-    topology = _C.Topology(hosts.rank, hosts.host_of, segment, has_spare, threads)
-    if name != "shm":
-        connections = len(hosts.names) * (2 + len(gloo.devices))
-        descriptors.refuse_if_short(rendezvous.gather(descriptors.shortage(connections)), log)
-        _link_hosts(rendezvous, gloo, hosts, topology, may_borrow=segment is None)
-    return name, topology
+        return "c10d", Hosts.one_each(group.rank(), group.size()), None
+    return "shm" if count == 1 else "shm+c10d", hosts, segment
 
 
-def _link_hosts(
-    rendezvous: StoreRendezvous,
+def link_hosts(
+    rendezvous: Rendezvous,
     factory: GlooFactory,
     hosts: Hosts,
     topology: _C.Topology,
     may_borrow: bool,
+    log: Logger,
 ) -> None:
-    """Joins the n-th ranks of all hosts, for as many n as the smallest host has."""
+    """Collective. Joins the n-th ranks of all hosts, for as many n as the smallest host has."""
     group, host, count = rendezvous.group, hosts.host_of[hosts.rank], len(hosts.names)
+    connections = count * (2 + len(factory.devices))
+    descriptors.refuse_if_short(rendezvous.gather(descriptors.shortage(connections)), log)
 
     def gloo(name: str, threads: int) -> dist.ProcessGroupGloo:
         store = _C.polling_store(f"{name}{hosts.local_rank}", rendezvous.store)
-        return factory.make_watched(rendezvous.watchdog, store, threads, host, count)
+        return factory.make_watched(rendezvous.waiter, store, threads, host, count)
 
     if hosts.local_rank == 0:
         topology.link_headers(gloo("headers", 1))

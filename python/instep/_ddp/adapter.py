@@ -10,12 +10,9 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.utils.hooks import RemovableHandle
 
-from instep import _C, _trace
-from instep._comm import groups
+from instep import _C
 from instep._comm.bootstrap import Bootstrap
-from instep._comm.collective_watch import watch_collectives
 from instep._compat import engine
 from instep._compat.dynamo import not_compiled
 from instep._ddp.arguments import CPU_LIMITS, DEFAULT_LIMITS
@@ -84,7 +81,6 @@ class ReducerAdapter:
         self._hook_runner: HookRunner | None = None
         self._bucket_limits = bucket_limits
         self._wire_dtype = ddp.mixed_precision.reduce_dtype if ddp.mixed_precision else None
-        self._trace: RemovableHandle | None = None
         self._optimizers = InBackwardOptimizers()
         self._has_due_buffer_hook = False
         # What `before_call` leaves for `after_call`, by thread.
@@ -95,8 +91,9 @@ class ReducerAdapter:
 
     def set_group(self, group: dist.ProcessGroup | None) -> None:
         """Give the reducer a new communicator, which connects when it is first needed."""
-        self.bootstrap = Bootstrap(group, self.log)
-        self.reducer.set_communicator(_C.Communicator(_C.Holder.WRAPPER, self, handle_of(self.log)))
+        has_accelerator = self.wrapper().device_type != "cpu"
+        self.bootstrap = Bootstrap(group, self.log, _C.Holder.WRAPPER, has_accelerator)
+        self.reducer.set_communicator(self.bootstrap.new_communicator())
         self.notifier, self.has_users_weight = None, False
         self.options.is_strict = self.bootstrap.settings.is_strict
         self._unaveraged.set_bootstrap(self.bootstrap)
@@ -326,16 +323,6 @@ class ReducerAdapter:
         return {"transport": self.bootstrap.transport, **stats}
 
     # What the reducer calls.
-
-    def connect(self) -> tuple[_C.Topology, _C.Watchdog, dist.ProcessGroup]:
-        topology, watchdog, group = self.bootstrap.connect()
-        patience = self.bootstrap.settings.patience_within(groups.timeout_of(group))
-        watch_collectives(group, patience, self.wrapper().device_type != "cpu", self.log)
-        if self._trace is not None:
-            self._trace.remove()
-        if folder := self.bootstrap.settings.trace:
-            self._trace = _trace.follow(self.log, folder, group, watchdog.wrapper())
-        return topology, watchdog, group
 
     def on_accelerator(self) -> None:
         engine.watch_backward_calls()

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import instep
-from instep._comm import groups, monitor
+from instep._comm import groups
 from oracle import (
     Layers,
     assert_gradients,
@@ -91,7 +91,7 @@ def test_a_newcomer_takes_the_plan_that_the_others_have_learnt(rank, newcomer):
 def test_ranks_with_one_version_number_and_other_sources_are_refused(rank):
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:
-            patch.setattr(monitor, "package_digest", lambda: "0123456789abcdef")
+            patch.setattr("instep._comm.members.package_digest", lambda: "0123456789abcdef")
         with pytest.raises(instep.MismatchError, match=r"different versions.*sources 0123456789ab"):
             wrap(mlp())
     check_steps(wrap(mlp()))
