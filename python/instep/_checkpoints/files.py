@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 
-from instep._comm.peers import to_bytes
 from instep._state.packing import Packed
+from instep._tensors import to_bytes
 
 FORMAT = 2
 _INDEX = "index.json"

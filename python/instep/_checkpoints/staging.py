@@ -8,7 +8,8 @@ from collections.abc import Collection
 
 import torch
 
-from instep._state.packing import Packed, local
+from instep._state.packing import Packed
+from instep._tensors import local
 
 _ALIGNMENT = 64
 

@@ -21,6 +21,7 @@ from instep._collectives.signatures import Call, Signature
 from instep._comm import groups
 from instep._comm.check_in import StoreCheckIn
 from instep._logger import Logger, raise_logged
+from instep._tensors import to_tensor
 
 _LENGTH_BYTES = 4
 _USUAL_BYTES = 252  # longer signatures take a second round
@@ -108,7 +109,7 @@ def _gather(
     width = len(mine)
     all_bytes = bytearray(width * group.size())
     on_host = torch.frombuffer(all_bytes, dtype=torch.uint8)
-    own = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
+    own = to_tensor(mine).to(device)
     everyone = torch.empty_like(on_host, device=device)
     if private.is_gloo(group, device):
         _await(linear_maps.gather_evenly(everyone, own, group=group, async_op=True), group, what)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 
 import torch
@@ -11,14 +10,6 @@ import torch.distributed as dist
 from instep import _C
 from instep._comm.bootstrap import Bootstrap
 from instep._logger import Logger
-
-
-def to_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def to_bytes(tensor: torch.Tensor) -> bytes:
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 class Peers:

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Subset
 
 from instep import _C
-from instep._comm.peers import Peers, to_bytes
+from instep._comm.peers import Peers
 from instep._data import sampler as sampling
 from instep._data.sampler import GlobalBatchSampler
 from instep._data.shares import MicroBatch, Sharing, deal
@@ -20,6 +20,7 @@ from instep._data.weighting import Share
 from instep._state import generators
 from instep._state.generators import Bases
 from instep._state.packing import pack, unpack
+from instep._tensors import to_bytes
 
 
 class Position(NamedTuple):

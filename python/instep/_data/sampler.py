@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, Sampler
 
 from instep._comm import groups
-from instep._comm.peers import to_bytes
 from instep._compat.data_loader import follow_deliveries
 from instep._data import order
 from instep._data.shares import MicroBatch, Sharing, deal
@@ -22,6 +21,7 @@ from instep._data.weighting import Share, WeightingWithoutRun
 from instep._data.workers import SeededIndices
 from instep._logger import Logger
 from instep._state.generators import Bases, number_for
+from instep._tensors import to_bytes
 
 
 class Pass(NamedTuple):

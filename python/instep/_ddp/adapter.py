@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -30,7 +29,6 @@ from instep._ddp.interfaces import GradientSharder, Wrapper
 from instep._ddp.join_notifier import JoinNotifier
 from instep._ddp.python_reducer import PythonReducer
 from instep._ddp.tracker import ModuleTracker, Named
-from instep._ddp.unaveraged import UnaveragedCheck
 from instep._logger import Logger, handle_of, raise_logged
 
 
@@ -68,7 +66,8 @@ class ReducerAdapter:
         self.on_inputs: Callable[[object], None] | None = None  # of calls that record gradients
         self.has_trained: bool = False
         self.has_users_weight = False  # for the coming step, if there are step callbacks
-        self.was_last_call_local = False
+        self.last_call_synced: bool | None = None  # None before the first
+        self.has_unsynced_call = False  # as the last was, until a supervisor clears this
         # While set, the supervisor weights the gradient and shares the buffers.
         self.is_in_micro_batch = False
         self.micro_batch_weight: float | None = None
@@ -83,10 +82,9 @@ class ReducerAdapter:
         self._wire_dtype = ddp.mixed_precision.reduce_dtype if ddp.mixed_precision else None
         self._optimizers = InBackwardOptimizers()
         self._has_due_buffer_hook = False
+        self._may_replicas_differ = False
         # What `before_call` leaves for `after_call`, by thread.
         self._started: dict[int, tuple[int, int]] = {}
-        wrapped = functools.partial(_wrapped_params, self._ddp, weakref.ref(self))
-        self._unaveraged = UnaveragedCheck(self.reducer, self.options, self.tracker, wrapped, log)
         self.set_group(group)
 
     def set_group(self, group: dist.ProcessGroup | None) -> None:
@@ -95,8 +93,7 @@ class ReducerAdapter:
         self.bootstrap = Bootstrap(group, self.log, _C.Holder.WRAPPER, has_accelerator)
         self.reducer.set_communicator(self.bootstrap.new_communicator())
         self.notifier, self.has_users_weight = None, False
-        self.options.is_strict = self.bootstrap.settings.is_strict
-        self._unaveraged.set_bootstrap(self.bootstrap)
+        self.options.is_strict = self.bootstrap.settings.is_strict and not self._may_replicas_differ
         self._choose_reduction()
         if self.sharder is not None and group is not None:
             self.sharder = self.sharder.on_group(group)
@@ -129,6 +126,18 @@ class ReducerAdapter:
         assert ddp is not None, "the wrapper owns this object"
         return ddp
 
+    def wrapped_params(self) -> Named:
+        """Nothing for a wrapper with no other ranks, or one that has yet to look for its group."""
+        ddp, group = self._ddp(), self.bootstrap.group or dist.group.WORLD
+        if ddp is None or group is None or group.size() == 1:
+            return []
+        return self.tracker.wrapped(ddp.module)
+
+    def let_replicas_differ(self) -> None:
+        """The script has asked for that, as local SGD does. It holds on any later group too."""
+        self._may_replicas_differ, self.options.is_strict = True, False
+        self.reducer.set_options(self.options)
+
     # What the wrapper calls.
 
     def update(self, ddp: Wrapper) -> None:
@@ -157,7 +166,6 @@ class ReducerAdapter:
         self.update(ddp)
         self.traced = PythonReducer(ddp, self.tracker.params)
         self.tracker.release()
-        self._unaveraged.stop()
 
     @not_compiled
     def before_call(self, ddp: Wrapper, is_forward: bool, inputs: object) -> None:
@@ -196,8 +204,7 @@ class ReducerAdapter:
         syncs = ddp.require_backward_grad_sync  # Lightning changes it during forward
         started = self._started.pop(threading.get_ident(), None) or self.reducer.begin_call(False)
         self.reducer.end_call(started, output, syncs, is_forward)
-        self._unaveraged.last_call = "synced" if syncs else "local"
-        self.was_last_call_local = not syncs
+        self.last_call_synced, self.has_unsynced_call = bool(syncs), not syncs
         if is_forward:
             ddp.__dict__["require_forward_param_sync"] = syncs
             self.has_evaluated = False
@@ -350,12 +357,3 @@ class ReducerAdapter:
             self.buffer_hook.wait()
         self._optimizers.step()
         self.retire_replaced_params()
-
-
-def _wrapped_params(wrapper: weakref.ref[Wrapper], owner: weakref.ref[ReducerAdapter]) -> Named:
-    """Nothing for a wrapper with no other ranks, or one that has yet to look for its group."""
-    ddp, adapter = wrapper(), owner()
-    if ddp is None or adapter is None:
-        return []
-    group = adapter.bootstrap.group or dist.group.WORLD
-    return [] if group is None or group.size() == 1 else adapter.tracker.wrapped(ddp.module)

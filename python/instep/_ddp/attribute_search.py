@@ -30,7 +30,7 @@ def visiting(wrapper: object) -> Iterator[None]:
 def may_find_twice(wrapper: object, value: object) -> bool:
     """A walk over a stored list cannot be seen, so a tensor of a graph counts at any time."""
     is_of_graph = isinstance(value, torch.Tensor) and value.grad_fn is not None
-    return is_of_graph or (bool(_visited) and id(wrapper) in _visited)
+    return is_of_graph or id(wrapper) in _visited
 
 
 @not_compiled

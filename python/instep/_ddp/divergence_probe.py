@@ -7,16 +7,16 @@ another rank's through the store. The loop is sound if the samples met again eve
 
 from __future__ import annotations
 
-import contextlib
-import json
-import time
 import weakref
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
+from instep._comm.store_comparison import StoreComparison
 from instep._ddp.tracker import Named
+from instep._tensors import is_plain, sample
+from instep._waiting import poll
 
 FEW_STEPS = 3  # enough to tell that nothing averages the gradients
 STEPS = 20  # and, probably, that nothing averages the weights
@@ -25,7 +25,6 @@ _MOST_ELEMENTS = 16  # of one parameter
 _CLOSE = 1e-3  # a distance between ranks, as a share of how far training has moved the weights
 # The ranks are not in step, and some may never get here.
 _WAIT_SECONDS = 5
-_TICK_SECONDS = 0.01
 
 Samples = dict[str, dict[str, list[float]]]  # by parameter, and then by the optimizer's step
 
@@ -52,10 +51,11 @@ class DivergenceProbe:
 
     def __init__(self, optimizer: torch.optim.Optimizer, params: Named, steps: int) -> None:
         self.optimizer = weakref.ref(optimizer)
-        self._params = [item for item in params if _is_plain(item[1])][:_MOST_PARAMS]
+        self._params = [item for item in params if _can_sample(item[1])][:_MOST_PARAMS]
         self._first_step = steps
         self._samples: dict[int, list[torch.Tensor]] = {}
         self._reported = 0  # samples
+        self._apart: list[str] | None = None  # in those, once that is known
         self._wait_seconds: float = _WAIT_SECONDS
         self._hook = optimizer.register_step_pre_hook(self._sample)
 
@@ -69,42 +69,34 @@ class DivergenceProbe:
 
     def _sample(self, *_: Any) -> None:
         if self.steps < STEPS and not torch.compiler.is_compiling():
-            flat = (param.detach().reshape(-1) for _, param in self._params)
-            self._samples[self._first_step + self.steps] = [
-                values[:: 1 + len(values) // _MOST_ELEMENTS].clone() for values in flat
-            ]
+            taken = [sample(param, _MOST_ELEMENTS) for _, param in self._params]
+            self._samples[self._first_step + self.steps] = taken
 
     def compare(self, store: c10d.Store, size: int) -> list[str] | None:
         """The parameters that stay apart on any rank, or None if that is not known yet."""
-        store = c10d.PrefixStore(f"divergence/{self.steps}", store)
-        with contextlib.suppress(RuntimeError):  # the store may have ended with its rank
+        comparison = StoreComparison(store, f"divergence/{self.steps}", size)
+        try:
             if self._reported != self.steps:
-                self._reported = self.steps
-                self._report(store, size)
-                self._await_result(store)
-            return json.loads(store.get("apart")) if store.check(["apart"]) else None
-        return []
+                self._reported, self._apart = self.steps, None
+                comparison.report(self._listed_samples(), stay_apart)
+                if not poll(comparison.is_decided, self._wait_seconds):
+                    self._wait_seconds = 0
+                    if self.steps < STEPS:  # only the last comparison is looked at again
+                        comparison.leave()
+                        return None
+            if self._apart is None and comparison.is_decided():
+                self._apart = comparison.differences()
+                comparison.leave()
+        except RuntimeError:  # the store may have ended with its rank
+            return self._apart or []
+        return self._apart
 
-    def _await_result(self, store: c10d.Store) -> None:
-        deadline = time.monotonic() + self._wait_seconds
-        while not store.check(["apart"]):
-            if time.monotonic() > deadline:
-                self._wait_seconds = 0
-                return
-            time.sleep(_TICK_SECONDS)
-
-    def _report(self, store: c10d.Store, size: int) -> None:
-        mine = {
+    def _listed_samples(self) -> Samples:
+        return {
             name: {str(step): taken[place].tolist() for step, taken in self._samples.items()}
             for place, (name, _) in enumerate(self._params)
         }
-        first = json.loads(store.compare_set("first", "", json.dumps(mine)))
-        if names := stay_apart(mine, first):
-            store.compare_set("apart", "", json.dumps(names))
-        elif store.add("close", 1) == size:
-            store.set("apart", "[]")
 
 
-def _is_plain(param: torch.Tensor) -> bool:
-    is_dense = type(param.detach()) is torch.Tensor and param.layout == torch.strided
-    return is_dense and param.is_floating_point() and not param.is_meta
+def _can_sample(param: torch.Tensor) -> bool:
+    return is_plain(param.detach()) and param.is_floating_point() and not param.is_meta

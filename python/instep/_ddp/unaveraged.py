@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,22 +18,22 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from instep import _C
 from instep._comm import groups
-from instep._comm.bootstrap import Bootstrap
+from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.divergence_probe import FEW_STEPS, STEPS, DivergenceProbe
-from instep._ddp.tracker import ModuleTracker, Named
-from instep._logger import Logger, list_names, raise_logged, record
+from instep._ddp.tracker import Named
+from instep._logger import list_names, raise_logged, record
 
 _SWITCH = "INSTEP_WARN_UNAVERAGED"
+# By whether the wrapper's last call synchronised. None if there has been no call.
 _CAUSES = {
     None: "the loop calls the module itself, and not the wrapper around it",
-    "local": "the last backward before each step is under no_sync()",
-    "synced": (
+    False: "the last backward before each step is under no_sync()",
+    True: (
         "the gradient came from ddp.module, or from autograd.grad and not from backward(), as in\n"
         "a zero-bubble pipeline schedule"
     ),
 }
-_checks: list[weakref.ref[UnaveragedCheck]] = []
-_updates = 0
+_checks: dict[weakref.ref[ReducerAdapter], UnaveragedCheck] = {}
 
 
 @dataclasses.dataclass
@@ -52,126 +51,109 @@ class _Overlap:
 
 
 class UnaveragedCheck:
-    """One for each wrapper. ``wrapped`` lists the parameters that it should average."""
+    """One for each wrapper. It is handed the wrapper's adapter, and so does not keep that alive."""
 
-    def __init__(
-        self,
-        reducer: _C.Reducer,
-        options: _C.ReducerOptions,
-        tracker: ModuleTracker,
-        wrapped: Callable[[], Named],
-        log: Logger,
-    ) -> None:
-        self.last_call: str | None = None  # on the wrapper: a key of _CAUSES
-        self._reducer = reducer
-        self._options = options
-        self._tracker = tracker
-        self._wrapped = wrapped
-        self._log = log
+    def __init__(self) -> None:
         self._overlaps: dict[int, _Overlap] = {}
         self._probe: DivergenceProbe | None = None
-        self._reference = weakref.ref(self, _forget)
-        _checks.append(self._reference)
-        _watch_optimizers()
 
-    def set_bootstrap(self, bootstrap: Bootstrap) -> None:
-        self._bootstrap = bootstrap
-
-    def stop(self) -> None:
-        _forget(self._reference)
-        if self._probe is not None:
-            self._probe.close()
-
-    def after_step_of(self, optimizer: torch.optim.Optimizer) -> None:
-        overlap = self._overlap_with(optimizer)
+    def after_step_of(self, optimizer: torch.optim.Optimizer, adapter: ReducerAdapter) -> None:
+        overlap = self._overlap_with(optimizer, adapter)
         if not overlap.params:
             return
         overlap.updates += 1
-        steps, has_local_gradients = self._reducer.averaging_state()
+        steps, has_local_gradients = adapter.reducer.averaging_state()
         has_synced = steps != overlap.steps
-        candidates = overlap.unfollowed
+        candidates, synced = overlap.unfollowed, adapter.last_call_synced
         if has_local_gradients:
-            local = {id(self._tracker.params[index]) for index in self._reducer.dirty_params()}
+            local = {id(adapter.tracker.params[index]) for index in adapter.reducer.dirty_params()}
             candidates = candidates + [item for item in overlap.params if id(item[1]) in local]
+        elif synced is False:
+            synced = True  # no backward made the gradients, so no_sync() is no cause
         if has_synced:
             overlap.steps, overlap.stamps = steps, None
         else:
             candidates = candidates + _changed_gradients(overlap)
         if candidates:
-            if self.last_call == "local" and not has_local_gradients:
-                self.last_call = "synced"  # no backward made them, so no_sync() is no cause
-            self._suspect(optimizer, overlap, candidates, has_synced)
+            is_local_step = synced is False and not has_synced
+            self._suspect(optimizer, adapter, candidates, overlap.updates, is_local_step)
         probe = self._probe
         if (
             probe is not None
             and probe.optimizer() is optimizer
             and probe.steps in (FEW_STEPS, STEPS)
         ):
-            self._compare(probe)
+            self._compare(probe, adapter, _CAUSES[synced])
 
-    def _overlap_with(self, optimizer: torch.optim.Optimizer) -> _Overlap:
+    def _overlap_with(self, optimizer: torch.optim.Optimizer, adapter: ReducerAdapter) -> _Overlap:
         overlap = self._overlaps.get(id(optimizer))
         if overlap is None or overlap.optimizer() is not optimizer:
             self._overlaps = {k: v for k, v in self._overlaps.items() if v.optimizer() is not None}
             overlap = self._overlaps[id(optimizer)] = _Overlap(weakref.ref(optimizer))
-        key = self._tracker.listings, len(optimizer.param_groups)
+        key = adapter.tracker.listings, len(optimizer.param_groups)
         if overlap.key != key:
             stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
-            followed = self._tracker.names()
+            followed = adapter.tracker.names()
             overlap.key = key
-            overlap.params = [item for item in self._wrapped() if id(item[1]) in stepped]
+            overlap.params = [item for item in adapter.wrapped_params() if id(item[1]) in stepped]
             overlap.unfollowed = [item for item in overlap.params if id(item[1]) not in followed]
         return overlap
 
     def _suspect(
-        self, optimizer: torch.optim.Optimizer, overlap: _Overlap, params: Named, has_synced: bool
+        self,
+        optimizer: torch.optim.Optimizer,
+        adapter: ReducerAdapter,
+        params: Named,
+        updates: int,
+        is_local_step: bool,
     ) -> None:
-        is_local_step = self.last_call == "local" and not has_synced
         if self._probe is not None and self._probe.optimizer() and not is_local_step:
             return
         with_gradient = {name: param for name, param in params if param.grad is not None}
         first = next((p for p in with_gradient.values() if _is_nonzero(p.grad)), None)
         if first is None:
             return
-        others = (check for reference in _checks if (check := reference()) and check is not self)
+        others = (other for reference in list(_checks) if (other := reference()))
         if is_local_step or os.environ.get(_SWITCH, "").strip() == "0":
-            self._options.is_strict = False  # the script asks for replicas that differ
-            self._reducer.set_options(self._options)
-            self.stop()
-        elif _is_averaged_by(others, first):
-            self.stop()
+            adapter.let_replicas_differ()
+            self._stop(adapter)
+        elif any(_has_averaged(other, first) for other in others if other is not adapter):
+            self._stop(adapter)
         else:
-            self._probe = DivergenceProbe(optimizer, [*with_gradient.items()], overlap.updates)
+            self._probe = DivergenceProbe(optimizer, [*with_gradient.items()], updates)
 
-    def _compare(self, probe: DivergenceProbe) -> None:
+    def _compare(self, probe: DivergenceProbe, adapter: ReducerAdapter, cause: str) -> None:
         """Warns after a few steps, so that even a short job hears of it, and raises after more."""
-        bootstrap, is_last = self._bootstrap, probe.steps == STEPS
+        bootstrap, log, is_strict = adapter.bootstrap, adapter.log, adapter.options.is_strict
         if bootstrap.store is None:  # under init_sync=False, which lets replicas differ anyway
-            return self.stop()
-        names = probe.compare(bootstrap.store, groups.resolve(bootstrap.group, self._log).size())
+            return self._stop(adapter)
+        names = probe.compare(bootstrap.store, groups.resolve(bootstrap.group, log).size())
+        is_last = probe.steps == STEPS
         if names:
             message = (
                 f"an optimizer keeps stepping {list_names(names)} on gradients that are never "
                 f"averaged,\nand the replicas have been apart for {probe.steps} steps. Probably "
-                f"{_CAUSES[self.last_call]}.\nIf they are meant to differ, put those steps under "
+                f"{cause}.\nIf they are meant to differ, put those steps under "
                 "no_sync(), or the parameters on the module's\nignore list, or set INSTEP_STRICT=0."
             )
-            if is_last and self._options.is_strict:
-                raise_logged(self._log, _C.MismatchError(message), "unaveraged", names=names)
-            record(self._log, "warning", message, {"cause": "unaveraged", "names": names})
-        if (is_last and names is not None) or (names and not self._options.is_strict):
-            self.stop()
+            if is_last and is_strict:
+                raise_logged(log, _C.MismatchError(message), "unaveraged", names=names)
+            record(log, "warning", message, {"cause": "unaveraged", "names": names})
+        if (is_last and names is not None) or (names and not is_strict):
+            self._stop(adapter)
 
-    def has_averaged(self, param: torch.Tensor) -> bool:
-        if id(param) not in self._tracker.names():
-            return False
-        steps, has_local_gradients = self._reducer.averaging_state()
-        return steps > 0 and not has_local_gradients
+    def _stop(self, adapter: ReducerAdapter) -> None:
+        _forget(weakref.ref(adapter))
+        if self._probe is not None:
+            self._probe.close()
 
 
-def _is_averaged_by(checks: Iterable[UnaveragedCheck], param: torch.Tensor) -> bool:
+def _has_averaged(adapter: ReducerAdapter, param: torch.Tensor) -> bool:
     """As when a module has been wrapped again, and its first wrapper is still alive."""
-    return any(check.has_averaged(param) for check in checks)
+    if id(param) not in adapter.tracker.names():
+        return False
+    steps, has_local_gradients = adapter.reducer.averaging_state()
+    return steps > 0 and not has_local_gradients
 
 
 def _changed_gradients(overlap: _Overlap) -> Named:
@@ -193,23 +175,23 @@ def _is_nonzero(gradient: Any) -> bool:
     return type(gradient) is not torch.Tensor or gradient.is_sparse or bool(gradient.any())
 
 
-def _forget(reference: weakref.ref[UnaveragedCheck]) -> None:
-    _checks[:] = [other for other in _checks if other is not reference]
+def watch(adapter: ReducerAdapter) -> None:
+    """Check every optimizer's steps for this wrapper, until it is dropped."""
+    _checks[weakref.ref(adapter, _forget)] = UnaveragedCheck()
+    _watch_optimizers()
 
 
-def updates_of_process() -> int:
-    """How many steps optimizers have made since the first wrapper."""
-    return _updates
+def _forget(reference: weakref.ref[ReducerAdapter]) -> None:
+    _checks.pop(reference, None)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
-    global _updates
-    _updates += 1
-    for reference in tuple(_checks):
-        if (check := reference()) is not None:
-            check.after_step_of(optimizer)
+    for reference, check in _checks.copy().items():
+        # The compiler's reducer runs no step that could be checked.
+        if (adapter := reference()) is not None and adapter.traced is None:
+            check.after_step_of(optimizer, adapter)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from instep import _C, _mixed_precision
 from instep._comm import groups
 from instep._comm.bootstrap import refuse_on_all_ranks
 from instep._compat.dynamo import not_compiled, only_callees_compiled
-from instep._ddp import arguments, attribute_search, python_reducer, registry, storage
+from instep._ddp import arguments, attribute_search, python_reducer, registry, storage, unaveraged
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.comm_hooks import Hook
 from instep._ddp.interfaces import TorchDDP
@@ -155,6 +155,7 @@ class DistributedDataParallel(TorchPrivate):
         self._adapter = ReducerAdapter(
             self, self._group, self._bucket_limits, self._delay_all_reduce_params, self.logger
         )
+        unaveraged.watch(self._adapter)
         registry.add_wrapper(self, self._adapter)
 
     @property

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np  # both frameworks need it
 import torch
 
-from instep._comm.peers import to_bytes, to_tensor
+from instep._tensors import to_bytes, to_tensor
 
 States = dict[str, bytes]
 

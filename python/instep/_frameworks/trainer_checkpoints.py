@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from instep._checkpoints.folder import explained
-from instep._comm.peers import to_tensor
 from instep._ddp.wrapper import DistributedDataParallel
 from instep._frameworks import catalog
 from instep._frameworks.generators import States, numpy_state, part, python_state
@@ -26,6 +25,7 @@ from instep._state.modules import ModulePart
 from instep._state.optimizers import OptimizerPart, without_own_keys
 from instep._state.parts import Mark, Part, ScalerPart
 from instep._state.state import unwrapped
+from instep._tensors import to_tensor
 
 # Every name of Trainer's that this file uses and its docs do not show, with the parameters used.
 NEEDED_TO_SAVE = {

@@ -3,24 +3,26 @@
 A warm-up is no mistake. So only a forward that follows an update counts, and the inputs must change
 from one to the next.
 
-Each rank leaves one digest in the store and waits for nobody. The last to do so warns. After that,
+Each rank leaves its digests in the store and waits for nobody. The last to do so warns. After that,
 a forward pays nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import functools
 import hashlib
 import weakref
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
+from instep._comm.store_comparison import StoreComparison
 from instep._ddp.adapter import ReducerAdapter
-from instep._ddp.unaveraged import updates_of_process
 from instep._logger import record
+from instep._tensors import to_bytes
 
 FORWARDS = 5
 _MOST_CALLS = 1000  # to wait for that many updates
@@ -35,6 +37,7 @@ seed for random inputs."""
 class InputCheck:
     def __init__(self, adapter: ReducerAdapter) -> None:
         self._adapter = weakref.proxy(adapter)
+        self._optimizer_steps = _optimizer_steps()
         self._calls = 0
         self._version: int | None = None  # of the parameters, at the last call
         self._digests: list[Any] = []  # by forward
@@ -65,7 +68,8 @@ class InputCheck:
     def _has_been_updated(self) -> bool:
         before = self._version
         # A fused optimizer leaves the parameters' versions alone.
-        self._version = updates_of_process() + sum(p._version for p in self._adapter.tracker.params)
+        versions = (param._version for param in self._adapter.tracker.params)
+        self._version = self._optimizer_steps.count + sum(versions)
         return before not in (None, self._version)
 
     def _take(self, tensor: torch.Tensor) -> None:
@@ -74,7 +78,7 @@ class InputCheck:
             widest = sample.shape.index(max(sample.shape))
             sample = sample[(slice(None),) * widest + (slice(None, None, 2),)]
         if sample.is_cpu:
-            _add(self._digests[-1], sample)
+            self._digests[-1].update(to_bytes(sample.contiguous()))
         else:
             copy = sample.contiguous().to("cpu", non_blocking=True)
             event = torch.accelerator.current_stream(sample.device).record_event()
@@ -86,23 +90,34 @@ class InputCheck:
             return  # with init_sync=False, until the first step
         adapter.on_inputs = None
         for digest, copy, _ in self._pending:
-            _add(digest, copy)
+            digest.update(to_bytes(copy.contiguous()))
         digests = [digest.hexdigest() for digest in self._digests]
-        mine, size = "".join(digests), adapter.wrapper().process_group.size()
+        size = adapter.wrapper().process_group.size()
+        comparison = StoreComparison(store, "inputs", size)
         with contextlib.suppress(RuntimeError):  # the store may have ended with its rank
-            differs = store.compare_set("inputs", "", mine).decode() != mine
-            # One number counts both the ranks and, in units of more than all, those that differ.
-            different, ranks = divmod(store.add("inputs/ranks", 1 + differs * (size + 1)), size + 1)
-            if ranks == size > 1 and not different and len(set(digests)) == FORWARDS:
+            are_all_same = comparison.report(digests, _differing)
+            if are_all_same and size > 1 and len(set(digests)) == FORWARDS:
                 record(adapter.log, "warning", _MESSAGE, {"cause": "same_inputs"})
-            if ranks == size:
-                store.delete_key("inputs")
-                store.delete_key("inputs/ranks")
+            comparison.leave()
 
 
-def _add(digest: Any, sample: torch.Tensor) -> None:
-    block = sample.contiguous()
-    digest.update(ctypes.string_at(block.data_ptr(), block.nbytes))
+def _differing(mine: list[str], theirs: list[str]) -> list[str]:
+    return [own for own, other in zip(mine, theirs, strict=True) if own != other]
+
+
+class _OptimizerSteps:
+    """Of all optimizers, since the first wrapper."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._add_one)
+
+    def _add_one(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.count += 1
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)
 
 
 def _is_readable(value: object) -> bool:

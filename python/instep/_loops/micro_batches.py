@@ -211,7 +211,7 @@ class _Loop:
             self._settle()
         assert self._divisor is not None
         yield weight / self._divisor
-        self._has_synced |= syncs and not shared.adapters[0].was_last_call_local
+        self._has_synced |= syncs and not shared.adapters[0].has_unsynced_call
         self._count = shared.collectives()
 
     def _note_earlier(self, copies: bool) -> None:
@@ -248,7 +248,7 @@ class _Loop:
             for adapter in self._shared.adapters:
                 adapter.reducer.reduce_now()
         for adapter in self._shared.adapters:
-            adapter.was_last_call_local = False
+            adapter.has_unsynced_call = False
 
 
 class _OrderedLoop(_Loop):
@@ -294,4 +294,4 @@ class _OrderedLoop(_Loop):
         for adapter in shared.adapters:
             adapter.reducer.set_weight(shared.group.rank() == self._senders(0)[0])
             adapter.reducer.reduce_now()
-            adapter.was_last_call_local = False
+            adapter.has_unsynced_call = False

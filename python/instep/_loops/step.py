@@ -76,17 +76,17 @@ class Steps:
         self.is_open, self.has_trained, self._updates = True, False, 0
         self._weighting.set(share)
         for adapter in self._adapters:
-            adapter.was_last_call_local = False
+            adapter.has_unsynced_call = False
 
     def has_run(self) -> bool:
         """Whether the open pass has used its batch."""
-        return self.has_trained or any(adapter.was_last_call_local for adapter in self._adapters)
+        return self.has_trained or any(adapter.has_unsynced_call for adapter in self._adapters)
 
     def close(self) -> None:
         """Collective. The loop has come round."""
         self._require_whole_loop()
         for adapter in self._adapters:
-            if adapter.was_last_call_local and not self._updates:
+            if adapter.has_unsynced_call and not self._updates:
                 # The next batch may be shared otherwise, and a lost rank's part would be gone.
                 adapter.reducer.reduce_now()
         for wrapper in self._state.wrappers:  # a resumed run could not know otherwise

@@ -13,12 +13,12 @@ from typing import Any
 from instep import _C
 from instep._checkpoints import files, staging
 from instep._checkpoints.folder import Folder, explained, name_of
-from instep._comm.peers import to_tensor
 from instep._data.cursor import Position
 from instep._recovery import progress
 from instep._recovery.rounds import Rounds
-from instep._state.packing import Packed, digest, is_dense, part_of
+from instep._state.packing import Packed, digest, part_of
 from instep._state.state import TrainingState
+from instep._tensors import is_dense, to_tensor
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 60.0, 900.0
 _STALLS_PER_INTERVAL = 100  # so saves take 1% of the time

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 
 import torch
@@ -12,6 +11,7 @@ from instep import _C
 from instep._comm.all_gather import all_gather
 from instep._comm.check_in import StoreCheckIn
 from instep._logger import Logger, by_global_rank, format_by_rank, raise_logged
+from instep._tensors import to_bytes
 
 _PIECE = 1 << 22  # elements, so that the copies stay small
 
@@ -39,8 +39,7 @@ def _summary(tensor: torch.Tensor) -> str:
     digest = hashlib.sha256()
     for part in parts:
         for piece in part.reshape(-1).split(_PIECE):
-            plain = _canonical(piece.cpu())
-            digest.update(ctypes.string_at(plain.data_ptr(), plain.nbytes))
+            digest.update(to_bytes(_canonical(piece.cpu())))
     dtype = str(tensor.dtype).removeprefix("torch.")
     return f"{dtype} {list(tensor.shape)}, digest {digest.hexdigest()[:16]}"
 

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from instep import _C
-from instep._comm.peers import to_bytes
-from instep._state.packing import bytes_of, is_dense
+from instep._tensors import bytes_of, is_dense, sample, to_bytes
 
 MOST_COPIED_ELEMENTS = 16384
 _MOST_PICKLED_BYTES = 65536
@@ -34,17 +33,14 @@ class Stamp:
         self._tensors = tensors
         self._value = _C.stamp(tensors)
         # A write through `.data` shows only in the values, which `_C.stamp` reads on the CPU alone.
-        self._samples = [(t, _sample(t)) for t in sampled if not t.is_cpu and is_dense(t)]
+        self._samples = [(t, sample(t, _SAMPLES)) for t in sampled if not t.is_cpu and is_dense(t)]
 
     def check(self, what: str) -> None:
-        is_same = (torch.equal(bytes_of(_sample(t)), bytes_of(was)) for t, was in self._samples)
+        is_same = (
+            torch.equal(bytes_of(sample(t, _SAMPLES)), bytes_of(was)) for t, was in self._samples
+        )
         if _C.stamp(self._tensors) != self._value or not all(is_same):
             raise ChangedError(what)
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().reshape(-1)
-    return flat[:: 1 + len(flat) // _SAMPLES].clone()
 
 
 class _BoundedFile(io.BytesIO):

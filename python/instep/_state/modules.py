@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 from instep import _C
-from instep._comm.peers import to_bytes
 from instep._ddp.wrapper import DistributedDataParallel
 from instep._logger import list_names
 from instep._state.marks import MOST_COPIED_ELEMENTS, ChangedError, Copy, Stamp
-from instep._state.packing import bytes_of, is_dense, local
 from instep._state.parts import Mark, Part
 from instep._state.settings import Slots
+from instep._tensors import bytes_of, is_dense, local, to_bytes
 
 
 def plain_name(name: str) -> str:

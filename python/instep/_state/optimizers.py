@@ -10,9 +10,9 @@ import torch
 
 from instep._sharded.optimizer import OSS, coordinator_of
 from instep._state.marks import Copy, Stamp
-from instep._state.packing import is_dense, local
 from instep._state.parts import Mark, Part
 from instep._state.settings import Slots, slots_of
+from instep._tensors import is_dense, local
 
 _LISTS = ("params", "param_names")
 # The keys that the saved state has besides torch's.

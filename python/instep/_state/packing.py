@@ -11,24 +11,12 @@ from typing import Any
 import torch
 
 from instep import _unpickle
-from instep._comm.peers import to_bytes, to_tensor
+from instep._tensors import bytes_of, is_dense, local, to_bytes, to_tensor
 
 Packed = dict[str, torch.Tensor]
 
 _PROTOCOL = 4
 _COLUMNS = 509  # a prime, so that values which change places seldom stay in their column
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, or the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def is_dense(value: object) -> bool:
-    if not isinstance(value, torch.Tensor):
-        return False
-    is_plain = type(value := local(value)) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and value.layout == torch.strided and not value.is_quantized
 
 
 def pack(name: str, state: object) -> Packed:
@@ -77,11 +65,6 @@ def part_of(key: str) -> str:
     """The ``name`` under which it was packed."""
     words = key.partition("#")[0].split(".")
     return ".".join(words[: 2 if words[0] == "stateful" else 1])
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
 
 def digest(tensor: torch.Tensor) -> str:

@@ -15,9 +15,10 @@ from instep._ddp.wrapper import DistributedDataParallel
 from instep._state import settings
 from instep._state.modules import ModulePart, plain_name
 from instep._state.optimizers import OptimizerPart
-from instep._state.packing import Packed, local, pack, part_of, unpack
+from instep._state.packing import Packed, pack, part_of, unpack
 from instep._state.parts import DictPart, Part, ScalerPart
 from instep._state.settings import Change, Slots
+from instep._tensors import local
 
 STREAM = "loader"
 _TRAINABLE, _SETTINGS, _GRADIENTS = "trainable", "settings", "gradients"

@@ -153,6 +153,24 @@ def test_averaging_by_hand_and_local_sgd_are_not_stopped():
     synchronize()  # a rank that exits takes its queued collectives with it
 
 
+@on_ranks(2, **SHM)
+def test_local_sgd_is_not_stopped_after_its_group_is_replaced(rank):
+    ddp = wrap(mlp())
+    train(ddp, never_syncing, 3)
+    ddp.process_group = dist.new_group()
+    train(ddp, lambda ddp, step: ordinary(ddp, rank, step), 60)
+    assert [event.data["cause"] for event in events(ddp, "warning")] == ["drift"]
+
+
+@on_ranks(2, **SHM)
+def test_comparisons_leave_no_key_in_the_store():
+    with pytest.raises(instep.MismatchError, match="never averaged"):
+        train(wrap(mlp()), through_the_module)
+    dist.barrier()
+    keys = dist.group.WORLD.get_group_store().list_keys()
+    assert [key for key in keys if "divergence" in key] == []
+
+
 @on_every_device(2, **SHM)
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_programs_that_are_right_hear_nothing(rank, set_to_none):
