@@ -6,17 +6,15 @@ import contextlib
 import json
 import os
 import socket
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from instep import _C
+from instep._waiting import poll
 
 BEAT_SECONDS = 2.0
 _SILENT_SECONDS = 5 * BEAT_SECONDS  # after which a holder on another host counts as dead
-_TICK_SECONDS = 0.1
-_TURN_TICK_SECONDS = 0.01
 
 
 def _machine() -> str:
@@ -43,11 +41,17 @@ def make(path: Path, job: str = "") -> bool:
 @contextlib.contextmanager
 def turn(path: Path, is_done: Callable[[], bool], patience: float) -> Iterator[None]:
     """Lets survivors save one at a time. That only spares memory and disk, so it may give up."""
-    deadline, is_held = time.monotonic() + patience, False
-    while not is_done() and time.monotonic() < deadline and not (is_held := make(path)):
+    is_held = False
+
+    def may_go_on() -> bool:
+        nonlocal is_held
+        if is_done() or (is_held := make(path)):
+            return True
         if is_alive(holder_of(path)) is False:
             path.unlink(missing_ok=True)
-        time.sleep(_TURN_TICK_SECONDS)
+        return False
+
+    poll(may_go_on, patience)
     try:
         yield
     finally:
@@ -83,11 +87,7 @@ def is_beating(path: Path, now: float) -> bool:
     """``now`` is by the file system's clock. It may wait for the next beat."""
     with contextlib.suppress(FileNotFoundError):
         last = _last_beat(path)
-        deadline = time.monotonic() + min(_SILENT_SECONDS, _SILENT_SECONDS - (now - last))
-        while time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
-            if _last_beat(path) != last:
-                return True
+        return poll(lambda: _last_beat(path) != last, _SILENT_SECONDS - max(0, now - last))
     return False
 
 

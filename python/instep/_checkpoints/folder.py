@@ -21,7 +21,6 @@ _NAME = re.compile(r"step-(\d+)-epoch-(\d+)")
 _GROUP = re.compile(r"group-\d+")
 _REMAINS = re.compile(r".+\.part-[0-9a-f]{8}|\.writing-.+")
 _REPLACED = re.compile(r"\.replaced-(.+)")
-_TICK_SECONDS = 0.01
 
 
 def name_of(key: Key) -> str:
@@ -75,7 +74,6 @@ class Folder:
         self.path = root if group is None else root / f"group-{group}"
         self._keep = keep
         self._owner: Path | None = None
-        self._claim: Path | None = None
 
     def create(self) -> None:
         if self.root.is_dir() and is_checkpoint(self.root):
@@ -112,9 +110,8 @@ class Folder:
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
 
     def beat(self) -> None:
-        for path in (self._owner, self._claim):
-            if path is not None:
-                claims.beat(path)
+        if (owner := self._owner) is not None:
+            claims.beat(owner)
 
     def disown(self) -> None:
         if self._owner is not None:
@@ -162,15 +159,8 @@ class Folder:
     def has(self, key: Key) -> bool:
         return (self.path / name_of(key)).exists()
 
-    @contextlib.contextmanager
-    def claimed(self, key: Key, patience: float) -> Iterator[None]:
-        path = self.path / f".writing-{name_of(key)}"
-        with claims.turn(path, lambda: self.has(key), patience):
-            self._claim = path
-            try:
-                yield
-            finally:
-                self._claim = None
+    def claimed(self, key: Key, patience: float) -> contextlib.AbstractContextManager[None]:
+        return claims.turn(self.path / f".writing-{name_of(key)}", lambda: self.has(key), patience)
 
     def write(self, name: str, packed: Packed, non_finite: Sequence[str]) -> None:
         """It replaces a checkpoint of that name."""

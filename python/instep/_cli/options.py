@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import math
 
-DEFAULT_GRACE_PERIOD = 30.0
+from instep._recovery.progress import DEFAULT_GRACE_SECONDS
 
 
 def add_shared(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grace-period",
         type=_seconds,
-        default=DEFAULT_GRACE_PERIOD,
+        default=DEFAULT_GRACE_SECONDS,
         metavar="SECONDS",
         help="how long ranks have to save and exit, after a failure or SIGTERM (30)",
     )

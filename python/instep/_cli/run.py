@@ -8,7 +8,8 @@ import shutil
 import signal
 from collections.abc import Sequence
 
-from instep._cli.options import DEFAULT_GRACE_PERIOD, add_shared
+from instep._cli.options import add_shared
+from instep._recovery.progress import DEFAULT_GRACE_SECONDS
 
 _OPT_OUT = "--no-allocator-tuning"
 _USAGE = "instep run [its options] [torchrun's options] SCRIPT [its arguments]"
@@ -98,7 +99,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     shutdown_timeout = getattr(options, "shutdown_timeout", None)
     if options.grace_period is None:
         options.grace_period = (
-            DEFAULT_GRACE_PERIOD if shutdown_timeout is None else shutdown_timeout
+            DEFAULT_GRACE_SECONDS if shutdown_timeout is None else shutdown_timeout
         )
     elif shutdown_timeout not in (None, options.grace_period):
         parser.error("--shutdown-timeout is another name for --grace-period. Give one of them.")

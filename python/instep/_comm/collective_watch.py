@@ -24,10 +24,10 @@ from instep import _C
 from instep._comm import groups, stack_sampler
 from instep._comm.monitor import GroupMonitor
 from instep._logger import Logger, record
+from instep._waiting import poll
 
 _LONGEST_TICK_SECONDS = 1.0
-_ANSWER_TICK_SECONDS = 0.1
-_MOST_ANSWER_TICKS = 50
+_ANSWER_SECONDS = 5.0
 _WAITS = frozenset({"wait", "wait_all", "wait_tensor"})
 
 
@@ -109,9 +109,7 @@ class _Watch:
     ) -> None:
         asked = time.monotonic()
         peers.ask()
-        for _ in range(_MOST_ANSWER_TICKS):
-            if self._is_stopping.wait(_ANSWER_TICK_SECONDS) or peers.have_answered(asked):
-                break
+        poll(lambda: self._is_stopping.is_set() or peers.have_answered(asked), _ANSWER_SECONDS)
         found, kind, cause = peers.explain_collective(asked, waited), "warning", "collective"
         if place != _place_of_wait(peers.training_thread(), subject.has_accelerator):
             return

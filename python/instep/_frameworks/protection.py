@@ -373,9 +373,6 @@ class Protection(BaseRescuer):
         with self._lock:
             self._whole = None
 
-    def beat(self) -> None:
-        self.saver.beat()
-
     def rescue(self) -> int:
         reason = self.obstacle or UPDATING
         if self._may_abort or self.loss or not self._watchdog.is_stopping:

@@ -27,7 +27,6 @@ class Saver:
         self._job = own
         self._framework = framework
         self._rounds = rounds
-        self._claim: Path | None = None
         # A script may name its folder after the time, and so differently on each rank and attempt.
         folder = rounds.gather(str(root.resolve() / catalog.NAME))[0]
         first = own.remember(f"{job.CATALOG} {own.command} {own.calls}", folder)
@@ -112,16 +111,11 @@ class Saver:
                     return
                 is_aside = is_finished or os.path.lexists(usual)
                 path = folder / f"{token[:8]}-{usual.name}" if is_aside else usual
-                staged, self._claim = self.staging_for(path, token), claim
+                staged = self.staging_for(path, token)
                 try:
                     whole.check()
                     self._framework.write(whole, staged, token)
                     whole.check()
                     self.publish(staged, path, token, step, False, is_finished)
                 finally:
-                    self._claim = None
                     catalog.discard(staged)
-
-    def beat(self) -> None:
-        if (claim := self._claim) is not None:
-            claims.beat(claim)

@@ -18,7 +18,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo, registry
 from torch.distributed.launcher import api as launcher
 
-from instep._launch import job, warm
+from instep._launch import job, launch, warm
 from instep._launch.hosts import NEW, EndpointLostError, Hosts, within
 from instep._launch.ranks import Rank, Ranks
 from instep._launch.rendezvous import RefusedError, Rendezvous
@@ -84,8 +84,11 @@ class Launcher:
 
     def run(self, config: launcher.LaunchConfig, program: str, arguments: list[str]) -> int:
         """Returns the status to exit with."""
+        names = getattr(config, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP").split(",")
+        numbers = [signal.Signals[name.strip()] for name in (*names, "SIGUSR1") if name.strip()]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._handling_signals(config))
+            handled = stack.enter_context(launch.handling_signals(numbers, self._on_signal))
+            config.signals_to_handle = ",".join(number.name for number in handled)
             if (
                 self._options.rules.max_restarts
                 and arguments[:1] == ["-u"]
@@ -97,23 +100,6 @@ class Launcher:
             with contextlib.suppress(_FailedError):
                 launcher.launch_agent(config, program, arguments)
         return self._status
-
-    @contextlib.contextmanager
-    def _handling_signals(self, config: launcher.LaunchConfig) -> Iterator[None]:
-        names = [
-            *getattr(config, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP").split(","),
-            "SIGUSR1",
-        ]
-        numbers = {signal.Signals[name.strip()] for name in names if name.strip()}
-        # What is ignored, as under nohup, stays so.
-        numbers = {number for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
-        config.signals_to_handle = ",".join(number.name for number in numbers)
-        before = {number: signal.signal(number, self._on_signal) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._ranks is not None:

@@ -8,16 +8,15 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 
 from instep import _C
 from instep._launch import job, launch, worker
 from instep._launch.summary import describe_status
+from instep._waiting import poll
 
 _NAME = "instep exec"
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-_TICK_SECONDS = 0.05
 _SECONDS_BEFORE_KILL = 5
 
 
@@ -59,19 +58,11 @@ def _run(command: Sequence[str]) -> tuple[int, int]:
         if children and not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()):
             children[0].send_signal(number)
 
-    numbers = (*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
-    # What is ignored, as under nohup, stays so for the command.
-    before = {
-        n: signal.signal(n, pass_on) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
-    }
-    try:
+    with launch.handling_signals((*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2), pass_on):
         children.append(child := subprocess.Popen(command, close_fds=False))
         for number in tuple(received):
             child.send_signal(number)
         return child.wait(), next((n for n in received if n in _ENDING_SIGNALS), 0)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _is_in_foreground() -> bool:
@@ -89,14 +80,7 @@ def _end_survivors(records: Sequence[job.Record], steps: Sequence[tuple[int, flo
 
     for number, seconds in steps:
         for rank in running() if number else ():
-            about: job.Record = {
-                "pid": rank["pid"],
-                "rank": rank["rank"],
-                "attempt": rank["attempt"],
-            }
-            job.write({**about, "status": None, "ended": time.time()})
+            job.write_ending(rank["pid"], rank["rank"], rank["attempt"], None)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rank["pid"], number)
-        deadline = time.monotonic() + seconds
-        while running() and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
+        poll(lambda: not running(), seconds)

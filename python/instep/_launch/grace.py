@@ -11,7 +11,6 @@ import functools
 import multiprocessing.connection
 import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -19,11 +18,11 @@ from typing import Any
 from instep import _C
 from instep._launch import job
 from instep._recovery import progress
+from instep._waiting import poll
 
 # A claim in the job's folder: the ranks have nothing to save.
 WAIVED = "no grace period"
-_TICK_SECONDS = 0.05
-_QUIET_SECONDS = 2
+QUIET_SECONDS = 2.0  # after which a launcher says what it waits for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,31 +34,28 @@ class Member:
 
 def await_survivors(members: Sequence[Member], attempt: int) -> None:
     """Returns once all have ended, or the grace period has."""
+    seconds, running = progress.grace_seconds(), list(members)
 
-    def note(member: Member, status: int | None) -> None:
-        about: job.Record = {"pid": member.pid, "rank": member.rank, "attempt": attempt}
-        job.write({**about, "status": status, "ended": time.time()})
-
-    seconds = progress.grace_seconds()
-    since, running, is_quiet = time.monotonic(), list(members), True
-    while True:
+    def is_over() -> bool:
         for member in list(running):
             if (status := member.status()) is not None:
-                note(member, status)
+                job.write_ending(member.pid, member.rank, attempt, status)
                 running.remove(member)
-        waited = time.monotonic() - since
-        if not running or job.is_claimed(WAIVED):
+        return not running or job.is_claimed(WAIVED)
+
+    if poll(is_over, min(seconds, QUIET_SECONDS)):
+        return
+    if seconds > QUIET_SECONDS:
+        say_waiting("a rank has failed", seconds, sorted(member.rank for member in running))
+        if poll(is_over, seconds - QUIET_SECONDS):
             return
-        if waited >= seconds:
-            break
-        if is_quiet and waited > _QUIET_SECONDS:
-            is_quiet = False
-            ranks = _C.name_ranks(sorted(member.rank for member in running))
-            message = f"instep: a rank has failed. Waiting up to {seconds:g} s for {ranks} to exit."
-            print(message, file=sys.stderr, flush=True)
-        time.sleep(_TICK_SECONDS)
     for member in running:
-        note(member, None)
+        job.write_ending(member.pid, member.rank, attempt, None)
+
+
+def say_waiting(cause: str, seconds: float, ranks: Sequence[int]) -> None:
+    message = f"instep: {cause}. Waiting up to {seconds:g} s for {_C.name_ranks(ranks)} to exit."
+    print(message, file=sys.stderr, flush=True)
 
 
 def extend_torchrun(api: ModuleType) -> None:

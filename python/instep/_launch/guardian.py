@@ -6,14 +6,13 @@ import contextlib
 import os
 import shutil
 import signal
-import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from instep import _C
 from instep._launch import job
+from instep._waiting import poll
 
-_TICK_SECONDS = 0.02
 _LAST_SECONDS = 1.0  # for what the ranks have left behind
 
 
@@ -56,10 +55,8 @@ def _end(find: Callable[[], list[int]], send: Callable[[int, int], None], second
     if found := find():
         _send(found, send, signal.SIGTERM)
         _send(found, send, signal.SIGCONT)
-        deadline = time.monotonic() + seconds
-        while (found := find()) and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
-        _send(found, send, signal.SIGKILL)
+        poll(lambda: not find(), seconds)
+        _send(find(), send, signal.SIGKILL)
 
 
 def _send(pids: Iterable[int], send: Callable[[int, int], None], number: int) -> None:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from instep._launch.rendezvous import Place, Rendezvous
 from instep._launch.verdict import History, Report, Rules, Verdict, judge
+from instep._waiting import in_background, is_done_within, poll
 
 T = TypeVar("T")
 
 NEW = 1 << 30  # as a host's first attempt, until it has had one
 _TICK_SECONDS = 0.02
+_LINGERING_SECONDS = 5
 
 
 class EndpointLostError(Exception):
@@ -25,27 +26,14 @@ class EndpointLostError(Exception):
 
 def within(seconds: float, call: Callable[[], T], gives_up: Callable[[], object] = bool) -> T:
     """A store that is cut off or frozen blocks its callers beyond any timeout of its own."""
-    outcome: list[Any] = []
-
-    def run() -> None:
-        try:
-            outcome.extend([call(), None])
-        except BaseException as error:
-            outcome.extend([None, error])
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+    outcome = in_background(call, "instep-store")
     # Ticks and not the clock, so that the time for which this host is suspended does not count.
     for _ in range(int(seconds / _TICK_SECONDS)):
-        thread.join(_TICK_SECONDS)
-        if not thread.is_alive() or gives_up():
+        if is_done_within(outcome, _TICK_SECONDS) or gives_up():
             break
-    if not outcome:
+    if not outcome.done():
         raise EndpointLostError(f"no answer in {seconds:g} s")
-    if outcome[1] is not None:
-        raise outcome[1]
-    result: T = outcome[0]
-    return result
+    return outcome.result()
 
 
 class Hello(NamedTuple):
@@ -88,10 +76,7 @@ class Hosts:
         return json.loads(self.store.get(key)) if self.store.check([key]) else None
 
     def _await(self, key: str, seconds: float) -> Any:
-        deadline = time.monotonic() + seconds
-        while (value := self._get(key)) is None and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
-        return value
+        return poll(lambda: self._get(key), seconds)
 
     def greet(self, since: int, node_rank: int, ranks: int, history: History, wait: float) -> bool:
         """It blocks. False if a host has been lost since the rendezvous."""
@@ -166,9 +151,6 @@ class Hosts:
 
     def _linger(self, verdict: Verdict) -> None:
         """The store may live in this process, and the others have yet to read from it."""
-        deadline, readers = time.monotonic() + 5, self.store.add("readers", 1)
-        while (
-            verdict.status is not None and readers < self._readers and time.monotonic() < deadline
-        ):
-            time.sleep(_TICK_SECONDS)
-            readers = self.store.add("readers", 0)
+        self.store.add("readers", 1)
+        if verdict.status is not None:
+            poll(lambda: self.store.add("readers", 0) >= self._readers, _LINGERING_SECONDS)

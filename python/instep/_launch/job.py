@@ -78,6 +78,11 @@ def write(record: Record) -> None:
         path.replace(f"{path}.json")
 
 
+def write_ending(pid: int, rank: int | None, attempt: int, status: int | None) -> None:
+    """For a launcher, about one of its ranks."""
+    write({"pid": pid, "rank": rank, "attempt": attempt, "status": status, "ended": time.time()})
+
+
 def read(folder: str) -> list[Record]:
     """Those of the last attempt."""
     records: list[Record] = []

@@ -1,12 +1,13 @@
-"""What ``instep run`` and ``instep exec`` share: a job's environment, and its last words."""
+"""What ``instep run`` and ``instep exec`` share: a job's environment, signals and report."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from instep._frameworks import install
@@ -41,6 +42,18 @@ def job_folder(
         finally:
             os.environ.clear()
             os.environ.update(before)
+
+
+@contextlib.contextmanager
+def handling_signals(
+    numbers: Iterable[signal.Signals], handler: Callable[[int, object], None]
+) -> Iterator[list[signal.Signals]]:
+    """Yields those that it handles. What is ignored, as under nohup, stays so for the ranks."""
+    wanted = [number for number in set(numbers) if signal.getsignal(number) != signal.SIG_IGN]
+    with contextlib.ExitStack() as stack:
+        for number in wanted:
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield wanted
 
 
 def report_failure(command: str, folder: str, otherwise: str) -> None:

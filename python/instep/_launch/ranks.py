@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from instep import _C
 from instep._launch import grace, job
 from instep._launch.verdict import Report
 from instep._recovery.progress import Phase, Progress, Request
+from instep._waiting import poll
 
 # What a failed attempt waits for, before a restart.
 _NOTICE_SECONDS = 5.0  # a Run to begin its save
 _IDLE_SECONDS = 1.0  # under --elastic, a rank that has no Run with anything to save
-_QUIET_SECONDS = 2.0
 _DYING_SECONDS = 10.0
 
 
@@ -99,19 +97,16 @@ class Ranks:
 
     def _note(self, rank: Rank, status: int | None) -> None:
         self.statuses[rank.rank] = status
-        about: job.Record = {"pid": rank.process.pid, "rank": rank.rank, "attempt": self._attempt}
-        job.write({**about, "status": status, "ended": time.time()})
+        job.write_ending(rank.process.pid, rank.rank, self._attempt, status)
 
     def _await_survivors(self, waited: float) -> None:
         if waited >= min(self._patience(), self._seconds) or job.is_claimed(grace.WAIVED):
             for rank in self._running():
                 self._note(rank, None)
-        elif self._is_quiet and waited > _QUIET_SECONDS:
+        elif self._is_quiet and waited > grace.QUIET_SECONDS:
             self._is_quiet = False
             cause = "the job is stopping" if self.signal else "a rank has failed"
-            ranks = _C.name_ranks([rank.rank for rank in self._running()])
-            message = f"instep: {cause}. Waiting up to {self._seconds:g} s for {ranks} to exit."
-            print(message, file=sys.stderr, flush=True)
+            grace.say_waiting(cause, self._seconds, [rank.rank for rank in self._running()])
 
     def _patience(self) -> float:
         phases = {rank.progress.phase for rank in self._running()}
@@ -125,9 +120,7 @@ class Ranks:
         for rank in self.all:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(rank.process.pid, signal.SIGKILL)
-        deadline = time.monotonic() + _DYING_SECONDS
-        while any(rank.process.poll() is None for rank in self.all) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        poll(lambda: all(rank.process.poll() is not None for rank in self.all), _DYING_SECONDS)
 
     def report(self) -> Report:
         progress = [rank.progress for rank in self.all]

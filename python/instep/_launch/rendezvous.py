@@ -17,6 +17,8 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from instep import _unpickle
+from instep._comm.addresses import address_towards
+from instep._waiting import poll
 
 LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29400  # torchrun's
@@ -185,16 +187,18 @@ class DynamicRendezvous(_SeveralHosts):
         """A host that has just been lost is still listed, but sends no heartbeat."""
         self._holder.sync()
         before, most = dict(self._holder.state.last_heartbeats), self._parameters.max_nodes
-        deadline = time.monotonic() + _HEARTBEATS_SECONDS
-        while len((state := self._holder.state).participants) >= most:
+
+        def has_room() -> bool:
+            self._holder.sync()
+            if len((state := self._holder.state).participants) < most:
+                return True
             if all(state.last_heartbeats.get(n) != before.get(n) for n in state.participants):
                 raise RefusedError(
                     f"the job at {self.endpoint} already has the {most} hosts that --nnodes allows."
                 )
-            if time.monotonic() > deadline:
-                return
-            time.sleep(_POLL_SECONDS)
-            self._holder.sync()
+            return False
+
+        poll(has_room, _HEARTBEATS_SECONDS)
 
     def next(self) -> Place:
         if self._handler is None:
@@ -232,10 +236,7 @@ def _load_state(data: bytes) -> Any:
 
 def _address_towards(endpoint: str) -> str:
     """This host's, on the network through which it reaches the endpoint. Nothing is sent."""
-    host, port = parse_rendezvous_endpoint(endpoint, _DEFAULT_PORT)
-    family, kind, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)
-        address: str = probe.getsockname()[0]
+    host = parse_rendezvous_endpoint(endpoint, _DEFAULT_PORT)[0]
+    address = address_towards(host) or host
     # A host's own name often stands for loopback. The others know it as they know the endpoint.
     return host if address.startswith("127.") or address == "::1" else address

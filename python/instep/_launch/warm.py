@@ -17,7 +17,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +24,7 @@ from typing import IO, Any
 import torch
 
 from instep._launch import job
+from instep._waiting import poll
 
 # Claims in the job's folder. sitecustomize makes the second.
 IMPORTED = "torch was imported"
@@ -53,12 +53,10 @@ class Forked:
         return self.returncode
 
     def wait(self, timeout: float = _READY_SECONDS) -> int:
-        deadline = time.monotonic() + timeout
-        while (status := self.poll()) is None:
-            if time.monotonic() > deadline:
-                raise subprocess.TimeoutExpired("a rank", timeout)
-            time.sleep(0.01)
-        return status
+        poll(lambda: self.poll() is not None, timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired("a rank", timeout)
+        return self.returncode
 
 
 class Server:
@@ -169,8 +167,8 @@ def _fork_twice() -> int:
         parent = os.getpid()
         if os.fork() != 0:
             os._exit(0)
-        while os.getppid() == parent:  # or a script that watches its parent would see it die
-            time.sleep(0.001)
+        # Or a script that watches its parent would see it die.
+        poll(lambda: os.getppid() != parent, _READY_SECONDS)
         os.setsid()
         os.write(writer, str(os.getpid()).encode())
     os.close(writer)

@@ -108,9 +108,7 @@ class Run:
                 session.fail(error)
                 return
             try:
-                self._close_step()
-                if self._has_ended_epoch:
-                    self._next_epoch()
+                self._close_step_and_epoch()
                 session.finish(self._was_left)
             except BaseException as late:
                 session.fail(late)
@@ -148,9 +146,7 @@ class Run:
         return Batches(self._epochs(session, count), left, lambda: self._leave_epochs)
 
     def _epochs(self, session: Session, count: int) -> Iterator[int]:
-        self._close_step()
-        if self._has_ended_epoch:
-            self._next_epoch()
+        self._close_step_and_epoch()
         session.begin_loop()
         session.loops += 1
         session.forget_break()
@@ -219,9 +215,7 @@ class Run:
         cursor, steps, cuts = self._cursor, session.steps, open_step == self._open_cut
         if threading.get_ident() != self._thread:
             raise_logged(self._log, _C.Error(READS_AHEAD))
-        self._close_step()
-        if self._has_ended_epoch:
-            self._next_epoch()
+        self._close_step_and_epoch()
         session.begin_loop()
         session.reload(is_last=True)
         if session.is_replayed:
@@ -329,6 +323,12 @@ class Run:
             session.position = Position(step + 1, epoch, seen + self._samples, True)
         else:
             self._cursor.put_back(session.position)
+
+    def _close_step_and_epoch(self) -> None:
+        """What an earlier loop has left open. An epoch that has batches left stays open."""
+        self._close_step()
+        if self._has_ended_epoch:
+            self._next_epoch()
 
     def _next_epoch(self) -> None:
         self._close_step()

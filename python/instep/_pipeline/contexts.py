@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import queue
 import threading
 import weakref
 
@@ -14,6 +13,7 @@ from torch._C import _distributed_autograd
 from instep import _C
 from instep._pipeline import phonies, service
 from instep._pipeline.worker_set import WorkerSet, method
+from instep._waiting import in_background, is_done_within
 
 
 @dataclasses.dataclass
@@ -81,26 +81,16 @@ def backward(context: int, root: Tensor, retains: bool) -> None:
                 worker_set.ask(worker_set.placements[-1].worker, request, "the backward")
             )
     dummy_roots = [dummy_root for _, state in states for dummy_root in state.dummy_roots]
-    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-    def run() -> None:
-        try:
-            _distributed_autograd.backward(context, [root, *dummy_roots], retains)
-        except Exception as error:
-            outcome.put(error)
-        else:
-            outcome.put(None)
-
     # torch's wait has no deadline, and cannot be interrupted.
-    threading.Thread(target=run, name="instep-backward", daemon=True).start()
-    try:
-        error = outcome.get(timeout=(limit := service.patience()))
-    except queue.Empty:
+    outcome = in_background(
+        lambda: _distributed_autograd.backward(context, [root, *dummy_roots], retains),
+        "instep-backward",
+    )
+    if not is_done_within(outcome, limit := service.patience()):
         raise _C.Error(
             f"the backward has not ended after {limit:g} s, twice RPC's timeout. Distributed "
             "autograd waits for the gradient of every tensor that RPC has carried in the context. "
             "Look for one that the loss does not depend on, such as a parameter fetched for "
             "logging, and fetch it after the backward."
-        ) from None
-    if error is not None:
-        raise error
+        )
+    outcome.result()

@@ -21,9 +21,9 @@ from instep._logger import Event, Logger, record
 from instep._recovery import progress
 from instep._recovery.progress import Phase, Request
 from instep._recovery.signals import Signals, exit_status
+from instep._waiting import TICK_SECONDS
 
 UPDATING = "the step's update had begun"
-_TICK_SECONDS = 0.05
 _LOSSES = ("lost", "left", "timeout")
 
 
@@ -51,9 +51,8 @@ class BaseRescuer(abc.ABC):
     def forget(self) -> None:
         """Before an update. It waits for a copy that another thread is making."""
 
-    @abc.abstractmethod
-    def beat(self) -> None:
-        """Shows other hosts that this process still holds its claims."""
+    def beat(self) -> None:  # noqa: B027
+        """Shows other hosts that this process still owns its folder."""
 
     def is_writing(self) -> bool:
         """Whether a periodic save is under way."""
@@ -115,7 +114,7 @@ class Watchdog:
         grace, last_beat = progress.grace_seconds(), 0.0
         signalled: float | None = None
         while not self._is_over:
-            self._signals.wait(_TICK_SECONDS)
+            self._signals.wait(TICK_SECONDS)
             now = time.monotonic()
             if now - last_beat > claims.BEAT_SECONDS:
                 last_beat = now

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from instep._sharded.optimizer import OSS, coordinator_of
+from instep._sharded.optimizer_traits import settings_of
 from instep._state.marks import Copy, Stamp
 from instep._state.parts import Mark, Part
 from instep._state.settings import Slots, slots_of
@@ -17,10 +18,6 @@ from instep._tensors import is_dense, local
 _LISTS = ("params", "param_names")
 # The keys that the saved state has besides torch's.
 _NAMES, _FIRST_GROUPS = "instep.names", "instep.first_groups"
-
-
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _LISTS}
 
 
 def without_own_keys(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,7 +95,7 @@ class OptimizerPart(Part):
         fitted, states, count = [], {}, 0
         for index, group in enumerate(wanted):
             known = [places[name][0] for name in group if name in places]
-            options = _options(known[0] if known else self.item.param_groups[index])
+            options = settings_of(known[0] if known else self.item.param_groups[index])
             fitted.append({**options, "params": list(range(count, count + len(group)))})
             for number, name in enumerate(group, count):
                 if name in places and places[name][1] in saved["state"]:
@@ -167,7 +164,7 @@ class _OptimizerMark(Mark):
         for group, was in zip(state["param_groups"], self._groups, strict=True):
             for key in [key for key in group if key not in was]:
                 del group[key]
-            group.update(_options(was))
+            group.update(settings_of(was))
         if self._rates is not None:
             for group, rate in zip(state["param_groups"], self._rates.state(), strict=True):
                 group["lr"] = rate
