@@ -19,7 +19,7 @@ Key = tuple[int, int]
 
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)")
 _GROUP = re.compile(r"group-\d+")
-_REMAINS = re.compile(r".+\.part-[0-9a-f]{8}|\.writing-.+")
+_LEFTOVER = re.compile(r".+\.part-[0-9a-f]{8}|\.writing-.+")
 _REPLACED = re.compile(r"\.replaced-(.+)")
 
 
@@ -29,13 +29,13 @@ def name_of(key: Key) -> str:
 
 def is_free_name(name: str) -> bool:
     """Whether a checkpoint of the user's may have it."""
-    is_ours = any(pattern.fullmatch(name) for pattern in (_NAME, _GROUP, _REMAINS))
+    is_ours = any(pattern.fullmatch(name) for pattern in (_NAME, _GROUP, _LEFTOVER))
     return bool(name) and not (is_ours or name.startswith(".") or set(name) & {os.sep, "\0"})
 
 
-def is_remains(name: str) -> bool:
+def is_leftover(name: str) -> bool:
     """Whether it is being written, or was by a writer that died."""
-    return bool(_REMAINS.fullmatch(name) or _REPLACED.fullmatch(name) or name.startswith(".rank-"))
+    return bool(_LEFTOVER.fullmatch(name) or _REPLACED.fullmatch(name) or name.startswith(".rank-"))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -106,7 +106,7 @@ class Folder:
                 self.path / replaced[1]
             ).exists():
                 path.rename(self.path / replaced[1])
-            elif is_remains(path.name):
+            elif is_leftover(path.name):
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
 
     def beat(self) -> None:

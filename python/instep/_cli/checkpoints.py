@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from instep._checkpoints import files
-from instep._checkpoints.folder import groups_in, is_checkpoint, is_remains, numbered_in
+from instep._checkpoints.folder import groups_in, is_checkpoint, is_leftover, numbered_in
 from instep._logger import list_names, printable
 from instep._state.modules import plain_name
 
@@ -57,7 +57,7 @@ def _paths(folder: Path) -> list[Path]:
     found: set[Path] = set()
     for parent in (folder, *groups_in(folder)):
         found.update(numbered_in(parent).values())
-        found.update(p for p in parent.iterdir() if is_checkpoint(p) and not is_remains(p.name))
+        found.update(p for p in parent.iterdir() if is_checkpoint(p) and not is_leftover(p.name))
     return sorted(found)
 
 

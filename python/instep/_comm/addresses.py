@@ -17,7 +17,7 @@ from torch._C import _distributed_c10d as c10d
 
 from instep import _C
 
-CURE = (
+ADVICE = (
     "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, on every host, to an interface on which the "
     "hosts\ncan reach each other. They must accept TCP connections on any port."
 )

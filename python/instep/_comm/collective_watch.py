@@ -32,7 +32,7 @@ _WAITS = frozenset({"wait", "wait_all", "wait_tensor"})
 
 
 @dataclasses.dataclass(frozen=True)
-class _Subject:
+class _Watched:
     size: int
     patience: float
     has_accelerator: bool
@@ -56,19 +56,19 @@ class _Watch:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # guards the next two
-        self._subjects: weakref.WeakKeyDictionary[GroupMonitor, _Subject] = (
+        self._by_monitor: weakref.WeakKeyDictionary[GroupMonitor, _Watched] = (
             weakref.WeakKeyDictionary()
         )
         self._thread: threading.Thread | None = None
         self._is_stopping = threading.Event()
         self._standstill: _Standstill | None = None
 
-    def add(self, monitor: GroupMonitor, subject: _Subject) -> None:
+    def add(self, monitor: GroupMonitor, watched: _Watched) -> None:
         with self._lock:
-            self._subjects[monitor] = subject
+            self._by_monitor[monitor] = watched
             if self._thread is None:
                 self._thread = threading.Thread(
-                    target=self._run, args=[subject.tick], name="instep-look", daemon=True
+                    target=self._run, args=[watched.tick], name="instep-look", daemon=True
                 )
                 self._thread.start()
 
@@ -84,45 +84,45 @@ class _Watch:
     def _look(self) -> float | None:
         """Returns the time until the next look, or None if there is nothing left to watch."""
         with self._lock:
-            subjects = dict(self._subjects)
-            if not subjects:
+            by_monitor = dict(self._by_monitor)
+            if not by_monitor:
                 self._thread = self._standstill = None
                 return None
-        monitor, subject = max(subjects.items(), key=lambda item: item[1].size)
+        monitor, watched = max(by_monitor.items(), key=lambda item: item[1].size)
         peers = monitor.peer_monitor
-        place = _place_of_wait(peers.training_thread(), subject.has_accelerator)
-        if place is None or any(other.peer_monitor.has_own_explanation() for other in subjects):
+        place = _place_of_wait(peers.training_thread(), watched.has_accelerator)
+        if place is None or any(other.peer_monitor.has_own_explanation() for other in by_monitor):
             self._standstill = None
-            if place is not None and subject.has_accelerator and peers.has_crossed_buckets():
-                self._abort(monitor, subject)
+            if place is not None and watched.has_accelerator and peers.has_crossed_buckets():
+                self._abort(monitor, watched)
         elif self._standstill is None or self._standstill.place != place:
             self._standstill = _Standstill(place)
         elif not self._standstill.is_explained:
             waited = time.monotonic() - self._standstill.since
-            if waited >= subject.patience:
+            if waited >= watched.patience:
                 self._standstill.is_explained = True
-                self._explain(peers, subject, place, waited)
-        return subject.tick
+                self._explain(peers, watched, place, waited)
+        return watched.tick
 
     def _explain(
-        self, peers: _C.PeerMonitor, subject: _Subject, place: object, waited: float
+        self, peers: _C.PeerMonitor, watched: _Watched, place: object, waited: float
     ) -> None:
         asked = time.monotonic()
         peers.ask()
         poll(lambda: self._is_stopping.is_set() or peers.have_answered(asked), _ANSWER_SECONDS)
         found, kind, cause = peers.explain_collective(asked, waited), "warning", "collective"
-        if place != _place_of_wait(peers.training_thread(), subject.has_accelerator):
+        if place != _place_of_wait(peers.training_thread(), watched.has_accelerator):
             return
-        if subject.has_accelerator and (crossed := peers.announce_crossed_buckets(asked)):
+        if watched.has_accelerator and (crossed := peers.announce_crossed_buckets(asked)):
             found, kind, cause = crossed, "error", "order"
         if found:
             data = {"cause": cause, "ranks": found[1], "waited": waited}
-            record(subject.log() or Logger(), kind, found[0].decode(errors="replace"), data)
+            record(watched.log() or Logger(), kind, found[0].decode(errors="replace"), data)
 
-    def _abort(self, monitor: GroupMonitor, subject: _Subject) -> None:
+    def _abort(self, monitor: GroupMonitor, watched: _Watched) -> None:
         with self._lock:
-            self._subjects.pop(monitor, None)
-        if (group := subject.group()) is not None:
+            self._by_monitor.pop(monitor, None)
+        if (group := watched.group()) is not None:
             for device in group._device_types:
                 if device.type != "cpu":
                     groups.abort_on(group, device)
@@ -185,4 +185,4 @@ def watch_collectives(
     """From now on, and until ``group`` is gone."""
     if group.size() > 1:
         references = weakref.ref(log), weakref.ref(group)
-        _watch.add(monitor, _Subject(group.size(), patience, has_accelerator, *references))
+        _watch.add(monitor, _Watched(group.size(), patience, has_accelerator, *references))

@@ -99,7 +99,7 @@ def connect_on_new_addresses(
         table = _C.format_by_rank([offer.describe() for offer in offers], "  ")
         error = _C.Error(
             f"ranks cannot make instep's own connections, because {problem}.\n{table}"
-            + addresses.CURE
+            + addresses.ADVICE
         )
         raise_logged(log, error, "network")
 

@@ -166,7 +166,7 @@ class SamplerCursor(Cursor):
         self._passes = 0
         self._asked: sampling.Pass | None = None  # of the pass under way
         self._counts: tuple[int, ...] | None = None
-        self._owed: list[MicroBatch] = []  # of the last cut, and not yet fetched
+        self._unfetched: list[MicroBatch] = []  # of the last cut, and not yet fetched
 
     def start(self) -> tuple[int, int]:
         return self.sampler._placed
@@ -221,11 +221,11 @@ class SamplerCursor(Cursor):
         # A look at a loader with persistent workers restarts the one iterator that it has.
         is_undisturbed = self._passes == self.sampler._passes
         if self._batches is not None and asked == self._asked and is_undisturbed:
-            for _ in self._owed:  # the script has skipped the last step's loop
+            for _ in self._unfetched:  # the script has skipped the last step's loop
                 self._next()
-            has_drawn, self._owed = bool(self._owed), []
+            has_drawn, self._unfetched = bool(self._unfetched), []
             return has_drawn
-        self._asked, self._owed = sampling.Pass(*asked), []
+        self._asked, self._unfetched = sampling.Pass(*asked), []
         sampling.move(self.sampler, position.epoch, position.seen, self._asked)
         self._batches = iter(self.loader)
         # A loader without workers begins its pass only at the first fetch.
@@ -247,7 +247,7 @@ class SamplerCursor(Cursor):
         samples = self._samples(position)
         dealt = deal(samples, self._asked.sharing)
         mine, is_full = dealt[self._place[0]], samples == self.sampler.batch_size
-        self._owed, self._position = list(mine), position
+        self._unfetched, self._position = list(mine), position
         self.cut = Cut(mine, tuple(map(len, dealt)), samples, self.is_tied, is_full)
         return self.cut
 
@@ -255,7 +255,7 @@ class SamplerCursor(Cursor):
         assert self._asked is not None
         if self._passes != self.sampler._passes:
             raise _C.Error("Run's loader was read in the middle of a step. Read it between steps.")
-        start = self._position.seen + self._owed.pop(0).start
+        start = self._position.seen + self._unfetched.pop(0).start
         if not self.loader.num_workers:  # as a worker would be seeded
             number = generators.number_for("samples", self._position.epoch) + start
             generators.seed(self._asked.bases, number)

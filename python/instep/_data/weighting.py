@@ -121,10 +121,9 @@ class WeightingWithoutRun:
         self._share = share
         if self._weighting is None and share is not None:
             self._adapters = [
-                adapter
-                for wrapper, reference in list(registry.wrappers.items())
-                if (adapter := reference()) is not None
-                and adapter.supervisor is None
+                wrapper._adapter
+                for wrapper in list(registry.wrappers)
+                if wrapper._adapter.supervisor is None
                 and wrapper._group is not None
                 and groups.are_alike(wrapper._group, self._group)
             ]

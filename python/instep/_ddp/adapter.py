@@ -14,20 +14,13 @@ from instep import _C
 from instep._comm.bootstrap import Bootstrap
 from instep._compat import engine
 from instep._compat.dynamo import not_compiled
-from instep._ddp.arguments import CPU_LIMITS, DEFAULT_LIMITS
-from instep._ddp.buffer_hook import BufferHook
-from instep._ddp.comm_hooks import (
-    Hook,
-    HookRunner,
-    check_hook,
-    compression_of,
-    keeps_replicas_equal,
-    name_of,
-)
+from instep._ddp.buffers import BufferHook, BufferSync
+from instep._ddp.comm_hooks import Hook, check_hook, name_of
 from instep._ddp.in_backward import InBackwardOptimizers
 from instep._ddp.interfaces import GradientSharder, Wrapper
 from instep._ddp.join_notifier import JoinNotifier
 from instep._ddp.python_reducer import PythonReducer
+from instep._ddp.reduction import Reduction
 from instep._ddp.tracker import ModuleTracker, Named
 from instep._logger import Logger, handle_of, raise_logged
 
@@ -45,21 +38,16 @@ class ReducerAdapter:
     It refers to the wrapper weakly, so that dropping the wrapper tells the other ranks at once.
     """
 
-    def __init__(
-        self,
-        ddp: Wrapper,
-        group: dist.ProcessGroup | None,
-        bucket_limits: list[int],  # in bytes; empty for the default
-        delayed_params: list[torch.Tensor],
-        log: Logger,
-    ) -> None:
+    def __init__(self, ddp: Wrapper, group: dist.ProcessGroup | None, log: Logger) -> None:
         self.log = log
         self.reducer: _C.Reducer = _C.Reducer(ddp.gradient_as_bucket_view, self, handle_of(log))
         self.options = _C.ReducerOptions()
         self.options.has_lazy_buckets = ddp.lazy_bucket_allocation
-        self.tracker = ModuleTracker(self.reducer, ddp.parameters_to_ignore, delayed_params)
-        self.comm_hook_name: str | None = None
-        self.buffer_hook: BufferHook | None = None
+        self.tracker = ModuleTracker(
+            self.reducer, ddp.parameters_to_ignore, ddp._delay_all_reduce_params
+        )
+        self.reduction = Reduction(ddp, self.reducer, self.options, log)
+        self.buffers = BufferSync(self.reducer, self.tracker)
         self.notifier: JoinNotifier | None = None
         self.sharder: GradientSharder | None = None
         self.traced: PythonReducer | None = None
@@ -73,15 +61,8 @@ class ReducerAdapter:
         self.micro_batch_weight: float | None = None
         self.supervisor: Supervisor | None = None
         self._on_averaged: Callable[[], None] | None = None
-        # A forward under no_grad has stood in for the broadcast of buffers that was due.
-        self.has_evaluated = False
         self._ddp = weakref.ref(ddp)
-        self._comm_hook: tuple[object, Hook] | None = None
-        self._hook_runner: HookRunner | None = None
-        self._bucket_limits = bucket_limits
-        self._wire_dtype = ddp.mixed_precision.reduce_dtype if ddp.mixed_precision else None
         self._optimizers = InBackwardOptimizers()
-        self._has_due_buffer_hook = False
         self._may_replicas_differ = False
         # What `before_call` leaves for `after_call`, by thread.
         self._started: dict[int, tuple[int, int]] = {}
@@ -94,28 +75,9 @@ class ReducerAdapter:
         self.reducer.set_communicator(self.bootstrap.new_communicator())
         self.notifier, self.has_users_weight = None, False
         self.options.is_strict = self.bootstrap.settings.is_strict and not self._may_replicas_differ
-        self._choose_reduction()
+        self.reduction.apply(self.wrapper())
         if self.sharder is not None and group is not None:
             self.sharder = self.sharder.on_group(group)
-
-    def _choose_reduction(self) -> None:
-        ddp, options = self.wrapper(), self.options
-        options.wire_dtype, options.checks_drift, runner = self._wire_dtype, True, None
-        if self._comm_hook is not None and self.traced is None:
-            state, hook = self._comm_hook
-            if dtype := compression_of(hook, state, ddp.process_group):
-                options.wire_dtype = dtype
-            else:
-                options.checks_drift, runner = keeps_replicas_equal(hook), HookRunner(state, hook)
-        # Hooks, whose results may depend on the buckets, get the ones that torch would give them.
-        is_plain_cpu = not runner and ddp.device_type == "cpu" and not ddp.is_multi_device_module
-        default = CPU_LIMITS if is_plain_cpu else DEFAULT_LIMITS
-        options.bucket_limits = self._bucket_limits or default
-        options.rebuilds_once = runner is not None
-        self.reducer.use_all_reduce(ddp.gradient_as_bucket_view, runner)
-        self._hook_runner = runner  # which the reducer holds weakly
-        self.reducer.set_setting("communication hook", "registered" if runner else "")
-        self.reducer.set_options(options)
 
     def _want_step_callbacks(self) -> None:
         self.options.has_step_callbacks = True
@@ -141,7 +103,7 @@ class ReducerAdapter:
     # What the wrapper calls.
 
     def update(self, ddp: Wrapper) -> None:
-        shares_buffers = ddp.forward_sync_buffers and self.buffer_hook is None
+        shares_buffers = ddp.forward_sync_buffers and self.buffers.hook is None
         changed = self.tracker.update(ddp._modules["module"], shares_buffers)
         if changed or not self.has_trained or self.tracker.is_unsettled or self.sharder:
             self._follow_change(changed)
@@ -177,7 +139,7 @@ class ReducerAdapter:
             not ((records and is_forward) or self.is_in_micro_batch)
             and ddp.require_forward_param_sync
         ):
-            self._take_pending_buffers(ddp, is_forward)
+            self.buffers.take_pending(ddp, is_forward)
         if not records:
             if notifier is not None and notifier.announces_evaluation:
                 notifier.before_forward(ddp, steps=False, buffers=False)
@@ -189,13 +151,13 @@ class ReducerAdapter:
         syncs = ddp.require_backward_grad_sync
         self._started[threading.get_ident()] = self.reducer.begin_call(syncs and is_forward)
         if is_forward and (self.tracker.buffers or notifier) and not self._is_recomputing():
-            is_due = ddp.require_forward_param_sync or self.has_evaluated
+            is_due = ddp.require_forward_param_sync or self.buffers.has_evaluated
             is_due &= not self.is_in_micro_batch
             shares_buffers = bool(is_due and ddp.forward_sync_buffers and self.tracker.buffers)
             if notifier is not None:
                 notifier.before_forward(ddp, syncs, shares_buffers)
             if shares_buffers:
-                self._share_buffers(has_evaluated=not ddp.require_forward_param_sync)
+                self.buffers.before_forward(ddp)
 
     @not_compiled
     def after_call(self, ddp: Wrapper, is_forward: bool, output: object) -> None:
@@ -207,42 +169,15 @@ class ReducerAdapter:
         self.last_call_synced, self.has_unsynced_call = bool(syncs), not syncs
         if is_forward:
             ddp.__dict__["require_forward_param_sync"] = syncs
-            self.has_evaluated = False
+            self.buffers.has_evaluated = False
         if self.tracker.buffers:  # the forward may have replaced some
             self.tracker.update_buffers(ddp.module)
-        if self._has_due_buffer_hook and self.buffer_hook is not None:
-            self._has_due_buffer_hook = False
-            self.buffer_hook.run(self.tracker.buffers)
+        if self.buffers.is_hook_due:
+            self.buffers.after_forward()
 
     def _is_recomputing(self) -> bool:
         """A forward inside this wrapper's own step is a checkpoint running it again."""
         return torch._C._current_graph_task_id() != -1 and self.reducer.is_stepping()
-
-    def _take_pending_buffers(self, ddp: Wrapper, is_forward: bool) -> None:
-        """For a call that must not communicate, where torch's forward would broadcast them."""
-        if self.tracker.buffers and ddp.forward_sync_buffers:
-            self.tracker.update_buffers(ddp.module)
-            self.reducer.take_pending_buffers()
-        if is_forward:
-            ddp.__dict__["require_forward_param_sync"] = False
-            self.has_evaluated = True
-
-    def _share_buffers(self, has_evaluated: bool) -> None:
-        if self.buffer_hook is None:
-            self.reducer.share_buffers(has_evaluated)
-        elif self.buffer_hook.runs_before_forward:
-            self.buffer_hook.run(self.tracker.buffers)
-        else:
-            self._has_due_buffer_hook = True
-
-    def share_buffers_now(self, ddp: Wrapper) -> None:
-        """Collective, outside a forward."""
-        self.tracker.update_buffers(ddp.module)
-        if self.buffer_hook is None:
-            self.reducer.share_buffers(False)
-        else:
-            self.buffer_hook.run(self.tracker.buffers)
-            self.buffer_hook.wait()
 
     def skip_step(self, ddp: Wrapper) -> None:
         if self.is_in_micro_batch:  # the loop's end synchronises
@@ -273,39 +208,24 @@ class ReducerAdapter:
         self._on_averaged = callback
         self.set_supervisor(self.supervisor)
 
-    def claim_comm_hook(self, name: str) -> None:
-        if (known := self.comm_hook_name) is not None:
-            message = (
-                f"register_comm_hook can only be called once, and {known} is already registered."
-            )
-            raise_logged(self.log, _C.Error(message))
-        self._refuse_in_step("a communication hook cannot be registered during backward.")
-        self.comm_hook_name = name
-
-    def _refuse_in_step(self, message: str) -> None:
-        if self.reducer.is_stepping():
-            raise_logged(self.log, _C.Error(message))
-
     def set_comm_hook(self, state: object, hook: Hook) -> None:
         check_hook(hook, self.log)
-        self.claim_comm_hook(name_of(hook))
-        self._comm_hook = state, hook
-        if self.traced is not None:
+        self.reduction.claim_hook(name_of(hook))
+        if self.traced is None:
+            self.reduction.set_hook(self.wrapper(), state, hook)
+        else:
             self.traced.comm_hook = state, hook
-        self._choose_reduction()
-
-    def set_wire_dtype(self, dtype: torch.dtype) -> None:
-        self.options.wire_dtype = self._wire_dtype = dtype
-        self.reducer.set_options(self.options)
 
     def set_manual_finalization(self, required: bool) -> None:
         if required and self.traced is not None:
             message = 'manual finalization cannot be used with optimize_ddp="python_reducer".'
             raise_logged(self.log, _C.Error(message))
-        self._refuse_in_step(
-            "require_manual_backward_finalization can be set only before a forward, or after "
-            "finalize_backward()."
-        )
+        if self.reducer.is_stepping():
+            message = (
+                "require_manual_backward_finalization can be set only before a forward, or after "
+                "finalize_backward()."
+            )
+            raise_logged(self.log, _C.Error(message))
         self.options.finalizes_manually = required
         self.reducer.set_options(self.options)
 
@@ -315,7 +235,7 @@ class ReducerAdapter:
             self._follow_change(self.tracker.retire())
 
     def set_buffer_hook(self, hook: BufferHook) -> None:
-        self.buffer_hook = hook
+        self.buffers.hook = hook
         self._want_step_callbacks()
 
     def start_announcing(self) -> JoinNotifier:
@@ -353,7 +273,6 @@ class ReducerAdapter:
             self.supervisor.after_step(self)
         if self._on_averaged is not None:
             self._on_averaged()
-        if self.buffer_hook is not None:
-            self.buffer_hook.wait()
+        self.buffers.wait()
         self._optimizers.step()
         self.retire_replaced_params()

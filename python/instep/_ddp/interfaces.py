@@ -17,8 +17,10 @@ TorchDDP: Any = nn.parallel.DistributedDataParallel
 
 
 class Wrapper(TorchDDP):  # type: ignore[misc]
-    """The attributes of torch's class that the features read."""
+    """The wrapper's attributes that the features read."""
 
+    _bucket_limits: list[int]  # in bytes; empty for the default
+    _delay_all_reduce_params: list[torch.Tensor]
     device_type: str
     is_multi_device_module: bool
     mixed_precision: Any

@@ -58,14 +58,13 @@ class DDPJoinHook(JoinHook):
             ]
         if code >= OPTIMIZER:
             return self._optimizers[code // OPTIMIZER].shadow()
-        if code & BUFFERS and adapter.buffer_hook is not None:
-            adapter.buffer_hook.run(adapter.tracker.buffers)
+        if code & BUFFERS and adapter.buffers.hook is not None:
+            adapter.buffers.share()
         elif code & BUFFERS:
             adapter.reducer.shadow(self._weight, True)
         if code & STEP:
             self._shadow_step()
-        if adapter.buffer_hook is not None:
-            adapter.buffer_hook.wait()
+        adapter.buffers.wait()
 
     def _shadow_step(self) -> None:
         adapter = self._adapter

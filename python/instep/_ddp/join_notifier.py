@@ -27,23 +27,25 @@ class JoinNotifier:
         # Under ddp.join(), where joined ranks listen for announcements and need no notice.
         self.is_only_joinable = False
         self._reducer = reducer
-        self._owes_step = False
+        self._is_step_announced = False
         self._is_shadowed = False
 
     def before_forward(self, ddp: Wrapper, steps: bool, buffers: bool) -> None:
         self.settle()
         self._is_shadowed = self._announce(ddp, STEP * steps | BUFFERS * buffers)
-        self._owes_step = steps
+        self._is_step_announced = steps
 
     def before_step(self, ddp: Wrapper, sharder: GradientSharder | None) -> None:
-        if not self._owes_step:  # a second backward, or one that was not expected to synchronise
+        if (
+            not self._is_step_announced
+        ):  # a second backward, or one that was not expected to synchronise
             self.before_forward(ddp, steps=True, buffers=False)
         if self._is_shadowed and sharder is not None:
             for optimizer in sharder.optimizers:  # whose gradients may have been cleared
                 if optimizer.notify_joined is not None:
                     optimizer.notify_joined()
                     optimizer.catch_up(is_active=True)
-        self._owes_step = False
+        self._is_step_announced = False
 
     def before_optimizer(self, wrapper: weakref.ref[Wrapper], serial: int) -> None:
         if (ddp := wrapper()) is not None and ddp._join_config.enable:
@@ -51,8 +53,8 @@ class JoinNotifier:
 
     def _announce(self, ddp: Wrapper, code: int) -> bool:
         """Returns whether any rank has joined."""
-        # While a step is owed, the joined ranks are listening already.
-        if not self.is_only_joinable and not self._owes_step:
+        # Once a step is announced, the joined ranks are listening already.
+        if not self.is_only_joinable and not self._is_step_announced:
             Join.notify_join_context(ddp)
         is_shadowed = self._reducer.announce(code)
         if is_shadowed and self.is_only_joinable and ddp._join_config.throw_on_early_termination:
@@ -64,6 +66,6 @@ class JoinNotifier:
 
     def settle(self) -> None:
         """Release joined ranks from waiting for a step that was announced and has not come."""
-        if self._owes_step:
-            self._owes_step = False
+        if self._is_step_announced:
+            self._is_step_announced = False
             self._reducer.skip_announced_step()

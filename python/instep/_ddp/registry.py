@@ -12,9 +12,7 @@ import torch.distributed as dist
 from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.interfaces import JoinedOptimizer, Wrapper
 
-wrappers: weakref.WeakKeyDictionary[Wrapper, weakref.ref[ReducerAdapter]] = (
-    weakref.WeakKeyDictionary()
-)
+wrappers: weakref.WeakKeyDictionary[Wrapper, None] = weakref.WeakKeyDictionary()  # oldest first
 listeners: list[Callable[[ReducerAdapter], None]] = []  # called for each new wrapper
 optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, JoinedOptimizer] = (
     weakref.WeakKeyDictionary()
@@ -23,7 +21,7 @@ _made_on: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
 def add_wrapper(wrapper: Wrapper, adapter: ReducerAdapter) -> None:
-    wrappers[wrapper] = weakref.ref(adapter)
+    wrappers[wrapper] = None
     for listener in listeners:
         listener(adapter)
 

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.join import Joinable
 from instep import _C
 from instep._comm import groups
 from instep._ddp.adapter import ReducerAdapter
-from instep._ddp.buffer_hook import BufferHook
+from instep._ddp.buffers import BufferHook
 from instep._ddp.interfaces import TorchDDP, Wrapper
 from instep._ddp.tracker import synced_buffers
 from instep._logger import last_error_of, raise_logged
@@ -97,8 +97,8 @@ class TorchPrivate(Wrapper):
             "static_graph": int(self.static_graph),
             "join_uneven_inputs": int(adapter.notifier is not None),
         }
-        if adapter.comm_hook_name is not None:
-            data["comm_hook"] = adapter.comm_hook_name
+        if adapter.reduction.hook_name is not None:
+            data["comm_hook"] = adapter.reduction.hook_name
         return data
 
     def _set_static_graph(self) -> None:
@@ -119,9 +119,9 @@ class TorchPrivate(Wrapper):
             raise_logged(
                 self._adapter.log, TypeError("expected a torch.distributed.BuiltinCommHookType.")
             )
-        self._adapter.claim_comm_hook(str(comm_hook_type))
+        self._adapter.reduction.claim_hook(str(comm_hook_type))
         if comm_hook_type == c10d.BuiltinCommHookType.FP16_COMPRESS:
-            self._adapter.set_wire_dtype(torch.float16)
+            self._adapter.reduction.set_wire_dtype(torch.float16)
 
     def _register_buffer_comm_hook(
         self, state: object, hook: Callable[..., Any], comm_hook_location: Any = None
@@ -147,27 +147,23 @@ class TorchPrivate(Wrapper):
 
     def _sync_buffers(self) -> None:
         """For scripts that synchronise buffers by hand before evaluating."""
-        adapter = self._adapter
-        adapter.tracker.update(self.module, shares_buffers=True)
-        if adapter.buffer_hook is None:
-            adapter.reducer.share_buffers(False)
-        else:
-            adapter.buffer_hook.run(adapter.tracker.buffers)
+        self._adapter.tracker.update(self.module, shares_buffers=True)
+        self._adapter.buffers.share()
 
     # For mmcv and its like, which sync buffers by hand around methods of their own.
 
     def _check_sync_bufs_pre_fwd(self) -> bool:
-        hook = self._adapter.buffer_hook
+        hook = self._adapter.buffers.hook
         return self.will_sync_module_buffers() and (hook is None or hook.runs_before_forward)
 
     def _check_sync_bufs_post_fwd(self) -> bool:
         return self.will_sync_module_buffers() and not self._check_sync_bufs_pre_fwd()
 
     def _sync_module_buffers(self, authoritative_rank: int) -> None:
-        if (hook := self._adapter.buffer_hook) is None:
+        if self._adapter.buffers.hook is None:
             self._default_broadcast_coalesced(authoritative_rank=authoritative_rank)
         else:
-            hook.run(list(self.named_module_buffers.items()))
+            self._adapter.buffers.run_hook(list(self.named_module_buffers.items()))
 
     def _assign_modules_buffers(self) -> None:
         self._adapter.tracker.update_buffers(self.module)

@@ -129,7 +129,7 @@ class ModuleTracker:
             message = (
                 f"{list_names(added)} joined the module after it was wrapped. instep averages the "
                 "gradients of such\nparameters, and torch's wrapper does not. If each rank should "
-                "keep its own, add their names to\nddp.parameters_to_ignore before their first "
+                "keep its own, add tentry names to\nddp.parameters_to_ignore before tentry first "
                 "forward. Otherwise give them equal values on all ranks."
             )
             record(log, "warning", message, {"cause": "added", "names": added})
@@ -145,15 +145,17 @@ class ModuleTracker:
         for followed in self._followed:
             followed.is_new = False
             successor = successors.get(followed.latest_name)
-            heir = by_id.get(id(successor))
+            entry = by_id.get(id(successor))  # the successor's
             # One that was followed under another name has only moved up, as in a shortened list.
-            is_replaced = successor is not None and (not heir or heir.name == followed.latest_name)
+            is_replaced = successor is not None and (
+                not entry or entry.name == followed.latest_name
+            )
             if id(followed.tensor) in listed or not is_replaced:
                 kept[followed] = None
             elif id(followed.tensor) in used:
                 kept[followed], self.is_unsettled = None, True
-            elif heir is not None:
-                kept[heir] = None  # in its place, where the plan expects such a gradient
+            elif entry is not None:
+                kept[entry] = None  # in its place, where the plan expects such a gradient
         return self._follow(list(kept))
 
     def release(self) -> None:

@@ -76,7 +76,7 @@ class UnaveragedCheck:
             candidates = candidates + _changed_gradients(overlap)
         if candidates:
             is_local_step = synced is False and not has_synced
-            self._suspect(optimizer, adapter, candidates, overlap.updates, is_local_step)
+            self._start_probe(optimizer, adapter, candidates, overlap.updates, is_local_step)
         probe = self._probe
         if (
             probe is not None
@@ -99,7 +99,7 @@ class UnaveragedCheck:
             overlap.unfollowed = [item for item in overlap.params if id(item[1]) not in followed]
         return overlap
 
-    def _suspect(
+    def _start_probe(
         self,
         optimizer: torch.optim.Optimizer,
         adapter: ReducerAdapter,

@@ -59,8 +59,6 @@ class DistributedDataParallel(TorchPrivate):
     lazy_bucket_allocation = False  # for wrappers that were pickled without it
     _has_shared_state = True
     _is_replica = False  # zero_grad asks, and a failed look-up is slow
-    _bucket_limits: list[int]
-    _delay_all_reduce_params: list[torch.Tensor]
 
     def __init__(
         self,
@@ -152,9 +150,7 @@ class DistributedDataParallel(TorchPrivate):
     def _start(self) -> None:
         """Give the wrapper its reducer, which communicates nothing until it has to."""
         Joinable.__init__(self)
-        self._adapter = ReducerAdapter(
-            self, self._group, self._bucket_limits, self._delay_all_reduce_params, self.logger
-        )
+        self._adapter = ReducerAdapter(self, self._group, self.logger)
         unaveraged.watch(self._adapter)
         registry.add_wrapper(self, self._adapter)
 
@@ -417,7 +413,7 @@ class DistributedDataParallel(TorchPrivate):
 
     def _packed(self) -> dict[str, Any]:
         # Only some ranks may have evaluated, and their copies must still agree.
-        is_due = self.require_forward_param_sync or self._adapter.has_evaluated
+        is_due = self.require_forward_param_sync or self._adapter.buffers.has_evaluated
         return storage.pack({**self.__dict__, "require_forward_param_sync": is_due})
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:

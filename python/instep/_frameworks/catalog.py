@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     began_at: str  # the checkpoint that the script named then
     is_finished: bool = False
 
-    def merit(self) -> tuple[int, bool, float]:
+    def recency(self) -> tuple[int, bool, float]:
         return self.step, self.is_finished, self.time
 
 
@@ -115,7 +115,7 @@ class Catalog:
     def entries(self) -> list[Entry]:
         """Those whose checkpoints are there, with the best to go on from first."""
         found = [entry for _, entry in self._listed() if holds(self.path_of(entry), entry.token)]
-        return sorted(found, key=Entry.merit, reverse=True)
+        return sorted(found, key=Entry.recency, reverse=True)
 
     def add(self, entry: Entry) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -123,7 +123,7 @@ class Catalog:
         (staged := unfinished(file)).write_text(json.dumps(entry._asdict()))
         publish(staged, file)
 
-    def supersede(self, newest: Entry, spared: str | None) -> None:
+    def supersede(self, newest: Entry, best: str | None) -> None:
         """Removes instep's own older checkpoints of that training, and forgets other trainings."""
         for file, entry in list(self._listed()):
             path = self.path_of(entry)
@@ -131,7 +131,7 @@ class Catalog:
                 if entry.step > newest.step or entry.time >= newest.time:
                     continue  # it may still be waiting for its name
                 if holds(path, entry.token):
-                    if entry.is_scripts or (spared and path == Path(spared).resolve()):
+                    if entry.is_scripts or (best and path == Path(best).resolve()):
                         continue
                     discard(path)
             elif path.parent == self.folder:  # which nobody could find any more

@@ -142,11 +142,13 @@ class _Call:
             kwargs["weights_only"] = False  # the job's own file, with the script's hyperparameters
         original(found or named, *args, **kwargs)
         checkpoint = trainer._checkpoint_connector._loaded_checkpoint
-        saved = self._checkpoints.read(checkpoint, keeps_folders=not protection.is_named)
+        saved = self._checkpoints.read(checkpoint, keeps_folders=not protection.resuming.is_named)
         asked = self._checkpoints.settings["asked_accumulation"] = trainer.accumulate_grad_batches
-        if saved is not None and not protection.keeps_global_batch(saved, asked):
+        if saved is not None and not protection.resuming.keeps_global_batch(saved, asked):
             saved = None
-        accumulation = protection.accumulation(saved, asked, self._why_ranks_are_fixed(saved))
+        accumulation = protection.resuming.accumulation(
+            saved, asked, self._why_ranks_are_fixed(saved)
+        )
         if accumulation != asked:
             self._overrides.set(trainer, "accumulate_grad_batches", accumulation)
             for name in ("val_check_interval", "limit_train_batches"):

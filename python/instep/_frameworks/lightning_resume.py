@@ -47,7 +47,7 @@ class Resume:
         self._checkpoints = checkpoints
         self._saved = saved
         self._stage = Stage(saved.about["stage"])
-        self._row = protection.own_row(saved)
+        self._row = protection.resuming.own_row(saved)
         self._metrics = rewind(checkpoint)
         self._is_pending = False
         protection.loading.note_alive(self._row)
@@ -56,13 +56,17 @@ class Resume:
         """The checkpoint has been loaded, and the loader made."""
         trainer, about = self._trainer, self._saved.about
         loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        if not self._protection.fits(self._saved, {"loader": self._checkpoints.settings["loader"]}):
+        if not self._protection.resuming.fits(
+            self._saved, {"loader": self._checkpoints.settings["loader"]}
+        ):
             return
         self._is_pending, self._loader = True, loader
         for each in (loop, epoch_loop, epoch_loop.val_loop):
             each.on_iteration_done()
         self._count_batches_anew(epoch_loop.batch_progress)
-        if not self._protection.is_named:  # the hooks at the end of training have yet to run
+        if (
+            not self._protection.resuming.is_named
+        ):  # the hooks at the end of training have yet to run
             overrides.add(loop, "skip", lambda _: False)
             trainer.should_stop = about["stops_early"]
         overrides.add(loop, "on_advance_start", self._begin_epoch)
@@ -95,7 +99,7 @@ class Resume:
         if self._is_pending:
             self._is_pending = False
             self._checkpoints.restore(self._saved, self._row, self._metrics)
-            self._protection.restore_generators(self._saved)
+            self._protection.resuming.restore_generators(self._saved)
 
     def _begin_epoch(self, original: _Original) -> None:
         trainer = self._trainer

@@ -22,17 +22,17 @@ import torch.distributed as dist
 from instep import _C
 from instep._ddp.wrapper import DistributedDataParallel
 from instep._frameworks import job
-from instep._frameworks.generators import Generators, States, part, under
+from instep._frameworks.generators import Generators, States, under
 from instep._frameworks.loading import Loader, Loading
+from instep._frameworks.resuming import Resuming
 from instep._frameworks.saver import Saver
 from instep._frameworks.whole import About, Framework, Stage, Whole
 from instep._logger import Logger, format_by_rank, raise_logged, record
 from instep._recovery import progress
 from instep._recovery.progress import Phase, Request
+from instep._recovery.rescue_thread import UPDATING, BaseRescuer, RescueThread, announce_stop
 from instep._recovery.rounds import RESTART, Rounds
 from instep._recovery.signals import Signals, exit_status
-from instep._recovery.watchdog import UPDATING, BaseRescuer, Watchdog, announce_stop
-from instep._state.generators import number_for
 from instep._state.marks import ChangedError
 from instep._state.parts import Part
 
@@ -69,7 +69,6 @@ class Protection(BaseRescuer):
         super().__init__()
         self.generators = Generators()
         self.loading = Loading(self.generators, training_loader, loads_ahead, self._on_other_order)
-        self.is_named = False  # whether it begins at a checkpoint that the script chose
         self.batches = 0  # of the epoch, that the framework has fetched
         self._call = call
         self._job = own_job
@@ -99,65 +98,9 @@ class Protection(BaseRescuer):
                 f"an interrupted run lies in {interrupted}. This job starts afresh. To go on with "
                 "that one, launch with --resume."
             )
-        self.is_named = path is None and bool(named)
+        self.resuming = Resuming(self._job, self.rounds, self.loading, self._log, self.say)
+        self.resuming.is_named = path is None and bool(named)
         return path
-
-    def accumulation(self, saved: Whole | None, asked: int, fixed_by: str) -> int:
-        """Not collective. The one that keeps the global batch. ``fixed_by`` forbids a change."""
-        own = self._job
-        if saved is not None and len(saved.rows) == self.size and fixed_by:
-            return asked
-        if saved is not None:
-            was, batches = len(saved.rows), len(saved.rows) * saved.about["accumulation"]
-            own.first_ranks = batches // asked
-        elif self.is_named:
-            return asked
-        else:
-            was = own.first_ranks or progress.first_ranks() or self.size
-            batches = was * asked
-        try:
-            found = job.accumulation_for(batches, self.size, was, fixed_by)
-        except _C.Error as error:
-            raise_logged(self._log, error, "checkpoint")
-        if was != self.size:
-            self.say(
-                f"the job trained on {was} ranks and now has {self.size}. Each accumulates "
-                f"{found} batch{'es' * (found > 1)} in a step, so the global batch stays."
-            )
-        return found
-
-    def fits(self, saved: Whole, settings: Mapping[str, object]) -> bool:
-        """Not collective. Whether the place in the data means the same with these settings."""
-        changed = [name for name, value in settings.items() if saved.about[name] != value]
-        if changed and not self.is_named:
-            name, self.is_named = changed[0], True
-            self.say(
-                f"the {name.replace('_', ' ')} was {saved.about[name]} and is {settings[name]}, "
-                "so the framework alone decides where in the data the job goes on."
-            )
-        return not changed
-
-    def keeps_global_batch(self, saved: Whole, asked: int) -> bool:
-        """Not collective. Whether the script asks for the same accumulation, or has adapted it."""
-        is_adapted = asked * self.size == saved.about["accumulation"] * len(saved.rows)
-        return is_adapted or self.fits(saved, {"asked_accumulation": asked})
-
-    def own_row(self, saved: Whole) -> States:
-        """Not collective. On other ranks than before, only the order of the data still holds."""
-        row = saved.rows[self.rank % len(saved.rows)]
-        if len(saved.rows) == self.size:
-            return row
-        dropped = ("indices", "is ahead", "ahead/", "worker ")
-        return {name: state for name, state in row.items() if not name.startswith(dropped)}
-
-    def restore_generators(self, saved: Whole) -> None:
-        """Not collective. Generators that were alike stay so, and the others stay apart."""
-        self.loading.adopt()
-        self.generators.set(own := part("now", self.own_row(saved)))
-        if self.rank >= len(saved.rows):
-            rows = [part("now", row) for row in saved.rows]
-            apart = {name: None for name in own if len({row.get(name) for row in rows}) > 1}
-            self.generators.seed(apart, number_for(own["cpu"], self.rank))
 
     def say(self, message: str) -> None:
         """Not collective. One line for all ranks."""
@@ -185,7 +128,7 @@ class Protection(BaseRescuer):
         for device in self.devices[:1]:
             self.generators.add_device(device)
         self.saver.first_step = step
-        self._watchdog = Watchdog(self, self._signals, self._log)
+        self._rescue_thread = RescueThread(self, self._signals, self._log)
         with contextlib.ExitStack() as stack:
             if isinstance(wrapper, DistributedDataParallel):
                 wrapper._adapter.set_on_averaged(self._after_backward)
@@ -200,14 +143,14 @@ class Protection(BaseRescuer):
             own.run, own.step, own.phase = own.run + 1, step, Phase.TRAINING
             stack.callback(self.forget)
             stack.enter_context(self._signals.caught())
-            stack.enter_context(self._watchdog.running())
+            stack.enter_context(self._rescue_thread.running())
             try:
                 yield
             except BaseException as error:
                 # The script may catch its own error and train on, for which it needs its group.
                 self._may_abort = isinstance(error, (_C.Error, dist.DistError))
                 if type(error).__name__ != "TrialPruned":  # Optuna's way to end a call
-                    self._watchdog.after_failure(error)
+                    self._rescue_thread.after_failure(error)
                 raise
             finally:
                 if own.phase != Phase.SAVED:
@@ -315,7 +258,7 @@ class Protection(BaseRescuer):
             self._exit(self._describe(stage)["step"], None not in digests)
 
     def _exit(self, step: int, saves: bool) -> None:
-        self._watchdog.is_stopping = True
+        self._rescue_thread.is_stopping = True
         own = progress.own()
         if saves:
             own.phase = Phase.SAVING
@@ -363,7 +306,7 @@ class Protection(BaseRescuer):
                 return whole
         return None
 
-    # For the watchdog.
+    # For the rescue thread.
 
     @property
     def can_rescue(self) -> bool:
@@ -375,7 +318,7 @@ class Protection(BaseRescuer):
 
     def rescue(self) -> int:
         reason = self.obstacle or UPDATING
-        if self._may_abort or self.loss or not self._watchdog.is_stopping:
+        if self._may_abort or self.loss or not self._rescue_thread.is_stopping:
             self.free_devices()
         with self._lock:
             if (whole := self._whole) is not None:

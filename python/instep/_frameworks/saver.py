@@ -42,7 +42,7 @@ class Saver:
         entries, command = self._catalog.entries(), self._entry.command
         mine = job.choose(entries, self._job, self._ids, command, named, path_of)
         choices = [Entry(*theirs) for theirs in self._rounds.gather(mine) if theirs]
-        if (entry := max(choices, key=Entry.merit, default=None)) is None:
+        if (entry := max(choices, key=Entry.recency, default=None)) is None:
             self._entry = self._entry._replace(began_at=named)
             return None
         self._entry = self._entry._replace(first_job=entry.first_job, began_at=entry.began_at)

@@ -122,11 +122,12 @@ class _Call:
         now = settings | {"ignore_data_skip": args.ignore_data_skip}
         settings["asked_accumulation"] = asked
         if self._saved is not None and not (
-            protection.fits(self._saved, now) and protection.keeps_global_batch(self._saved, asked)
+            protection.resuming.fits(self._saved, now)
+            and protection.resuming.keeps_global_batch(self._saved, asked)
         ):
             self._saved = None
         if not self._trainer.accelerator.split_batches:  # or else the ranks share each batch
-            found = protection.accumulation(self._saved, asked, "")
+            found = protection.resuming.accumulation(self._saved, asked, "")
             self._overrides.set(args, "gradient_accumulation_steps", found)
         return original(args, dataloader)
 
@@ -138,9 +139,9 @@ class _Call:
             return found
         about = saved.about
         self._overrides.set(self._trainer.args, "eval_on_start", False)
-        self._protection.loading.note_alive(self._protection.own_row(saved))
+        self._protection.loading.note_alive(self._protection.resuming.own_row(saved))
         about["stops"] = about["step"] >= max_steps or (
-            about["stops_early"] and not self._protection.is_named
+            about["stops_early"] and not self._protection.resuming.is_named
         )
         if about["stage"] != Stage.EPOCH_END:
             return about["epoch"], 0
@@ -160,13 +161,13 @@ class _Call:
             self._overrides.add(trainer, "_load_rng_state", lambda *_: None)
             if saved.about["stage"] == Stage.EPOCH_END:
                 self._restore(saved)
-                protection.loading.resume(protection.own_row(saved), None)
+                protection.loading.resume(protection.resuming.own_row(saved), None)
                 trainer.control.should_training_stop = saved.about["stops"]
         return trainer.control
 
     def _restore(self, saved: Whole) -> None:
         self._saved = None
-        self._protection.restore_generators(saved)
+        self._protection.resuming.restore_generators(saved)
         self._checkpoints.restore_callbacks(saved.about)
         self._checkpoints.epoch = saved.about["epoch"]
 
@@ -189,7 +190,7 @@ class _Call:
         batches = -(-about["batches"] // about["accumulation"]) * accumulation
         protection.batches = min(batches, loop["steps_in_epoch"])
         self._restore(saved)
-        protection.loading.resume(protection.own_row(saved), protection.batches)
+        protection.loading.resume(protection.resuming.own_row(saved), protection.batches)
         control = trainer.control
         vars(control).update(about["control"], should_training_stop=about["stops"])
         if about["stage"] == Stage.STEPPED:

@@ -61,7 +61,7 @@ class Batches:
         return next(self._batches)
 
 
-class Reader:
+class PrefetchCheck:
     """Watches the first passes of a loop, until one runs a backward.
 
     A pass without one has skipped its batch, or is a prefetcher's filling up.

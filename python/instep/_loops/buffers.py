@@ -28,7 +28,10 @@ class Buffers:
     def share(self) -> None:
         """Collective. Every rank takes rank 0's."""
         for wrapper in self._synced():
-            wrapper._adapter.share_buffers_now(wrapper)
+            adapter = wrapper._adapter
+            adapter.tracker.update_buffers(wrapper.module)
+            adapter.buffers.share()
+            adapter.buffers.wait()
 
     def copy(self) -> Copies:
         copies = Copies()

@@ -17,7 +17,7 @@ from instep._data.cursor import Position, SamplerCursor, cursor_for
 from instep._data.sampler import place_of, whole_number
 from instep._ddp.wrapper import DistributedDataParallel
 from instep._logger import raise_logged
-from instep._loops.batches import READS_AHEAD, Batches, Reader
+from instep._loops.batches import READS_AHEAD, Batches, PrefetchCheck
 from instep._loops.micro_batches import MicroBatching, Step
 from instep._loops.session import Options, Session
 from instep._recovery import progress, rounds
@@ -93,7 +93,7 @@ class Run:
         session = Session(self._state, cursor, self._options, position)
         self._thread = threading.get_ident()
         self._micro_batching: MicroBatching | None = None
-        self._reader: Reader | None = None
+        self._prefetch_check: PrefetchCheck | None = None
         self._has_left_step = self._has_ended_epoch = self._was_left = False
         with contextlib.ExitStack() as stack:
             stack.callback(self._leave, session)
@@ -223,7 +223,7 @@ class Run:
         if not session.position.has_begun:
             cursor.leave(session.position)
         session.position = session.position._replace(has_begun=True)
-        self._was_left, self._reader = False, None
+        self._was_left, self._prefetch_check = False, None
         is_last = cursor.steps_left(session.position) == 0
         session.meet(rounds.EPOCH_START, is_last)
         if cuts:
@@ -246,8 +246,8 @@ class Run:
                 raise
             if not steps.is_open:  # a later call has closed it
                 return
-            if self._reader and steps.on_backward is not None and not steps.has_run():
-                self._reader.note_skip(sys._getframe())
+            if self._prefetch_check and steps.on_backward is not None and not steps.has_run():
+                self._prefetch_check.note_skip(sys._getframe())
             self._close_step(has_come_round=True)
             is_last = cursor.steps_left(session.position) == 0
             if session.position.step == total:
@@ -281,9 +281,11 @@ class Run:
     def _open_batch(self, session: Session) -> list[Any]:
         if (batch := self._cursor.fetch(session.position, session.rounds.peers)) is None:
             return []
-        if self._reader is None:
-            self._reader = Reader(batch.data)
-            session.steps.on_backward = functools.partial(self._check_reader, self._reader)
+        if self._prefetch_check is None:
+            self._prefetch_check = PrefetchCheck(batch.data)
+            session.steps.on_backward = functools.partial(
+                self._refuse_prefetching, self._prefetch_check
+            )
         self._samples, self._has_left_step = batch.samples, False
         session.steps.open(batch.share)
         return [batch.data]
@@ -298,9 +300,9 @@ class Run:
             session.seed_micro_batch(session.position.step)
         return [Step(self._micro_batching, cut)]
 
-    def _check_reader(self, reader: Reader) -> None:
+    def _refuse_prefetching(self, check: PrefetchCheck) -> None:
         self._session().steps.on_backward = None
-        if reader.reads_ahead():
+        if check.reads_ahead():
             raise_logged(self._log, _C.Error(READS_AHEAD))
 
     def _position_after_open_step(self) -> Position:

@@ -16,14 +16,14 @@ from instep._checkpoints.folder import Folder
 from instep._data import workers
 from instep._data.cursor import Cursor, Position
 from instep._logger import list_names, record
-from instep._loops.step import Steps
+from instep._loops.step import StepTracker
 from instep._recovery import progress, resuming, rounds, saving
 from instep._recovery.progress import Phase, Request
 from instep._recovery.rescue import Rescuer, Whole
+from instep._recovery.rescue_thread import RescueThread, announce_stop
 from instep._recovery.rounds import Rounds
 from instep._recovery.saving import Saver
 from instep._recovery.signals import Signals, exit_status
-from instep._recovery.watchdog import Watchdog, announce_stop
 from instep._state import generators
 from instep._state.packing import Packed
 from instep._state.snapshot import Snapshot
@@ -57,7 +57,7 @@ class Session:
         self._signals = Signals()
         self._saver: Saver | None = None
         self._rescuer: Rescuer | None = None
-        self._watchdog: Watchdog | None = None
+        self._rescue_thread: RescueThread | None = None
         self._resuming = contextlib.ExitStack()
         self._is_due = self._has_looped = False
         self._left: Whole | None = None  # the state when the script left a loop
@@ -79,9 +79,9 @@ class Session:
             stack.callback(self._saver.close)
             self._saver.open()
             self._saver.note_saved(None, self.position.step)
-            state.note_settings()
+            state.changes.note_settings()
             self.resume = resuming.find(self._saver, state, self.rounds, self._log)
-        self.steps = Steps(state, self.rounds.peers, self._rescuer)
+        self.steps = StepTracker(state, self.rounds.peers, self._rescuer)
         stack.enter_context(self.steps.attached())
         bases = self.rounds.gather(self.bases)
         if self.resume is not None:
@@ -110,10 +110,10 @@ class Session:
                 "run": own.run,
                 "written": self.resume.about.get("written", {}) if self.resume else {},
             }
-            state.note_entry()
-            self._watchdog = Watchdog(self._rescuer, self._signals, self._log)
+            state.changes.note_entry()
+            self._rescue_thread = RescueThread(self._rescuer, self._signals, self._log)
             own.phase = Phase.TRAINING
-            stack.enter_context(self._watchdog.running())
+            stack.enter_context(self._rescue_thread.running())
 
     @property
     def _device(self) -> Any:
@@ -162,7 +162,7 @@ class Session:
     def begin_loop(self) -> None:
         """Not collective. The script has called ``epochs()`` or ``batches()``."""
         if self._saver is not None and not self._has_looped:
-            for note in self._state.keep_new_writes(self._saver.about["written"]):
+            for note in self._state.changes.keep_new_writes(self._saver.about["written"]):
                 self.say("warning", note, "changed")
         self._has_looped = True
 
@@ -192,15 +192,15 @@ class Session:
         whole, digest, wants_save, problem = None, 0, False, ""
         if saver is not None and rescuer is not None:
             if self.resume is None and not (
-                place == rounds.EPOCH_START and self._is_covered(rescuer)
+                place == rounds.EPOCH_START and self._snapshot_still_holds(rescuer)
             ):
                 whole = self._take_whole(rescuer, is_last_step or place != rounds.STEP_END)
             digest = 0 if whole is None else 1 | whole.snapshot.digest
             wants_save = is_final or self._is_due or saver.is_due(position.step)
             wants_save |= own.suspect_run == own.run and own.suspect_step == position.step
             # Nothing else would cover the script's code for the epoch's end.
-            is_exposed = is_last_step and whole is None
-            wants_save |= is_exposed and saver.seconds_unsaved() >= saving.SHORTEST_SECONDS
+            has_no_snapshot = is_last_step and whole is None
+            wants_save |= has_no_snapshot and saver.seconds_unsaved() >= saving.SHORTEST_SECONDS
             problem = saver.problem
         stop = self._signals.received or rounds.RESTART * (own.request == Request.STOP)
         own.step = position.step
@@ -215,8 +215,8 @@ class Session:
         self._is_due = verdict.saves
         if waits or not (self.steps.can_save or is_final):
             return
-        if stop and self._watchdog is not None:
-            self._watchdog.is_stopping = True
+        if stop and self._rescue_thread is not None:
+            self._rescue_thread.is_stopping = True
         if saver is not None and (verdict.saves or stop):
             self._is_due = False
             if not saver.is_saved(position):
@@ -226,17 +226,17 @@ class Session:
         if stop:
             self._stop(stop)
 
-    def _is_covered(self, rescuer: Rescuer) -> bool:
+    def _snapshot_still_holds(self, rescuer: Rescuer) -> bool:
         """Whether the state from before the script's code for an epoch's start will do."""
         self.rounds.meet(self.position, rounds.EPOCH_START, 0, 0, False, "")
         return all(self.rounds.gather(rescuer.still_holds()))
 
     def _take_whole(self, rescuer: Rescuer, is_thorough: bool) -> Whole | None:
-        is_doubtful = self.steps.has_unconfirmed_collectives()
+        is_unconfirmed = self.steps.has_unconfirmed_collectives()
         if (snapshot := rescuer.take(self.steps.pending(), is_thorough)) is None:
             return None
         whole = Whole(snapshot, self.position, self._about())
-        if not (is_doubtful or is_thorough):
+        if not (is_unconfirmed or is_thorough):
             rescuer.offer(whole)
         return whole
 
@@ -321,5 +321,5 @@ class Session:
         """Not collective. Saves what is whole."""
         if self.resume is not None:
             self._progress.phase = Phase.IDLE
-        elif self._watchdog is not None:
-            self._watchdog.after_failure(error)
+        elif self._rescue_thread is not None:
+            self._rescue_thread.after_failure(error)

@@ -17,7 +17,7 @@ from instep._recovery.rescue import Rescuer
 from instep._state.state import TrainingState
 
 
-class Steps:
+class StepTracker:
     """The wrappers and the optimizers report to it."""
 
     def __init__(self, state: TrainingState, peers: Peers, rescuer: Rescuer | None) -> None:
@@ -35,7 +35,7 @@ class Steps:
         self._unused: set[int] = set()  # optimizers that have not stepped since the last backward
         # Whether the script lets gradients outlast an update. None until it has shown that.
         self._keeps_gradients: bool | None = None
-        self._witness: tuple[torch.Tensor, weakref.ref[torch.Tensor], int] | None = None
+        self._sampled_gradient: tuple[torch.Tensor, weakref.ref[torch.Tensor], int] | None = None
         self._collectives = 0
         trained = {id(p) for part in self._optimizers.values() for p in part.params()}
         self._others = [p for p in state.named_params().values() if id(p) not in trained]
@@ -113,14 +113,14 @@ class Steps:
             # The first parameter's gradient comes last, so the next backward begins without it.
             for param in self._optimizers[id(optimizer)].params():
                 if param.grad is not None:
-                    self._witness = param, weakref.ref(param.grad), param.grad._version
+                    self._sampled_gradient = param, weakref.ref(param.grad), param.grad._version
                     break
 
     def before_step(self, adapter: ReducerAdapter) -> None:
         if self.on_backward is not None:
             self.on_backward()
-        if self._witness is not None:
-            (param, was, version), self._witness = self._witness, None
+        if self._sampled_gradient is not None:
+            (param, was, version), self._sampled_gradient = self._sampled_gradient, None
             grad = param.grad
             self._keeps_gradients = grad is not None and grad is was() and grad._version == version
         if self._rescuer is not None:

@@ -12,9 +12,9 @@ from instep._checkpoints import staging
 from instep._checkpoints.folder import explained
 from instep._data.cursor import Position
 from instep._recovery import progress
+from instep._recovery.rescue_thread import UPDATING, BaseRescuer
 from instep._recovery.rounds import Rounds
 from instep._recovery.saving import Saver
-from instep._recovery.watchdog import UPDATING, BaseRescuer
 from instep._state.marks import ChangedError, TooLargeError
 from instep._state.snapshot import Snapshot
 from instep._state.state import STREAM, TrainingState

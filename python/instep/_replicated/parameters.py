@@ -12,7 +12,6 @@ import torch
 
 from instep import _C
 from instep._ddp import registry
-from instep._ddp.adapter import ReducerAdapter
 from instep._ddp.interfaces import Wrapper
 from instep._ddp.tracker import synced_buffers, synced_params
 from instep._replicated import membership
@@ -52,18 +51,17 @@ def groups_of(tensor: torch.Tensor) -> list[membership.Group]:
     if not _switch.is_on or not candidates:
         return []
     return [
-        membership.current(adapter.bootstrap.group)
-        for ddp, reference in list(registry.wrappers.items())
-        if (adapter := reference())
-        and any(_holds(ddp, adapter, candidate) for candidate in candidates)
+        membership.current(ddp._group)
+        for ddp in list(registry.wrappers)
+        if any(_holds(ddp, candidate) for candidate in candidates)
     ]
 
 
-def _holds(ddp: Wrapper, adapter: ReducerAdapter, tensor: torch.Tensor) -> bool:
+def _holds(ddp: Wrapper, tensor: torch.Tensor) -> bool:
     known = _holdings.get(ddp)
     if known is not None and known.tensors.get(id(tensor)) is tensor:
         return True
-    shares_buffers = ddp.forward_sync_buffers and adapter.buffer_hook is None
+    shares_buffers = ddp.forward_sync_buffers and ddp._adapter.buffers.hook is None
     fingerprint = _C.fingerprint(ddp.module), shares_buffers
     if known is None or known.fingerprint != fingerprint:
         named = [*synced_params(ddp.module, ddp.parameters_to_ignore)]

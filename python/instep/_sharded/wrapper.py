@@ -64,7 +64,7 @@ class ShardedDataParallel(DistributedDataParallel):
         backpressure = max(3 * int(reduce_buffer_size), _LEAST_BACKPRESSURE)
         self._adapter.sharder = Sharder(optimizers, self.process_group, backpressure)
         if reduce_fp16:
-            self._adapter.set_wire_dtype(torch.float16)
+            self._adapter.reduction.set_wire_dtype(torch.float16)
 
     def reduce(self) -> None:
         """Reduce now what was accumulated under ``no_sync()``. Every rank must call it."""

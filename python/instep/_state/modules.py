@@ -46,7 +46,7 @@ class ModulePart(Part):
     def synced_buffers(self) -> dict[str, torch.Tensor]:
         """Those of which the next forward takes rank 0's values."""
         wrapper = self.wrapper
-        if wrapper is None or not wrapper.forward_sync_buffers or wrapper._adapter.buffer_hook:
+        if wrapper is None or not wrapper.forward_sync_buffers or wrapper._adapter.buffers.hook:
             return {}
         own, buffers = wrapper._adapter.reducer.local_buffers(), wrapper._adapter.tracker.buffers
         return {self._prefix + name: buffer for name, buffer in buffers if name not in own}

@@ -1,16 +1,14 @@
-"""Tells what a changed script asks for from what training has changed."""
+"""Finds the settings in a state: its small, plain values, such as a learning rate."""
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 _LONGEST = 64  # a longer collection is data
-_ABSENT = "absent"
 
 # Where each setting lies in a state: a dict, and the key in it.
 Slots = dict[str, tuple[dict[Any, Any], Any]]
@@ -49,27 +47,3 @@ def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value))}]"
     return repr(value.item() if hasattr(value, "item") else value)
-
-
-@dataclasses.dataclass(frozen=True)
-class Change:
-    """A setting with which the script now begins, and did not when the checkpoint was saved."""
-
-    name: str
-    first: str
-    now: str
-    saved: str
-
-    @property
-    def was_trained(self) -> bool:
-        return self.saved != self.first
-
-
-def changes(
-    first: Mapping[str, str], now: Mapping[str, str], saved: Mapping[str, str]
-) -> list[Change]:
-    return [
-        Change(name, first[name], value, saved.get(name, _ABSENT))
-        for name, value in now.items()
-        if name in first and value not in (first[name], saved.get(name))
-    ]

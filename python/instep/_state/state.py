@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,12 +11,12 @@ from torch import nn
 
 from instep import _C
 from instep._ddp.wrapper import DistributedDataParallel
-from instep._state import settings
 from instep._state.modules import ModulePart, plain_name
 from instep._state.optimizers import OptimizerPart
 from instep._state.packing import Packed, pack, part_of, unpack
 from instep._state.parts import DictPart, Part, ScalerPart
-from instep._state.settings import Change, Slots
+from instep._state.script_changes import ScriptChanges
+from instep._state.settings import Slots
 from instep._tensors import local
 
 STREAM = "loader"
@@ -86,9 +85,7 @@ class TrainingState:
         if stream is not None:
             self.parts[STREAM] = _Stream(stream)
         self.parts[_TRAINABLE] = _Trainable(self)
-        self._first: dict[str, dict[str, str]] = {}  # the settings with which the script began
-        self._asked: dict[tuple[str, str], Any] = {}  # those that replace the checkpoint's
-        self._new_keys: dict[str, dict[Any, Any]] = {}
+        self.changes = ScriptChanges(self.parts)
 
     def _part_for(self, item: Any) -> Part:
         item = unwrapped(item)
@@ -145,13 +142,9 @@ class TrainingState:
             return plain_name(key) in {plain_name(f"{name}.{buffer}") for buffer, _ in buffers}
         return name == _SETTINGS or (name == STREAM and not is_in_stream)
 
-    def note_settings(self) -> None:
-        """Before anything is loaded or trained."""
-        self._first = {name: settings.texts_of(p.settings()) for name, p in self.parts.items()}
-
     def pack(self, states: Mapping[str, Any], gradients: Iterable[torch.Tensor]) -> Packed:
         """``states`` replace the live ones. ``gradients`` are the parameters whose own count."""
-        packed, wanted = pack(_SETTINGS, self._first), set(map(id, gradients))
+        packed, wanted = pack(_SETTINGS, self.changes.first), set(map(id, gradients))
         for name, part in self.parts.items():
             try:
                 if name not in states:
@@ -185,78 +178,18 @@ class TrainingState:
                 f"it has the state of [{', '.join(kinds)}], and Run was given "
                 f"[{', '.join(self.kinds)}]."
             )
-        states, notes = self._unpack(packed), []
+        states = self._unpack(packed)
         # Format 1 does not say how its script began.
         first = unpack(_SETTINGS, packed) if f"{_SETTINGS}#pickle" in packed else {}
         if is_same_script:
-            self._first = first or self._first
+            self.changes.first = first or self.changes.first
             return []
-        for name, state in states.items():
-            part, now = self.parts[name], self._first[name]
-            saved = settings.texts_of(part.settings_in(state)) if now else {}
-            for change in settings.changes(first.get(name, {}), now, saved):
-                notes.append(self._apply(name, change))
-            # An earlier Run in this process has left these, so they are not how the script begins.
-            now |= {
-                k: was for k, was in first.get(name, {}).items() if now.get(k, 0) == saved.get(k)
-            }
-            if isinstance(part, DictPart):
-                known = {*state, *(key.partition(".")[0] for key in first.get(name, ()))}
-                self._new_keys[name] = {k: v for k, v in part.item.items() if k not in known}
-        return notes
-
-    def _apply(self, name: str, change: Change) -> str:
-        part = self.parts[name]
-        what = f"the {part.kind}'s {change.name} was {change.first} and is now {change.now}"
-        if change.was_trained and part.is_schedule:
-            raise ValueError(
-                f"{what} in the script, but training had taken it to {change.saved}.\nBegin with "
-                f"{change.first} again, and make the change inside `with Run(...)`."
-            )
-        if change.was_trained or isinstance(part, DictPart):
-            return f"{what} in the script. The checkpoint's {change.saved} holds."
-        holder, key = part.settings()[change.name]
-        self._asked[name, change.name] = copy.deepcopy(holder[key])
-        return f"{what}, which holds from here on."
-
-    def note_entry(self) -> None:
-        """Once the checkpoint is loaded, if there is one."""
-        self._at_entry = self._schedules()
-
-    def _schedules(self) -> dict[tuple[str, str], str]:
-        parts = {name: part for name, part in self.parts.items() if part.is_schedule}
-        texts = {name: settings.texts_of(part.settings()) for name, part in parts.items()}
-        return {(name, key): text for name, own in texts.items() for key, text in own.items()}
-
-    def keep_new_writes(self, known: dict[str, str]) -> list[str]:
-        """For the script's code between its entry and its loop, which ``load`` would undo.
-
-        ``known`` is what earlier starts set there, and is brought up to date. Returns warnings.
-        """
-        notes = []
-        for (name, setting), text in self._schedules().items():
-            if (loaded := self._at_entry.get((name, setting), text)) == text:
-                continue
-            if (key := f"{name} {setting}") not in known:
-                known[key] = text
-                holder, slot = self.parts[name].settings()[setting]
-                self._asked[name, setting] = copy.deepcopy(holder[slot])
-            elif known[key] != text:
-                notes.append(
-                    f"the script sets the {self.parts[name].kind}'s {setting} to {text} before its "
-                    f"loop, and first set it to {known[key]}. The checkpoint's {loaded} holds. To "
-                    "change it, do so in the loop, at a run.step of your choice."
-                )
-        return notes
+        return self.changes.compare(first, states)
 
     def load(self, packed: Packed) -> list[torch.Tensor]:
         """Returns the parameters that got gradients. ``packed`` can be loaded again."""
         states = self._unpack(packed)
-        for (name, setting), value in self._asked.items():
-            if slot := self.parts[name].settings_in(states[name]).get(setting):
-                slot[0][slot[1]] = copy.deepcopy(value)
-        for name, new in self._new_keys.items():
-            states[name].update(new)
+        self.changes.apply_to(states)
         for name in list(states):
             try:
                 self.parts[name].load(states.pop(name))

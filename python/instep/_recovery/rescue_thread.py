@@ -80,7 +80,7 @@ class BaseRescuer(abc.ABC):
             raise _C.PeerLostError(self.loss or ending)
 
 
-class Watchdog:
+class RescueThread:
     """A thread that rescues while the one that trains is evaluating, or waits for a hung rank."""
 
     def __init__(self, rescuer: BaseRescuer, signals: Signals, log: Logger) -> None:
