@@ -20,8 +20,9 @@ struct Connection {
 };
 
 // One holder's private connection to its peers, so that its traffic cannot pair with another's. Its
-// members are fixed: for other members, make another. Once an exchange has failed with the ranks
-// out of step, every later one throws at once. Not thread safe.
+// headers therefore need no wrapper or step number. Its members are fixed: for other members, make
+// another. Once an exchange has failed with the ranks out of step, every later one throws at once.
+// Not thread safe.
 class Communicator final : public ControlChannel {
  public:
   // `connect` is collective, and is called by the first `run`.

@@ -1,5 +1,6 @@
 // Each bucket's gradients are freed as it starts, and a backward that runs far ahead of its buckets
-// waits for them. So, as on a shared backend, every rank owes all of the plan's early buckets.
+// waits for them. So, as on a shared backend, every rank owes all of the plan's early buckets. A
+// rank adds its own part of each mean to a GradShard, which it keeps from step to step.
 //
 // That is the one wait in mid-backward on a private transport. A peer may be unable to end it: its
 // graph may differ, and lead it to a collective or a wrapper that this rank has yet to reach. So
