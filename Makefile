@@ -41,9 +41,7 @@ bench: $(VENV)/.extra-demo $(VENV)/.extra-frameworks build
 	python benchmarks/assignment.py
 
 soak: $(VENV)/.extra-test build-tests
-	pytest -n 2 --full-soak $(addprefix tests/python/,comm/test_soak.py comm/test_soak_calls.py comm/test_leaks.py \
-	  ddp/test_random_loops.py ddp/test_parity.py launch/test_elastic_soak.py frameworks/test_framework_soak.py \
-	  frameworks/test_framework_commands.py loops/test_exact_resume.py checkpoints/test_checkpoints.py)
+	pytest -n 2 --dist worksteal --full-soak
 	SWEEP_TRANSPORTS=1 pytest -n 2 --dist worksteal
 
 gpu: gpu-build gpu-test gpu-bench

@@ -1,5 +1,5 @@
 import collections
-import ctypes
+import contextlib
 import gc
 import os
 
@@ -8,6 +8,7 @@ os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", GLOO_S
 for name in [name for name in os.environ if name.startswith("INSTEP_")]:
     if name != "INSTEP_CACHE":
         del os.environ[name]
+gc.disable()  # until the tests are collected: imports make many objects, and little garbage
 
 import pytest  # noqa: E402
 import torch._dynamo  # noqa: E402  # or every rank's first optimizer would import it
@@ -15,26 +16,19 @@ import torch._dynamo  # noqa: E402  # or every rank's first optimizer would impo
 pytest.register_assert_rewrite("devices", "oracle", "ranks", "sharded")
 
 import devices  # noqa: E402
+import forks  # noqa: E402
+import in_frameworks  # noqa: E402
 import network  # noqa: E402
-from instep._binary.sources import package_digest  # noqa: E402
+from ranks import SharedRanks  # noqa: E402
 
 
 def pytest_collection_finish():
-    package_digest()  # or each rank would read the sources
-    gc.freeze()  # or each collection in a rank would copy every shared page
-    _use_huge_pages()
+    forks.prepare()
+    gc.enable()
 
 
-def _use_huge_pages():
-    """Much of a short test is the kernel copying and freeing its ranks' page tables."""
-    madv_collapse = 25  # which kernels before 6.1 refuse
-    with open("/proc/self/maps") as maps:
-        regions = [line.split() for line in maps]
-    for span, mode, _, _, _, *name in regions:
-        if mode == "rw-p" and name in ([], ["[heap]"]):
-            start, end = (int(address, 16) for address in span.split("-"))
-            size = ctypes.c_size_t(end - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, madv_collapse)
+def pytest_sessionfinish():
+    in_frameworks.shut_down()
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -47,7 +41,25 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full-soak", action="store_true", help="500 faults and 100,000 steps")
+    parser.addoption(
+        "--full-soak",
+        action="store_true",
+        help="also run the cases marked soak, and run seeded and long tests at their full size",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full-soak"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("soak")])
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+    # Idle workers steal from the end of a queue, so only one has to import the frameworks.
+    items.sort(key=lambda item: item.path.parent.name != "frameworks")
+
+
+@pytest.fixture(scope="module")
+def shared_ranks(request):
+    with contextlib.closing(SharedRanks(request.session.items)) as ranks:
+        yield ranks
 
 
 @pytest.fixture(params=["shm", "c10d", "hosts"])

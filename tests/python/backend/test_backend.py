@@ -18,6 +18,8 @@ import instep
 from oracle import batch, check_steps, descend, mlp, ordinary, wrap
 from ranks import ALL_SIZES, EVERY, launch, on_ranks, python
 
+pytestmark = pytest.mark.shares_ranks
+
 on_instep = functools.partial(on_ranks, transports=EVERY, backend="instep")
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -61,9 +63,7 @@ def test_all_reduce_with_every_operation_and_dtype(rank, size):
         torch.testing.assert_close(tensor, (total(size, 67).double() * 10 / size).to(dtype))
 
 
-@on_instep(*ALL_SIZES)
-@pytest.mark.parametrize("shape", [(0, 2), (3, 5), (700, 1001)])
-def test_each_collective_on_plain_and_strided_tensors(rank, size, shape):
+def check_each_collective(rank, size, shape):
     everybody = [values(r, *shape) for r in range(size)]
     for strided in (False, True):
 
@@ -85,6 +85,17 @@ def test_each_collective_on_plain_and_strided_tensors(rank, size, shape):
         same(tensor, sum(everybody) * rank)
         dist.reduce_scatter_tensor(tensor := fresh(mine), fresh(whole * rank), ReduceOp.MAX)
         same(tensor, (mine * (size - 1)).relu())
+
+
+@on_instep(*ALL_SIZES)
+@pytest.mark.parametrize("shape", [(0, 2), (3, 5)])
+def test_each_collective_on_plain_and_strided_tensors(rank, size, shape):
+    check_each_collective(rank, size, shape)
+
+
+@on_instep(*ALL_SIZES, soak=(4, 7))
+def test_each_collective_on_large_tensors(rank, size):
+    check_each_collective(rank, size, (700, 1001))
 
 
 @on_instep(3)

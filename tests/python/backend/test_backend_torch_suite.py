@@ -8,7 +8,9 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from ranks import launch
+from ranks import on_ranks
+
+pytestmark = pytest.mark.shares_ranks
 
 with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE="3"):
     from torch.testing._internal.common_distributed import TEST_SKIPS
@@ -28,6 +30,7 @@ NAMES = [
     and not UNSUITED.search(name)
     and not getattr(getattr(SUITE, name), "__unittest_skip__", False)
 ]
+IN_SUBGROUPS = [name for name in NAMES if "_group" in name and "full_group" not in name]
 
 
 class Case(distributed_test.TestDistBackend, SUITE):
@@ -52,21 +55,26 @@ def test_torch_still_has_its_tests_under_these_names():
     assert len(NAMES) >= 60
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_torchs_own(name):
-    size = 8 if "_group" in name and "full_group" not in name else 3
-
-    def run(rank):
-        os.environ.update(BACKEND="gloo", WORLD_SIZE=str(size))
-        case = Case(name)
-        case.rank = rank
+def run_torchs(name):
+    case = Case(name)
+    case.rank = dist.get_rank()
+    with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE=str(dist.get_world_size())):
         try:
             getattr(case, name)()
         except unittest.SkipTest as skip:
-            return str(skip)
+            pytest.skip(str(skip))
         except SystemExit as ending:
-            return SKIP_REASONS[ending.code]
-        return dist.barrier()
+            pytest.skip(SKIP_REASONS[ending.code])
+    dist.barrier()
 
-    if skipped := launch(run, size, backend="instep")[0]:
-        pytest.skip(skipped)
+
+@on_ranks(3, transports=["auto"], backend="instep")
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in IN_SUBGROUPS])
+def test_torchs_own(name):
+    run_torchs(name)
+
+
+@on_ranks(8, transports=["auto"], backend="instep")
+@pytest.mark.parametrize("name", IN_SUBGROUPS)
+def test_torchs_own_in_subgroups(name):
+    run_torchs(name)

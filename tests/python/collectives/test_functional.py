@@ -18,6 +18,8 @@ from oracle import assert_gradients, assert_same_everywhere, batch, gradients, m
 from ranks import die, flag, launch, meet, on_ranks
 from scripts import output_of_example
 
+pytestmark = pytest.mark.shares_ranks
+
 COMBINE = {
     ReduceOp.SUM: torch.sum,
     ReduceOp.AVG: torch.mean,

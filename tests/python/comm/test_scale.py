@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from test_soak import Ramp, checked_step
 
 import instep
 from devices import ACCELERATORS, case
 from oracle import events, mlp, ordinary, wrap
+from ramp import Ramp, checked_step
 from ranks import die, flag, launch, meet
 
 # Unequal hosts. Rank 4 is linked to rank 5 alone on the other host, and rank 6 to none.

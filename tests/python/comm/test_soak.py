@@ -11,43 +11,22 @@ import threading
 import time
 
 import pytest
-import torch
-from torch import nn
 
 import instep
 from devices import ACCELERATORS, case
 from oracle import events, wrap
+from ramp import Ramp, checked_step
 from ranks import gathered, launch
 
 FAULTS = ("kill", "stop", "delay", "leave", "raise")
 LENGTH = 400_000  # so that a step is mostly exchange, and faults land in the middle of one
 
 
-class Ramp(nn.Module):
-    """Every element of every gradient is the input."""
-
-    def __init__(self, length):
-        super().__init__()
-        self.params = nn.ParameterList(torch.zeros(n) for n in (3, length, 100, length))
-
-    def forward(self, x):
-        return sum(param.sum() for param in self.params) * x
-
-
-def checked_step(ddp, rank, size, step):
-    ddp.zero_grad()
-    ddp(float(12 * (rank + step % 100))).backward()
-    mean = 12 * (step % 100) + 6 * (size - 1)
-    for param in ddp.parameters():
-        low, high = param.grad.aminmax()
-        assert mean - 1e-3 < low <= high < mean + 1e-3
-
-
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         is_full = metafunc.config.getoption("--full-soak")
         cases = [
-            (seed, ("shm", "c10d", "hosts")[seed % 3]) for seed in range(500 if is_full else 15)
+            (seed, ("shm", "c10d", "hosts")[seed % 3]) for seed in range(500 if is_full else 5)
         ]
         for kind in ACCELERATORS:
             cases += [case(seed, kind, kind=kind) for seed in range(100 if is_full else 5)]

@@ -16,12 +16,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from test_soak import Ramp, checked_step
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import instep
 from devices import ACCELERATORS, case, here
 from oracle import mlp, ordinary, wrap
+from ramp import Ramp, checked_step
 from ranks import die, flag, launch, meet, wait_until
 from sharded import sharded
 
@@ -113,7 +113,7 @@ def pytest_generate_tests(metafunc):
     is_full = metafunc.config.getoption("--full-soak")
     if "call" in metafunc.fixturenames:
         calls = itertools.cycle(CALLS)
-        seeds = range(420 if is_full else 28)
+        seeds = range(420 if is_full else len(CALLS))
         cases = [(s, next(calls), ("shm", "c10d", "hosts")[s % 3]) for s in seeds]
         for kind in ACCELERATORS:
             calls = itertools.cycle(CALLS[:-1])

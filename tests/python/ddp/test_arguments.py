@@ -22,6 +22,8 @@ from oracle import (
 )
 from ranks import gathered, on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 TorchDDP = nn.parallel.DistributedDataParallel
 
 

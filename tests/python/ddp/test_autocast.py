@@ -10,6 +10,8 @@ import instep
 from oracle import assert_same_everywhere, batch, mlp, wrap
 from ranks import on_every_device
 
+pytestmark = pytest.mark.shares_ranks
+
 
 def train(model, optimizer, rank, device, dtype):
     """Rank 1 overflows in step 2. Returns the scale after each step."""

@@ -23,6 +23,8 @@ from oracle import (
 )
 from ranks import on_every_device, on_ranks, on_simulator
 
+pytestmark = pytest.mark.shares_ranks
+
 CHANGES = {
     "cast": lambda m: m.double(),
     "add a layer": lambda m: m.append(nn.Linear(6, 2).to(here())),
@@ -71,7 +73,7 @@ def test_what_some_ranks_have_frozen_or_removed_counts_as_unused_there(rank, hoo
     assert events(ddp, "warning") == []
 
 
-@on_every_device(2)
+@on_every_device(2, fresh=True)
 def test_what_all_ranks_have_frozen_may_differ_and_be_swapped(rank):
     model = mlp()
     model.table = nn.Parameter(torch.full([1 + rank], float(rank)).to(here()), False)

@@ -13,6 +13,8 @@ from oracle import batch, check_steps, events, mlp, ordinary, wrap
 from ranks import on_every_device, on_ranks
 from sharded import scaler
 
+pytestmark = pytest.mark.shares_ranks
+
 
 def train(ddp, steps, before=None, after=None, lr=0.05):
     optimizer = torch.optim.SGD(ddp.parameters(), lr=lr)
@@ -61,7 +63,7 @@ def test_an_optimizer_in_a_hook_stops_the_job():
         train(ddp, 300)
 
 
-@on_ranks(2)
+@on_ranks(2, fresh=True)
 def test_one_rank_that_is_not_strict_lets_the_job_go_on(rank):
     os.environ["INSTEP_STRICT"] = str(rank)
     ddp = wrap(mlp())

@@ -25,6 +25,8 @@ from oracle import (
 )
 from ranks import ALL_SIZES, EVERY, gathered, on_every_device, on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 
 class Zoo(nn.Module):
     def __init__(self):
@@ -50,7 +52,7 @@ class Zoo(nn.Module):
         return sum(term.conj().abs().square().sum().double() for term in terms)
 
 
-@on_every_device(*ALL_SIZES, transports=EVERY)
+@on_every_device(*ALL_SIZES, transports=EVERY, soak=(4, 7))
 @pytest.mark.parametrize("options", [{"bucket_cap_mb": None}, {"gradient_as_bucket_view": True}])
 def test_every_dtype_and_layout_gets_the_mean_with_the_same_bits(transport, device, options):
     ddp = wrap(Zoo(), **options)

@@ -24,6 +24,8 @@ from oracle import (
 )
 from ranks import EVERY, on_every_device
 
+pytestmark = pytest.mark.shares_ranks
+
 
 class NoGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())

@@ -11,6 +11,8 @@ from devices import here, synchronize
 from oracle import batch, check_steps, descend, events, mlp, ordinary, wrap
 from ranks import EVERY, on_every_device
 
+pytestmark = pytest.mark.shares_ranks
+
 
 @on_every_device(3, transports=EVERY)
 @pytest.mark.parametrize("value", [math.nan, -math.inf])

@@ -29,6 +29,8 @@ from oracle import (
 )
 from ranks import gathered, on_every_device, on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 TorchDDP = torch.nn.parallel.DistributedDataParallel
 
 

@@ -25,6 +25,8 @@ from oracle import (
 )
 from ranks import EVERY, on_every_device
 
+pytestmark = pytest.mark.shares_ranks
+
 STEPS = (2, 5, 0)  # by rank
 
 

@@ -21,6 +21,8 @@ from devices import here
 from oracle import WIDTH, Layers, assert_same_everywhere, batch, events, mlp, ordinary, wrap
 from ranks import EVERY, gathered, on_every_device, on_ranks, on_simulator
 
+pytestmark = pytest.mark.shares_ranks
+
 TorchDDP = nn.parallel.DistributedDataParallel
 
 
@@ -248,7 +250,7 @@ class Program:
 
 @on_every_device(2, 3, transports=["shm", "c10d"], deadline=600)
 def test_random_programs_give_torchs_results(size, transport, request):
-    count = 200 if request.config.getoption("--full-soak") else 10
+    count = 200 if request.config.getoption("--full-soak") else 5
     first = 1000 * size + {"shm": 0, "c10d": 300}.get(transport, 600)
     warnings.simplefilter("ignore")
     for seed in range(first, first + count):
@@ -367,7 +369,7 @@ def test_a_tensor_subclass_is_copied_and_compared_bit_for_bit(rank, device):
         ddp.verify()
 
 
-@on_simulator(2)
+@on_simulator(2, fresh=True)
 def test_only_while_a_hook_is_there_does_a_step_hold_a_copy_of_the_gradients(device):
     def copies_at_peak():
         ddp.zero_grad()

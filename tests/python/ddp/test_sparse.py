@@ -7,6 +7,8 @@ from devices import here
 from oracle import assert_gradients, batch, check_steps, wrap
 from ranks import EVERY, on_every_device, on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 
 class Lookup(nn.Module):
     def __init__(self, kind=nn.Embedding):

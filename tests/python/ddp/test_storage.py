@@ -11,6 +11,8 @@ import instep
 from oracle import check, check_steps, mlp, wrap
 from ranks import on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 
 def saved_and_loaded(ddp):
     file = io.BytesIO()

@@ -25,6 +25,8 @@ from oracle import (
 from ranks import flag, launch, meet, on_every_device, on_ranks, on_simulator
 from sharded import Pair
 
+pytestmark = pytest.mark.shares_ranks
+
 TorchDDP = nn.parallel.DistributedDataParallel
 # They use nothing of torch's reducer.
 SAFE_TO_INHERIT = {
@@ -90,7 +92,7 @@ def test_a_write_goes_where_a_read_would_come_from():
     assert ddp.temperature == 1.0
 
 
-@on_ranks(1, transports=["auto"])
+@on_ranks(1, transports=["auto"], fresh=True)
 def test_a_search_of_the_modules_finds_what_it_does_under_torchs_wrapper():
     def search(model):
         model(batch(0))
@@ -137,7 +139,7 @@ def subclass_of(base):
     return Stepping
 
 
-@on_every_device(2)
+@on_every_device(2, fresh=True)
 def test_a_subclass_may_override_and_drive_the_parts_of_a_forward(rank):
     def train(kind):
         torch.manual_seed(0)
@@ -215,7 +217,7 @@ def test_ctrl_c_in_a_mixed_precision_forward_leaves_the_real_parameters(rank):
     assert ddp(batch(rank)).dtype == torch.bfloat16
 
 
-@on_simulator(2)
+@on_simulator(2, fresh=True)
 @pytest.mark.parametrize("views", [False, True])
 def test_lazy_buckets_are_freed_after_each_step(views):
     def held_by_a_wrapper(is_lazy):
@@ -259,7 +261,7 @@ def test_backward_returns_before_the_other_rank_has_begun(transport):
     launch(run, 2, transport, deadline=30)
 
 
-@on_simulator(2)
+@on_simulator(2, fresh=True)
 def test_on_an_accelerator_the_stream_does_not_wait_until_then(rank):
     ddp = manual()
     for _ in range(2):

@@ -7,6 +7,8 @@ from torch import nn
 from oracle import batch, check, check_steps, mlp, ordinary, wrap
 from ranks import on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 
 class Model(nn.Module):
     def __init__(self):

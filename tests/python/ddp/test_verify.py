@@ -9,6 +9,8 @@ import instep
 from oracle import check, events, mlp, wrap
 from ranks import flag, gathered, launch, on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 verify = instep.verify_params_across_processes
 
 

@@ -23,6 +23,8 @@ from oracle import (
 )
 from ranks import EVERY, on_every_device
 
+pytestmark = pytest.mark.shares_ranks
+
 
 @on_every_device(1, 3, transports=EVERY)
 @pytest.mark.parametrize("hooked", [False, True])

@@ -16,11 +16,7 @@ from torch.utils.data import DataLoader
 
 import instep
 import jobs
-from in_frameworks import (  # noqa: F401
-    needs_frameworks,
-    no_thread_left_for_other_tests_to_fork,
-    with_frameworks,
-)
+from in_frameworks import needs_frameworks, with_frameworks
 from ranks import die, python, wait_until
 
 pytestmark = needs_frameworks

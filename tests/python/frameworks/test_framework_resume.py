@@ -6,11 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from in_frameworks import (  # noqa: F401
-    needs_frameworks,
-    no_thread_left_for_other_tests_to_fork,
-    with_frameworks,
-)
+from in_frameworks import needs_frameworks, with_frameworks
 
 pytestmark = needs_frameworks
 RESTARTS = ("--max-restarts", 9)

@@ -5,11 +5,7 @@ import itertools
 import random
 import signal
 
-from in_frameworks import (  # noqa: F401
-    call_with_frameworks,
-    needs_frameworks,
-    no_thread_left_for_other_tests_to_fork,
-)
+from in_frameworks import call_with_frameworks, needs_frameworks
 
 pytestmark = needs_frameworks
 
@@ -42,7 +38,7 @@ KINDS = {
 
 def pytest_generate_tests(metafunc):
     is_full = metafunc.config.getoption("--full-soak")
-    names = SCRIPTS if is_full else ("lora", "automatic")
+    names = SCRIPTS if is_full else ["automatic"]
     metafunc.parametrize("name", names)
     metafunc.parametrize("seed", range(32) if is_full else [2])
 

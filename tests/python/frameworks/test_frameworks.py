@@ -11,16 +11,12 @@ import pytest
 import torch
 
 import instep
-from in_frameworks import (  # noqa: F401
-    needs_frameworks,
-    no_thread_left_for_other_tests_to_fork,
-    with_frameworks,
-)
+from in_frameworks import needs_frameworks, with_frameworks
 from instep._checkpoints.folder import Folder
 from instep._ddp import registry
 from instep._state.packing import unpack
 from oracle import assert_same_everywhere
-from ranks import die, launch, wait_until
+from ranks import die, in_soak, launch, wait_until
 from scripts import output_of, output_of_example
 
 EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
@@ -93,9 +89,17 @@ CASES = {
     "fabric, accumulating, resumed": ("fabric", {"accumulate": 2, "resume": True}),
     "fabric, two models": ("fabric_with_two_models", {}),
 }
+# Each option of these is also in one of the other cases.
+REPEATS = {
+    "trainer",
+    "trainer, accumulating, resumed",
+    "trainer, checkpointed",
+    "accelerate, reentrant",
+    "accelerate, lora, resumed",
+}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [in_soak(case) if case in REPEATS else case for case in CASES])
 @with_frameworks
 def test_a_framework_ends_with_the_same_weights_as_under_torch(case, tmp_path):
     ours = final_weights(*CASES[case], tmp_path / "instep", patched=True)
@@ -179,7 +183,7 @@ def test_the_example_has_the_same_losses_on_an_accelerator(tmp_path):
         torch.testing.assert_close(saved_in(output)[0], expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("flags", FLAGS[:2], ids=" ".join)
+@pytest.mark.parametrize("flags", [in_soak(FLAGS[0]), FLAGS[1]], ids=" ".join)
 @with_frameworks
 def test_the_example_resumes_after_a_kill_as_if_nothing_had_happened(flags, tmp_path):
     def die_in_step_8(rank):

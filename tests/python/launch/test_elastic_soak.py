@@ -22,7 +22,7 @@ TIMEOUT = 4
 
 def pytest_generate_tests(metafunc):
     is_full = metafunc.config.getoption("--full-soak")
-    counts = (40, 1) if "hosts" in metafunc.fixturenames else (160, 3)
+    counts = (40, 1) if "hosts" in metafunc.fixturenames else (160, 1)
     metafunc.parametrize("seed", range(counts[not is_full]))
 
 

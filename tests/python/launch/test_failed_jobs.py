@@ -12,10 +12,9 @@ import pytest
 
 from instep.__main__ import main
 from instep._launch.summary import summarize
-from ranks import python, wait_until
+from ranks import instep_command, wait_until
 
-RUN = ["-m", "instep", "run", "--standalone", "--local-addr=127.0.0.1"]
-EXEC = ["-m", "instep", "exec"]
+RUN = ["run", "--standalone", "--local-addr=127.0.0.1"]
 TRAIN = """
 import os, pathlib, signal, sys, time
 import torch, torch.distributed as dist
@@ -52,7 +51,7 @@ def summary_of(result, command):
 
 def test_survivors_save_and_the_summary_blames_the_rank_that_raised(tmp_path):
     script = write(tmp_path, 'train(int(os.environ["RANK"]), 2, "raise")')
-    result = python(*RUN, "--nproc-per-node=2", script)
+    result = instep_command(*RUN, "--nproc-per-node=2", script)
     summary = summary_of(result, "run")
     assert result.returncode == 1 and (tmp_path / "train.py.saved by 0").exists()
     assert summary.startswith(" because of rank 1.\n") and summary.count("lost rank 1") == 1
@@ -70,7 +69,7 @@ def test_exec_patches_spawned_ranks_and_ends_those_that_outstay_the_grace_period
             torch.multiprocessing.start_processes(train, arguments, 3, start_method="fork")
         """,
     )
-    result = python(*EXEC, "--grace-period=6", sys.executable, script)
+    result = instep_command("exec", "--grace-period=6", sys.executable, script)
     summary = summary_of(result, "exec")
     assert result.returncode == 1 and "process 1 terminated with signal SIGKILL" in result.stderr
     assert [path.name for path in tmp_path.glob("*saved*")] == ["train.py.saved by 0"]
@@ -89,7 +88,7 @@ def test_exec_awaits_ranks_that_outlive_the_command(tmp_path):
         train(rank, 3, "raise", f"file://{__file__}.store")
         """,
     )
-    result = python(*EXEC, "--grace-period=5", sys.executable, script)
+    result = instep_command("exec", "--grace-period=5", sys.executable, script)
     assert summary_of(result, "exec").endswith("KeyError: 'label'\n")
     assert [path.name for path in tmp_path.glob("*saved*")] == ["train.py.saved by 0"]
 
@@ -103,7 +102,7 @@ def test_run_on_a_script_that_spawns_its_own_ranks_says_to_use_exec(tmp_path, co
         torch.multiprocessing.start_processes(train, (3, "raise"), 3, start_method="fork")
         """,
     )
-    result = python(*RUN, f"--nproc-per-node={copies}", "--grace-period=600", script)
+    result = instep_command(*RUN, f"--nproc-per-node={copies}", "--grace-period=600", script)
     assert result.returncode == 1 and "`instep exec python SCRIPT" in summary_of(result, "run")
 
 
@@ -148,7 +147,7 @@ def test_for_srun_the_jobs_folder_is_where_other_hosts_see_it(tmp_path, monkeypa
 
 def test_exec_passes_signals_on(tmp_path):
     shell = "trap 'touch usr1' USR1; trap 'exit 7' TERM; touch ready; while :; do sleep 0.05; done"
-    command = [sys.executable, *EXEC, "sh", "-c", shell]
+    command = [sys.executable, "-m", "instep", "exec", "sh", "-c", shell]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as launcher:
         try:
             wait_until((tmp_path / "ready").exists, 120)

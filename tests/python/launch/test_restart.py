@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from oracle import assert_same_everywhere, batch, check, mlp, ordinary, wrap
-from ranks import EVERY, launch, on_ranks, python
+from ranks import EVERY, instep_command, launch, on_ranks
 
 WRAPPERS = {"instep": wrap, "torch": torch.nn.parallel.DistributedDataParallel}
 
@@ -132,10 +132,10 @@ torch.save([attempt, model.stats()["steps"], model.module.state_dict()], folder 
 
 def test_a_job_restarts_after_a_rank_is_killed_and_ends_as_if_it_had_not_been(tmp_path):
     (tmp_path / "train.py").write_text(ELASTIC)
-    folders = [os.path.dirname(inspect.getfile(python)), os.environ.get("PYTHONPATH")]
+    folders = [os.path.dirname(inspect.getfile(launch)), os.environ.get("PYTHONPATH")]
     # An explicit port asks for a static rendezvous, which is the harder case.
-    launcher = ["-m", "instep", "run", "--master-port=0"]
-    result = python(
+    launcher = ["run", "--master-port=0"]
+    result = instep_command(
         *launcher,
         *["--nproc-per-node=2", "--max-restarts=1", tmp_path / "train.py", tmp_path],
         PYTHONPATH=os.pathsep.join(filter(None, folders)),

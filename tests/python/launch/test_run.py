@@ -15,7 +15,7 @@ import pytest
 import instep
 from instep._cli import run as run_command
 from instep._launch import job, start, worker
-from ranks import on_simulator, python, wait_until
+from ranks import instep_command, on_simulator, python, wait_until
 
 STARTUP = pathlib.Path(instep.__file__).with_name("_launch") / "startup"
 LOCAL = ["--standalone", "--local-addr=127.0.0.1"]
@@ -52,6 +52,10 @@ def script(tmp_path):
 
 def run(*arguments, ranks=2, **env):
     return python("-m", "instep", "run", *LOCAL, f"--nproc-per-node={ranks}", *arguments, **env)
+
+
+def run_in_a_fork(*arguments):
+    return instep_command("run", *LOCAL, "--nproc-per-node=2", *arguments)
 
 
 def as_a_worker(*arguments, also=(), **env):
@@ -102,7 +106,7 @@ def test_several_ranks_that_never_wrap_get_one_warning(script):
     script("import torch, instep; torch.ones(1 << 20); print(f'kept {instep._C.kept_bytes()}.')")
     shell = script(f'#!/bin/sh\ncd "$(dirname "$0")" && "{sys.executable}" -m train', "train.sh")
     shell.chmod(0o755)
-    result = run("--no-allocator-tuning", "--no-python", shell)
+    result = run_in_a_fork("--no-allocator-tuning", "--no-python", shell)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count(WARNING) == 1 and "use_cpu=True" in result.stderr
     assert result.stdout.count("kept 0.") == 2
@@ -115,7 +119,7 @@ def test_one_rank_gets_no_warning_and_run_path_is_patched_too(script):
 
 
 def test_a_failed_rank_fails_the_command_with_its_own_traceback(script):
-    result = run(script("raise KeyError('lost')"))
+    result = run_in_a_fork(script("raise KeyError('lost')"))
     assert result.returncode == 1
     assert result.stderr.endswith("raise KeyError('lost')\n  KeyError: 'lost'\n")
     assert "the job failed because of ranks 0-1." in result.stderr

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from instep import _C
-from ranks import python
+from ranks import instep_command
 
 SCRIPT = """\
 import json, os, subprocess, sys
@@ -35,7 +35,7 @@ sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] != os.environ["TORCHELASTIC_MA
 
 def starts(tmp_path, preparation, restarts):
     (tmp_path / "train.py").write_text(SCRIPT.format(preparation=preparation))
-    done = python("-m", "instep", "run", f"--max-restarts={restarts}", tmp_path / "train.py", "a b")
+    done = instep_command("run", f"--max-restarts={restarts}", tmp_path / "train.py", "a b")
     assert done.returncode == 0, done.stderr
     return zip(*map(json.loads, done.stdout.splitlines()), strict=True)
 

@@ -25,6 +25,8 @@ from instep.functional import all_gather
 from loops import Samples
 from ranks import die, gathered, launch, on_ranks, warned
 
+pytestmark = pytest.mark.shares_ranks
+
 EVERY_DEVICE = [devices.case(kind, kind=kind) for kind in ("auto", *devices.ACCELERATORS)]
 X = torch.randn(23, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 TOKENS = torch.arange(23) % 5  # of each sample

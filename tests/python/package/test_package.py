@@ -13,7 +13,7 @@ import instep
 from devices import simulated_environment
 from instep._binary.sources import Sources
 from ranks import python, torchrun
-from scripts import output_of_example
+from scripts import output_of, output_of_example
 
 ROOT = pathlib.Path(__file__).parents[3]
 
@@ -35,18 +35,16 @@ def test_the_demo_learns_them_on_an_accelerator():
 @pytest.mark.sim
 def test_the_gpu_benchmark_runs_to_its_end():
     options = ["--models=small", "--rounds=1", "--steps=1"]
-    result = python(ROOT / "benchmarks" / "gpu.py", *options, **simulated_environment())
-    assert result.returncode == 0, result.stderr
-    assert re.search(r"\| small( \| -?[\d.]+){5} \| torch", result.stdout)
-    assert "No packing kernel was seen" in result.stdout
+    output = output_of(ROOT / "benchmarks" / "gpu.py", *options, size=1, is_simulated=True)
+    assert re.search(r"\| small( \| -?[\d.]+){5} \| torch", output)
+    assert "No packing kernel was seen" in output
 
 
 @pytest.mark.sim
 def test_the_model_of_steps_runs_to_its_end():
     options = ["--models", "ResNet-50", "--caps", "25", "--contention", "0"]
-    result = python(ROOT / "benchmarks" / "virtual_clock.py", *options)
-    assert result.returncode == 0, result.stderr
-    rows = re.findall(r"\| ResNet-50 \|.*\| (\d+) / (\d+) \| \d+ \|", result.stdout)
+    output = output_of(ROOT / "benchmarks" / "virtual_clock.py", *options, size=1)
+    rows = re.findall(r"\| ResNet-50 \|.*\| (\d+) / (\d+) \| \d+ \|", output)
     assert len(rows) == 2 and all(0 < int(ours) <= int(theirs) for ours, theirs in rows)
 
 

@@ -20,9 +20,11 @@ import instep
 from devices import ACCELERATORS, case, synchronize
 from instep._sharded.scattered import boxes
 from oracle import WIDTH, mlp, ordinary
-from ranks import gathered, launch, on_every_device, on_ranks
+from ranks import gathered, in_soak, launch, on_every_device, on_ranks
 from scripts import output_of_example
 from sharded import Pair, plain
+
+pytestmark = pytest.mark.shares_ranks
 
 SHM = {"transports": ["shm"]}
 
@@ -105,7 +107,7 @@ def test_after_consolidation_only_the_recipient_is_involved_until_the_state_chan
 
 
 @pytest.mark.parametrize("others", ["train", "step", "exit"])
-@on_ranks(2, **SHM)
+@on_ranks(2, **SHM, fresh=True)
 def test_a_rank_that_alone_asks_for_the_state_is_told_to_consolidate(rank, others):
     pair = Pair()
     pair.train(1)
@@ -168,8 +170,17 @@ def by_name(pair):
     return {"optim": dsd.get_optimizer_state_dict(pair.model, pair.oss)}
 
 
-@pytest.mark.parametrize("kind", [optim.AdamW, optim.Adafactor])
-@pytest.mark.parametrize("style", ["stateful", "by name", "async"])
+@pytest.mark.parametrize(
+    ("kind", "style"),
+    [
+        (optim.AdamW, "stateful"),
+        (optim.AdamW, "by name"),
+        (optim.AdamW, "async"),
+        in_soak(optim.Adafactor, "stateful"),
+        (optim.Adafactor, "by name"),
+        in_soak(optim.Adafactor, "async"),
+    ],
+)
 @pytest.mark.parametrize("where", [case(kind, kind=kind) for kind in ("auto", *ACCELERATORS)])
 def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind, style, where):
     def save(rank):

@@ -13,6 +13,8 @@ from oracle import batch, ordinary
 from ranks import on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, torchs
 
+pytestmark = pytest.mark.shares_ranks
+
 BATCHES = [1, 5, 0]
 
 

@@ -19,6 +19,8 @@ from oracle import WIDTH, Layers, assert_same_everywhere, batch, evaluate, mlp, 
 from ranks import EVERY, die, gathered, meet, on_every_device, on_ranks
 from sharded import WRAPPERS, Pair, plain, scaler, sharded, state_elements, torchs
 
+pytestmark = pytest.mark.shares_ranks
+
 SHM = {"transports": ["shm"]}
 
 
@@ -39,7 +41,7 @@ class Normalised(optim.SGD):
                     param.sub_(param.grad / param.grad.norm(), alpha=boost * group["lr"])
 
 
-@on_ranks(2, 3, 4, transports=["shm", "c10d"])
+@on_ranks(2, 3, 4, transports=["shm", "c10d"], soak=[4])
 def test_twenty_steps_equal_plain_ddp_with_the_plain_optimizer(rank):
     cases = [
         (optim.SGD, nn.Module.parameters, {"momentum": 0.9}, 1e-5),

@@ -18,6 +18,8 @@ from oracle import WIDTH, Layers, assert_same_everywhere, batch, check, mlp, ord
 from ranks import EVERY, die, meet, on_every_device, on_ranks
 from sharded import Pair, sharded
 
+pytestmark = pytest.mark.shares_ranks
+
 SHM = {"transports": ["shm"]}
 
 
@@ -206,7 +208,7 @@ def test_gradients_follow_a_cast_of_the_model(kind):
         pair.train(2, in_float64, tolerance=1e-6)
 
 
-@on_ranks(2, **SHM)
+@on_ranks(2, **SHM, fresh=True)
 def test_under_torch_compile():
     pair = linear()
     compiled = torch.compile(pair.model, backend="aot_eager")

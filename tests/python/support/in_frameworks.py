@@ -4,7 +4,7 @@ They take seconds to import and change global state. So one fresh interpreter im
 body of each test, and forks its ranks.
 """
 
-import concurrent.futures
+import contextlib
 import functools
 import gc
 import importlib
@@ -16,24 +16,34 @@ import traceback
 
 import pytest
 
+import forks
+
 MISSING = [
     name
     for name in ("accelerate", "lightning", "peft", "transformers", "trl")
     if importlib.util.find_spec(name) is None
 ]
 needs_frameworks = pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}")
+_DEADLINE_SECONDS = 900
 
 
 @functools.cache
 def _interpreter():
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    """Not a pool, whose threads would make it unsafe for other tests to fork."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,))
+    process.start()
+    theirs.close()
+    return process, ours
 
 
-@pytest.fixture(scope="module", autouse=True)
-def no_thread_left_for_other_tests_to_fork():
-    yield
-    _interpreter().shutdown()
-    _interpreter.cache_clear()
+def shut_down():
+    if _interpreter.cache_info().currsize:
+        process, pipe = _interpreter()
+        process.kill()
+        process.join()
+        pipe.close()
+        _interpreter.cache_clear()
 
 
 def with_frameworks(body):
@@ -47,22 +57,43 @@ def with_frameworks(body):
 
 
 def call_with_frameworks(body, **arguments):
-    return _interpreter().submit(_call, body.__module__, body.__name__, arguments).result(900)
+    _, pipe = _interpreter()
+    try:
+        pipe.send((body.__module__, body.__name__, arguments))
+        assert pipe.poll(_DEADLINE_SECONDS), "the test is still running"
+        problem, value = pipe.recv()
+    except BaseException:
+        shut_down()
+        raise
+    if problem:
+        pytest.fail(problem, pytrace=False)
+    return value
+
+
+def _serve(pipe):
+    os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
+    with contextlib.suppress(EOFError):
+        while True:
+            request = pipe.recv()
+            try:
+                outcome = None, _call(*request)
+            except (Exception, pytest.fail.Exception):
+                outcome = traceback.format_exc(), None
+            pipe.send(outcome)
 
 
 @functools.cache
 def _import(module):
-    os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
+    gc.disable()
     (found := importlib.import_module(module)).import_frameworks()
-    gc.freeze()  # or each collection in a rank would copy every page
+    forks.prepare()
+    gc.enable()
     return found
 
 
 def _call(module, name, arguments):
     try:
         return inspect.unwrap(getattr(_import(module), name))(**arguments)
-    except pytest.fail.Exception as failure:  # which cannot be pickled
-        raise AssertionError(failure.msg) from None
     except AssertionError as failure:  # which pytest has not rewritten here
         frame, _ = list(traceback.walk_tb(failure.__traceback__))[-1]
         values = (f"{key} = {value!r:.600}" for key, value in frame.f_locals.items())

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import datetime
 import json
-import logging
 import multiprocessing
 import os
 import pickle
@@ -25,7 +24,7 @@ from instep._cli import run as run_command
 from instep._frameworks import install
 from instep._launch import agent, warm, worker
 from instep._launch import job as records
-from ranks import wait_until
+from ranks import wait_until, write_to
 
 _FORK = multiprocessing.get_context("fork")
 current = None  # the Job, in its ranks
@@ -151,13 +150,7 @@ class Job:
         def launch():
             global current
             current, self._host = self, host
-            log = os.open(self.folder / f"output {host}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-            for number in (1, 2):
-                os.dup2(log, number)
-            sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
-            for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
-                if name == "" or name.startswith("instep"):
-                    logger.handlers = []
+            write_to(*[self.folder / f"output {host}"] * 2)
             signal.signal(signal.SIGINT, signal.default_int_handler)
             os.environ.update(INSTEP_HOST=f"node{host}", TMPDIR=str(self.temporary))
             tempfile.tempdir = None

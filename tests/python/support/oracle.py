@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+from collections import OrderedDict
 
 import torch
 import torch.distributed as dist
@@ -80,8 +81,15 @@ def gradients(module):
     }
 
 
+def _copy_of(module):
+    """A deep copy. Unaided, ``deepcopy`` spends most of its time on the empty tables of hooks."""
+    values = (value for part in module.modules() for value in vars(part).values())
+    empty = {id(v): type(v)() for v in values if type(v) in (dict, OrderedDict, set) and not v}
+    return copy.deepcopy(module, empty)
+
+
 def mean_gradients(module, turn, ranks):
-    twins = [Alone(copy.deepcopy(module)) for _ in ranks]
+    twins = [Alone(_copy_of(module)) for _ in ranks]
     for twin, rank in zip(twins, ranks, strict=True):
         twin.zero_grad()
         turn(twin, rank)

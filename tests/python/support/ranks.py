@@ -3,7 +3,10 @@
 import contextlib
 import datetime
 import functools
+import gc
+import importlib
 import inspect
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -30,32 +33,40 @@ _DEFAULT = EVERY if os.environ.get("SWEEP_TRANSPORTS") else ("shm",)
 ALL_SIZES = (1, 2, 3, 4, 7)
 _warnings = []
 _FORK = multiprocessing.get_context("fork")
+_DEADLINE_SECONDS = 120
 _GRACE_SECONDS = 3
 
 
-def launch(
-    body,
-    size=2,
-    transport="auto",
-    *,
-    backend=None,
-    cpu_backend="gloo",
-    set_device=True,
-    timeout=60,
-    deadline=120,
-    dying=(),
-    before=None,
-    **env,
-):
+def launch(body, size=2, transport="auto", *, deadline=_DEADLINE_SECONDS, **options):
     """Returns each rank's ``body(rank)``, and fails the test if any raises, dies or hangs.
 
     Ranks in ``dying`` may die, and then give None. ``before(rank)`` runs before the group is made,
     and may return the store for it. ``timeout`` is the group's. An accelerator in the place of
     ``transport`` becomes the ranks' device, on a group that is NCCL alone unless ``backend`` says
-    otherwise. A finding of the simulator fails the test.
+    otherwise. A finding of the simulator fails the test. Other options go into the environment.
     """
-    is_on_accelerator = transport in devices.KINDS
-    with tempfile.TemporaryDirectory() as folder:
+    return _Ranks(body, size, transport, **options).finish(deadline)
+
+
+class _Ranks:
+    """Started when made. ``finish`` must follow."""
+
+    def __init__(
+        self,
+        body,
+        size,
+        transport,
+        *,
+        backend=None,
+        cpu_backend="gloo",
+        set_device=True,
+        timeout=60,
+        dying=(),
+        before=None,
+        **env,
+    ):
+        self._folder, self._dying = tempfile.TemporaryDirectory(), dying
+        folder = self._folder.name
         marks = [pathlib.Path(folder, f"connected {rank}") for rank in range(size)]
 
         def run(rank):
@@ -68,7 +79,7 @@ def launch(
                 os.environ.update(INSTEP_TRANSPORT="auto", INSTEP_HOST=f"node{rank % 2}")
             try:
                 name = backend or cpu_backend
-                if is_on_accelerator:
+                if transport in devices.KINDS:
                     os.environ.update(INSTEP_TRANSPORT="auto")
                     name = devices.enter(
                         transport, rank, size, backend or "nccl", set_device=set_device
@@ -90,20 +101,32 @@ def launch(
                 pickle.dump(outcome, file)
             sys.exit(outcome[0] is not None)
 
-        processes = [_FORK.Process(target=run, args=(rank,)) for rank in range(size)]
+        self.processes = []
         try:
-            for process in processes:
-                process.start()
-            _await(processes, dying, time.monotonic() + deadline)
-            codes = [process.exitcode for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-        outcomes = [_outcome(f"{folder}/{r}", code, r in dying) for r, code in enumerate(codes)]
-    if problems := [f"rank {r}: {problem}" for r, (problem, _) in enumerate(outcomes) if problem]:
-        pytest.fail("\n".join(problems), pytrace=False)
-    return [value for _, value in outcomes]
+            for rank in range(size):
+                (process := _FORK.Process(target=run, args=(rank,))).start()
+                self.processes.append(process)
+        except BaseException:
+            self._kill()
+            raise
+
+    def finish(self, seconds):
+        with self._folder as folder:
+            try:
+                _await(self.processes, self._dying, time.monotonic() + seconds)
+                codes = [process.exitcode for process in self.processes]
+            finally:
+                self._kill()
+            outcomes = [_outcome(f"{folder}/{r}", c, r in self._dying) for r, c in enumerate(codes)]
+        if problems := [f"rank {r}: {text}" for r, (text, _) in enumerate(outcomes) if text]:
+            pytest.fail("\n".join(problems), pytrace=False)
+        return [value for _, value in outcomes]
+
+    def _kill(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
 
 
 def _await(processes, dying, deadline):
@@ -126,42 +149,140 @@ def _outcome(path, code, may_die):
     return problem, value
 
 
-def on_ranks(*sizes, transports=_DEFAULT, accelerators=(), backends=None, **options):
+class SharedRanks:
+    """Keeps ranks from one test to the next, a set for each way of launching them.
+
+    The ranks are forks made after collection, so a test is sent to them as its index in ``items``.
+    After a failure the next test gets new ranks.
+    """
+
+    def __init__(self, items):
+        self._items, self._idle = items, {}
+
+    def run(self, item, size, transport, **options):
+        """Returns each rank's result, as ``launch`` does."""
+        key = size, transport, *sorted(options.items())
+        ranks, pipes = self._idle.pop(key, None) or self._start(size, transport, options)
+        results, deadline = {}, time.monotonic() + _DEADLINE_SECONDS
+        ends = [process.sentinel for process in ranks.processes]
+        try:
+            self._send(pipes, (self._items.index(item), item.funcargs.get("tmp_path")))
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                ready = multiprocessing.connection.wait(waiting + ends, deadline - time.monotonic())
+                assert ready and set(ready).isdisjoint(ends), "a rank has ended, or hangs"
+                results.update((pipe, pipe.recv()) for pipe in ready)
+        except BaseException:
+            self._stop(ranks, pipes, _GRACE_SECONDS)  # which fails with the ranks' own errors
+            raise
+        self._idle[key] = ranks, pipes
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        """Fails if a rank does not exit cleanly."""
+        with contextlib.ExitStack() as stack:
+            while self._idle:
+                stack.callback(self._stop, *self._idle.popitem()[1], _DEADLINE_SECONDS)
+
+    def _start(self, size, transport, options):
+        ours, theirs = zip(*(_FORK.Pipe() for _ in range(size)), strict=True)
+
+        def serve(rank):
+            pipe, parent = theirs[rank], multiprocessing.parent_process().sentinel
+            while pipe in multiprocessing.connection.wait([pipe, parent]):
+                if (message := pipe.recv()) is None:
+                    break
+                index, folder = message
+                item = self._items[index]
+                _warnings.clear()
+                torch.manual_seed(0)
+                result = item.function.on_rank(rank, tmp_path=folder, **item.callspec.params)
+                gc.collect()
+                devices.synchronize()
+                devices.assert_no_findings()
+                pipe.send(result)
+
+        return _Ranks(serve, size, transport, **options), ours
+
+    def _send(self, pipes, message):
+        for pipe in pipes:
+            with contextlib.suppress(ConnectionError):  # finish() reports the rank's end
+                pipe.send(message)
+
+    def _stop(self, ranks, pipes, seconds):
+        self._send(pipes, None)
+        ranks.finish(seconds)
+
+
+def on_ranks(
+    *sizes, transports=_DEFAULT, accelerators=(), backends=None, fresh=False, soak=(), **options
+):
     """Makes a test run on every rank.
 
     It may ask for ``rank``, ``size``, ``transport`` and ``device``. On each of ``accelerators`` it
-    runs once more, with the largest of the sizes up to 3.
+    runs once more, with the largest of the sizes up to 3. The sizes in ``soak`` are left to the
+    soak. It may call ``pytest.skip``.
+
+    In a file marked ``shares_ranks``, tests run one after another on the same ranks. A test gets
+    ranks of its own on a card, with ``dying``, ``deadline`` or a filter of warnings, or if it asks
+    for a fixture besides ``tmp_path``. It must say ``fresh`` if it changes the process, or relies
+    on what a process does only once.
     """
     cases = []
     for size in sizes:
         every = TRANSPORTS + ("hosts",) * (size > 2)
         chosen = every if transports is EVERY else transports
-        cases += [(size, transport) for transport in chosen]
+        marks = [pytest.mark.soak] * (size in soak)
+        cases += [pytest.param(size, transport, marks=marks) for transport in chosen]
     most = max((size for size in sizes if size <= 3), default=sizes[0])
     cases += [devices.case(most, kind, kind=kind) for kind in accelerators]
 
     def decorate(body):
         wanted = list(inspect.signature(body).parameters)
 
-        def test(size, transport, **fixtures):
-            def run(rank):
-                known = {"rank": rank, "size": size, "transport": transport, **fixtures}
-                known["device"] = devices.here()
+        def on_rank(rank, **arguments):
+            """Returns the reason, if the test skips."""
+            known = {"rank": rank, "device": devices.here(), **arguments}
+            try:
                 body(**{name: known[name] for name in wanted})
+            except pytest.skip.Exception as skip:
+                return skip.msg
 
-            backend = {"backend": fixtures["backend"]} if backends else {}
-            launch(run, size, transport, **options, **backend)
+        def test(**arguments):
+            request, place = arguments["request"], (arguments["size"], arguments["transport"])
+            settings = options | ({"backend": arguments["backend"]} if backends else {})
+            if not fresh and _can_share(request.node, wanted, options):
+                shared = request.getfixturevalue("shared_ranks")
+                skips = shared.run(request.node, *place, **settings)
+            else:
+                skips = launch(functools.partial(on_rank, **arguments), *place, **settings)
+            if any(skips):
+                pytest.skip(next(filter(None, skips)))
 
-        names = dict.fromkeys(["size", "transport", *["backend"] * bool(backends), *wanted])
-        names = [name for name in names if name not in ("rank", "device")]
+        names = ["size", "transport", *["backend"] * bool(backends), *wanted, "request"]
+        names = [name for name in dict.fromkeys(names) if name not in ("rank", "device")]
         kind = inspect.Parameter.KEYWORD_ONLY
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-        test.pytestmark = getattr(body, "pytestmark", [])
+        test.pytestmark, test.on_rank = getattr(body, "pytestmark", []), on_rank
         if backends:
             test = pytest.mark.parametrize("backend", backends)(test)
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 
     return decorate
+
+
+def _can_share(item, wanted, options):
+    marks, params = {mark.name for mark in item.iter_markers()}, item.callspec.params
+    return (
+        "shares_ranks" in marks
+        and marks.isdisjoint(["cuda", "filterwarnings"])
+        and options.keys().isdisjoint(["dying", "deadline"])
+        and set(wanted) <= {"rank", "device", "tmp_path", *params}
+    )
+
+
+def in_soak(*values):
+    """A test's parameters, for a case that only repeats what the others show."""
+    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 on_every_device = functools.partial(on_ranks, accelerators=devices.ACCELERATORS)
@@ -223,6 +344,45 @@ def python(*arguments, **env):
     )
 
 
+def command(module, *arguments, **env):
+    """Runs a launcher's ``main`` to its end, in a fork, which need not import torch again.
+
+    The processes that it starts are fresh interpreters.
+    """
+
+    def run():
+        os.environ.update(env)
+        write_to(out, err)
+        sys.argv = [module, *map(str, arguments)]
+        sys.exit(importlib.import_module(module).main(sys.argv[1:]))
+
+    with tempfile.TemporaryDirectory() as folder:
+        out, err = pathlib.Path(folder, "out"), pathlib.Path(folder, "err")
+        (process := _FORK.Process(target=run)).start()
+        try:
+            process.join(240)
+            assert process.exitcode is not None, f"it is still running:\n{err.read_text()}"
+        finally:
+            process.kill()
+            process.join()
+        texts = out.read_text(), err.read_text()
+    return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
+
+
+def write_to(out, err):
+    """Takes a fork's output and logging away from pytest, and appends them to those files."""
+    for number, path in [(1, out), (2, err)]:
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    sys.stdout, sys.stderr = (open(n, "w", buffering=1, closefd=False) for n in (1, 2))  # noqa: SIM115
+    for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
+        if name == "" or name.startswith("instep"):
+            logger.handlers = []
+
+
+def instep_command(*arguments, **env):
+    return command("instep.__main__", *arguments, **env)
+
+
 def torchrun(script, *arguments, **env):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return python(*launcher, "--nproc-per-node=2", script, *arguments, **env)
+    options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    return command("torch.distributed.run", *options, script, *arguments, **env)

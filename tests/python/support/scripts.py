@@ -1,6 +1,7 @@
 """Runs a script as torchrun would, but in forks, which need not import torch again."""
 
 import contextlib
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -28,6 +29,8 @@ def _keep_store(pipe):
 def _run(command, rank, size, port, folder, is_simulated):
     if is_simulated:
         register_simulator()
+    start = torch.multiprocessing.start_processes
+    torch.multiprocessing.spawn = functools.partial(start, start_method="fork")
     sys.argv = list(map(str, command))
     sys.path.insert(0, str(command[0].parent))
     os.chdir(folder)
