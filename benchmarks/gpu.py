@@ -7,7 +7,9 @@ they are on different hosts; a run on one rank then adds each wrapper's own over
 import argparse
 import copy
 import datetime
+import gc
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -20,7 +22,11 @@ import instep
 from models import LARGE_MODELS, MODELS
 from step_time import CONTENDERS, TorchDDP
 
-WRAPPERS = {**CONTENDERS, "torch views": lambda m: TorchDDP(m, gradient_as_bucket_view=True)}
+WRAPPERS = {
+    **{name: wrap for name, wrap in CONTENDERS.items() if name != "barrier only"},
+    "torch views": lambda m: TorchDDP(m, gradient_as_bucket_view=True),
+    "instep views": lambda m: instep.DistributedDataParallel(m, gradient_as_bucket_view=True),
+}
 ALL_MODELS = {**MODELS, **LARGE_MODELS}
 
 
@@ -37,6 +43,7 @@ def run_steps(model, batch, count):
 
 def peak_mib(wrap, module, batch):
     module, memory = copy.deepcopy(module), torch.get_device_module(batch.device)
+    gc.collect()  # or an earlier wrapper might be freed during the measurement
     memory.reset_peak_memory_stats()
     before = memory.memory_allocated()
     run_steps(wrap(module), batch, 3)
@@ -44,21 +51,19 @@ def peak_mib(wrap, module, batch):
 
 
 def compare(name, device, rounds, steps):
+    """A table's row, with each wrapper's time and the memory that it adds."""
     module, batch = (part.to(device) for part in ALL_MODELS[name]())
+    run_steps(copy.deepcopy(module), batch, 1)  # the libraries keep workspaces from their first use
     peaks = {key: peak_mib(wrap, module, batch) for key, wrap in WRAPPERS.items()}
     models = {key: wrap(copy.deepcopy(module)) for key, wrap in WRAPPERS.items()}
-    turns = [
-        {key: run_steps(m, batch, steps) for key, m in models.items()} for _ in range(1 + rounds)
-    ]
-    ms = {key: 1e3 * statistics.median(turn[key] for turn in turns[1:]) for key in models}
-    best = min((key for key in ms if key.startswith("torch")), key=ms.get)
-    cells = [
-        ms["no sync"],
-        ms["instep"],
-        ms[best],
-        *(peaks[k] - peaks["no sync"] for k in ("instep", best)),
-    ]
-    return f"| {name} | " + " | ".join(f"{cell:.1f}" for cell in cells) + f" | {best} |"
+    times = {key: [] for key in models}
+    order = random.Random(0)  # the same on all ranks; nobody always follows the same neighbour
+    for _ in range(1 + rounds):
+        for key in order.sample(list(models), len(models)):
+            times[key].append(run_steps(models[key], batch, steps))
+    ms = {key: 1e3 * statistics.median(turns[1:]) for key, turns in times.items()}
+    cells = [f"{ms[key]:.1f} ms, {peaks[key] - peaks['no sync']:+.0f} MiB" for key in models]
+    return f"| {name} | {' | '.join(cells)} |"
 
 
 class ManyTensors(torch.nn.Module):
@@ -109,17 +114,13 @@ def run(rank, size, store, options):
         if rank == 0:
             print(text, flush=True)
 
-    say(
-        f"\n| {backend}, {size} rank(s) on {min(size, cards)} device(s) | no sync, ms | instep, ms "
-        "| torch's best, ms | instep, extra MiB | torch, extra MiB | setting |\n"
-        + "| --- " * 7
-        + "|"
-    )
+    say(f"\n| {backend}, {size} rank(s) on {min(size, cards)} device(s) | {' | '.join(WRAPPERS)} |")
+    say("| --- " * (1 + len(WRAPPERS)) + "|")
     is_slow = size > cards  # the data then goes through sockets
-    rounds, steps = options.rounds or (3 if is_slow else 7), options.steps or (2 if is_slow else 5)
+    rounds, steps = options.rounds or (5 if is_slow else 9), options.steps or (2 if is_slow else 5)
     for name in options.models:
         say(compare(name, device, rounds, steps))
-    if size == 2:
+    if not is_slow:
         say(packing_bandwidth(device, 2 * steps))
     dist.destroy_process_group()
 
@@ -129,11 +130,12 @@ def main():
     parser.add_argument("--models", nargs="+", choices=ALL_MODELS, default=list(LARGE_MODELS))
     parser.add_argument("--rounds", type=int, help="in which the wrappers take turns")
     parser.add_argument("--steps", type=int, help="in each turn")
+    parser.add_argument("--ranks", type=int, nargs="+", help="one table for each number")
     options = parser.parse_args()
     cards = torch.accelerator.device_count()
     if cards == 0:
         parser.error("this benchmark needs an accelerator")
-    for size in (2,) if cards > 1 else (1, 2):
+    for size in options.ranks or ((2,) if cards > 1 else (1, 2)):
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(run, (size, f"{folder}/store", options), size)
 

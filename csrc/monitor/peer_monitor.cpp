@@ -113,15 +113,13 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
   }
 
   void look_for_lost_ranks() {
-    std::map<WrapperId, uint64_t> steps_seen;
+    std::map<WrapperId, uint64_t> moves_seen;
     std::unique_lock lock(mutex_);
     while (!heard_.wait_for(lock, std::chrono::seconds(1), [this] { return closed_; })) {
       for (const auto& [wrapper, progress] : std::map(wrappers_)) {
-        const bool is_idle = std::exchange(steps_seen[wrapper], progress->steps) == progress->steps;
-        if (!is_idle || !progress->polls_liveness || progress->activity == Activity::kExchange ||
-            diagnoses_.contains(wrapper)) {
-          continue;
-        }
+        const uint64_t moves = progress->steps + progress->watchdog_calls;
+        const bool is_idle = std::exchange(moves_seen[wrapper], moves) == moves;
+        if (!is_idle || !progress->polls_liveness || reported_.contains(wrapper)) continue;
         // Only a send reveals a closed connection, and one to the next rank covers everybody.
         for (const auto& [channel, ranks] : links_) {
           const size_t place = std::ranges::find(ranks, rank_) - ranks.begin();
@@ -129,8 +127,9 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
           if (peers_[next].listens()) send(next, {Message::kPing, rank_, 0, 0, {}});
         }
         lock.unlock();
-        if (const auto found = diagnose_absence(group_status(wrapper, now(), now()))) {
-          announce(wrapper, *found);
+        auto found = diagnosis(wrapper);
+        if (!found) found = diagnose_absence(group_status(wrapper, now(), now()));
+        if (found && announce(wrapper, *found)) {
           progress->log.error(found->cause, found->message, {{"ranks", found->ranks}});
         }
         lock.lock();
@@ -204,14 +203,16 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     return group_status;
   }
 
-  void announce(WrapperId wrapper, const Diagnosis& diagnosis) override {
+  bool announce(WrapperId wrapper, const Diagnosis& diagnosis) override {
     const std::scoped_lock lock(mutex_);
-    if (!diagnoses_.emplace(wrapper, diagnosis).second) return;
+    const bool is_news = reported_.insert(wrapper).second;
+    if (!diagnoses_.emplace(wrapper, diagnosis).second) return is_news;
     // Cut to fit a message. The text counts the ranks that the list leaves out.
     Diagnosis sent = diagnosis;
     sent.ranks.resize(std::min(sent.ranks.size(), PeerChannel::kCapacity / 4 / sizeof(int64_t)));
     sent.message.resize(std::min(sent.message.size(), PeerChannel::kCapacity * 2 / 3));
     send_to_all({Message::kDiagnosis, rank_, wrapper, 0, encode(sent)});
+    return is_news;
   }
 
   std::optional<Diagnosis> diagnosis(WrapperId wrapper) override {
@@ -282,13 +283,12 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
     if (linked_.size() + 1 < peers_.size()) {
       send_to_all({Message::kDiagnosis, rank_, wrapper, 0, encode(diagnosis)});
     }
-    if (found == wrappers_.end()) return;
-    const std::shared_ptr<LiveProgress> progress = found->second;
-    lock.unlock();
     // A rank that is stuck outside instep may never raise the diagnosis, so log it now.
-    if (progress->activity != Activity::kExchange) {
-      progress->log.error(diagnosis.cause, diagnosis.message, {{"ranks", diagnosis.ranks}});
-    }
+    if (found == wrappers_.end() || found->second->activity == Activity::kExchange) return;
+    const std::shared_ptr<LiveProgress> progress = found->second;
+    reported_.insert(wrapper);
+    lock.unlock();
+    progress->log.error(diagnosis.cause, diagnosis.message, {{"ranks", diagnosis.ranks}});
   }
 
   void answer(const Message& question) {
@@ -392,6 +392,7 @@ class Monitor final : public PeerMonitor, public std::enable_shared_from_this<Mo
   std::vector<Peer> peers_;
   std::map<WrapperId, std::shared_ptr<LiveProgress>> wrappers_;
   std::map<WrapperId, Diagnosis> diagnoses_;
+  std::set<WrapperId> reported_;  // whose diagnosis this rank has raised or logged
   WrapperId registered_ = 0;
   bool closed_ = false;
 };

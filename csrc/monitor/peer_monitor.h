@@ -34,6 +34,7 @@ struct LiveProgress {
   std::atomic<uint64_t> awaited = 0;
   std::atomic<uint64_t> thread = 0;
   std::atomic<uint64_t> collectives = 0;
+  std::atomic<uint64_t> watchdog_calls = 0;
   std::atomic<bool> polls_liveness = false;
 
   SharedBuckets buckets() const {
@@ -95,9 +96,10 @@ class PeerMonitor {
   // The same for all wrappers, present and future; then stops the threads. Dropping it does so too.
   virtual void close(const std::string& how, bool crashed) = 0;
 
-  // With NCCL, a rank whose peer dies is left waiting for its device, outside instep, until NCCL's
-  // watchdog ends it. So one more thread looks for lost ranks whenever a wrapper with
-  // `polls_liveness` has not stepped for a second, and logs what it finds.
+  // With NCCL, a rank whose peer dies may be left where no Watchdog runs: waiting for its device,
+  // or inside a call that has yet to connect to that peer. So one more thread looks for lost ranks
+  // whenever a wrapper with `polls_liveness` has for a second neither stepped nor called its
+  // Watchdog, and logs what it finds.
   virtual void poll_liveness() = 0;
 
   // Asks every linked rank for its progress, without waiting for the answers.
@@ -106,8 +108,9 @@ class PeerMonitor {
   // answer came before `heard_after` is silent.
   virtual GroupStatus group_status(WrapperId wrapper, Seconds since, Seconds heard_after) = 0;
 
-  // The first diagnosis that any rank announces is the one that all report.
-  virtual void announce(WrapperId wrapper, const Diagnosis& diagnosis) = 0;
+  // The first diagnosis that any rank announces is the one that all report. The caller raises or
+  // logs it. Returns false if this rank has already done so.
+  virtual bool announce(WrapperId wrapper, const Diagnosis& diagnosis) = 0;
   virtual std::optional<Diagnosis> diagnosis(WrapperId wrapper) = 0;
 
   // For watching the user's own collectives.

@@ -58,6 +58,7 @@ void Watchdog::still_waiting(Seconds since) {
 }
 
 void Watchdog::check_interrupt(Seconds since) const {
+  ++progress().watchdog_calls;
   monitor_->interpreter().check_interrupt(now() - since >= std::min(patience_, kLongestDeferral));
 }
 
@@ -122,11 +123,12 @@ void Watchdog::failed(const std::string& what) {
     check_presence(since);
   }
   constexpr size_t kMostText = 2000;
-  Diagnosis diagnosis = describe_delay(look(since, since), kGracePeriod);
+  const GroupStatus status = look(since, since);
+  Diagnosis diagnosis = describe_delay(status, kGracePeriod);
   diagnosis.cause = "backend";
-  diagnosis.message =
-      cat("the process group failed:\n", indent(what.substr(0, kMostText), "  "), "Since then, ",
-          diagnosis.message, "Check the network, and restart the job.");
+  diagnosis.message = cat("the process group failed on rank ", status.rank, ":\n",
+                          indent(what.substr(0, kMostText), "  "), "Since then, ",
+                          diagnosis.message, "Check the network, and restart the job.");
   raise(diagnosis);
 }
 

@@ -81,6 +81,28 @@ def test_a_loss_with_buckets_in_flight_leaves_the_parameters_readable(rank, hook
     assert all(value.cpu().isfinite().all() for value in ddp.state_dict().values())
 
 
+@on_accelerators(3, dying=[2], deadline=60)
+def test_a_loss_is_logged_while_the_host_is_blocked_inside_the_backend(rank):
+    """NCCL connects during the first call of each kind, and waits there for a rank that is dead."""
+
+    def blocked_until_told(state, bucket):
+        meet()
+        if rank == 2:
+            die()
+        assert is_told.wait(30)
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    ddp, is_told = wrap(torch.nn.Linear(6, 6, bias=False)), threading.Event()
+    ddp.register_comm_hook(None, blocked_until_told)
+    ddp.logger.add_callback(lambda event: event.kind == "error" and is_told.set())
+    with pytest.raises(instep.PeerLostError, match="lost rank 2"):
+        ordinary(ddp, rank)
+    assert is_told.is_set()
+    assert "lost rank 2" in events(ddp, "error")[0].message
+
+
 @on_simulator(2, dying=[1])
 def test_no_checkpoint_is_promised_when_the_lost_ranks_device_was_behind(rank):
     ddp = wrap(mlp())

@@ -11,13 +11,14 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 import instep
 from devices import ACCELERATORS, case, here, synchronize
 from oracle import batch, check, mlp, ordinary, wrap
-from ranks import launch, meet, on_ranks, wait_until
+from ranks import flag, launch, meet, on_ranks, wait_until
 
 
 def resources():
@@ -81,9 +82,9 @@ def test_threads_descriptors_and_keys_are_flat_over_groups_and_wrappers(kind, wh
             cycle()
         wait_until(lambda: (now := resources())[0] <= threads and now[1] <= descriptors, 10)
         assert keys() - before == cycles * (before - first)
-        dist.barrier()
-        synchronize()
+        return has_finished.set() if rank else has_finished.wait()  # rank 0 has the store
 
+    has_finished = flag()
     launch(run, 2, where, before=one_store(), deadline=1200)
 
 
@@ -94,6 +95,9 @@ def test_running_out_of_descriptors_is_a_clear_error_on_every_rank(where):
     def run(rank):
         limits, refusals = resource.getrlimit(resource.RLIMIT_NOFILE), 0
         model = mlp()
+        if where == "cuda":  # NCCL opens its own sockets at the first call of each kind
+            dist.broadcast(torch.ones(1, device=here()), 0)
+            synchronize()
         for free in itertools.count():
             if rank == 1:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))

@@ -36,7 +36,7 @@ def test_the_demo_learns_them_on_an_accelerator():
 def test_the_gpu_benchmark_runs_to_its_end():
     options = ["--models=small", "--rounds=1", "--steps=1"]
     output = output_of(ROOT / "benchmarks" / "gpu.py", *options, size=1, is_simulated=True)
-    assert re.search(r"\| small( \| -?[\d.]+){5} \| torch", output)
+    assert re.search(r"\| small( \| [\d.]+ ms, [+-]\d+ MiB){6,} \|", output)
     assert "No packing kernel was seen" in output
 
 

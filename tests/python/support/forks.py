@@ -7,12 +7,14 @@ import importlib.util
 
 import torch
 
+from devices import CARDS
 from instep._binary.sources import package_digest
 
 
 def prepare():
     """Call it after all other imports."""
-    importlib.import_module("torch._inductor.compile_fx")  # for torch.compile, with any backend
+    if not CARDS:  # it may start CUDA, which no fork could then use
+        importlib.import_module("torch._inductor.compile_fx")  # for torch.compile, with any backend
     importlib.import_module("torch.distributed.tensor")
     package_digest()  # which reads the sources
     if spec := importlib.util.find_spec("_simulator"):

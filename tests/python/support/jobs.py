@@ -71,6 +71,7 @@ class _Server(warm.Server):
                     path
                 ):
                     os.dup2(nothing, descriptor)  # the guardian waits for its pipe to close
+            warm._ACCELERATORS = ()  # counting the cards opened the driver, but made no context
             sys.argv = ["", str(theirs.detach())]
             os._exit(_serve())
         theirs.close()
