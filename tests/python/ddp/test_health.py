@@ -9,14 +9,15 @@ from torch import nn
 import instep
 from devices import here, synchronize
 from oracle import batch, check_steps, descend, events, mlp, ordinary, wrap
-from ranks import EVERY, on_every_device
+from ranks import EVERY, in_soak, on_every_device
 
 pytestmark = pytest.mark.shares_ranks
 
 
 @on_every_device(3, transports=EVERY)
-@pytest.mark.parametrize("value", [math.nan, -math.inf])
-@pytest.mark.parametrize("cap", [0, 1])
+@pytest.mark.parametrize(
+    ("value", "cap"), [(math.nan, 0), in_soak(math.nan, 1), in_soak(-math.inf, 0), (-math.inf, 1)]
+)
 def test_the_rank_and_parameter_where_it_began_are_named_once(rank, size, value, cap):
     ddp = wrap(mlp(), bucket_cap_mb=cap)
     ordinary(ddp, rank)
@@ -54,7 +55,7 @@ def test_loss_scaling_skips_a_step_on_all_ranks_together(rank):
 
 
 @on_every_device(3, transports=EVERY)
-@pytest.mark.parametrize("name", ["0.weight", "4.bias"])
+@pytest.mark.parametrize("name", [in_soak("0.weight"), "4.bias"])
 def test_one_flipped_bit_is_noticed_within_a_hundred_steps(rank, name):
     ddp = wrap(mlp())
     check_steps(ddp)

@@ -1,11 +1,10 @@
 """``torch.distributed.checkpoint``, and torchrun's restarts."""
 
 import copy
-import inspect
-import os
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -15,8 +14,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
+from jobs import attempt, run_job
 from oracle import assert_same_everywhere, batch, check, mlp, ordinary, wrap
-from ranks import EVERY, instep_command, launch, on_ranks
+from ranks import EVERY, die, launch, on_ranks
 
 WRAPPERS = {"instep": wrap, "torch": torch.nn.parallel.DistributedDataParallel}
 
@@ -96,53 +96,28 @@ def test_a_state_that_only_rank_0_read_reaches_a_compiled_wrapper(rank):
     check(model, ordinary)
 
 
-ELASTIC = """
-import os, signal, sys
-from pathlib import Path
-
-import torch
-import torch.distributed as dist
-
-from oracle import batch, mlp
-
-folder, attempt = Path(sys.argv[1]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-dist.init_process_group("gloo")
-rank = dist.get_rank()
-assert dist.group.WORLD.get_group_store().add(f"visits by {rank}", 1) == 1, "the store is stale"
-torch.manual_seed(0)
-model = torch.nn.parallel.DistributedDataParallel(mlp())
-optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-first = 0
-if attempt:
-    first, weights, moments = torch.load(folder / "checkpoint")
-    model.load_state_dict(weights)
-    optimizer.load_state_dict(moments)
-for step in range(first, 6):
-    optimizer.zero_grad()
-    loss = model(batch(0, step, rows=12)[rank::2]).square().mean()
-    if (attempt, rank, step) == (0, 1, 4):  # in mid-backward, with buckets on their way
-        model.module[0].weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
-    loss.backward()
-    optimizer.step()
-    if rank == 0 and step == 2:
-        torch.save([3, model.state_dict(), optimizer.state_dict()], folder / "checkpoint")
-torch.save([attempt, model.stats()["steps"], model.module.state_dict()], folder / f"end{rank}")
-"""
-
-
 def test_a_job_restarts_after_a_rank_is_killed_and_ends_as_if_it_had_not_been(tmp_path):
-    (tmp_path / "train.py").write_text(ELASTIC)
-    folders = [os.path.dirname(inspect.getfile(launch)), os.environ.get("PYTHONPATH")]
+    def script():
+        rank, first = dist.get_rank(), 0
+        visits = dist.group.WORLD.get_group_store().add(f"visits by {rank}", 1)
+        assert visits == 1, "the store is stale"
+        model, optimizer = start(torch.nn.parallel.DistributedDataParallel)
+        if attempt():
+            first, weights, moments = torch.load(tmp_path / "checkpoint")
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(moments)
+        for step in range(first, 6):
+            if (attempt(), rank, step) == (0, 1, 4):  # in mid-backward, with buckets on their way
+                model.module[0].weight.register_hook(lambda _: die())
+            train(model, optimizer, [step], rank, 2)
+            if rank == 0 and step == 2:
+                torch.save([3, model.state_dict(), optimizer.state_dict()], tmp_path / "checkpoint")
+        return model.stats()["steps"], model.module.state_dict()
+
     # An explicit port asks for a static rendezvous, which is the harder case.
-    launcher = ["run", "--master-port=0"]
-    result = instep_command(
-        *launcher,
-        *["--nproc-per-node=2", "--max-restarts=1", tmp_path / "train.py", tmp_path],
-        PYTHONPATH=os.pathsep.join(filter(None, folders)),
-    )
-    assert result.returncode == 0, result.stderr
+    job, status = run_job(tmp_path, script, "--master-port=0", "--max-restarts=1", backend="gloo")
+    assert (status, job.attempts()) == (0, [2, 2])
     (expected,) = launch(lambda rank: uninterrupted(6), 1)
-    for rank in range(2):
-        attempt, steps, weights = torch.load(tmp_path / f"end{rank}")
-        assert (attempt, steps) == (1, 3)
-        torch.testing.assert_close(weights, expected)
+    steps, weights = zip(*job.results(), strict=True)
+    assert steps == (3, 3)
+    torch.testing.assert_close(weights, (expected, expected))
