@@ -12,6 +12,7 @@ import pytest
 
 from instep.__main__ import main
 from instep._launch.summary import summarize
+from jobs import Job
 from ranks import instep_command, wait_until
 
 RUN = ["run", "--standalone", "--local-addr=127.0.0.1"]
@@ -42,9 +43,9 @@ def write(folder, text):
     return folder / "train.py"
 
 
-def summary_of(result, command):
-    before, found, summary = result.stderr.rpartition(f"instep {command}: the job failed")
-    assert found and "the job failed" not in before, result.stderr
+def summary_of(output, command):
+    before, found, summary = output.rpartition(f"instep {command}: the job failed")
+    assert found and "the job failed" not in before, output
     assert len(summary.splitlines()) < 25
     return summary
 
@@ -52,7 +53,7 @@ def summary_of(result, command):
 def test_survivors_save_and_the_summary_blames_the_rank_that_raised(tmp_path):
     script = write(tmp_path, 'train(int(os.environ["RANK"]), 2, "raise")')
     result = instep_command(*RUN, "--nproc-per-node=2", script)
-    summary = summary_of(result, "run")
+    summary = summary_of(result.stderr, "run")
     assert result.returncode == 1 and (tmp_path / "train.py.saved by 0").exists()
     assert summary.startswith(" because of rank 1.\n") and summary.count("lost rank 1") == 1
     assert "in load_batch" in summary and summary.endswith("\n  KeyError: 'label'\n")
@@ -70,7 +71,7 @@ def test_exec_patches_spawned_ranks_and_ends_those_that_outstay_the_grace_period
         """,
     )
     result = instep_command("exec", "--grace-period=6", sys.executable, script)
-    summary = summary_of(result, "exec")
+    summary = summary_of(result.stderr, "exec")
     assert result.returncode == 1 and "process 1 terminated with signal SIGKILL" in result.stderr
     assert [path.name for path in tmp_path.glob("*saved*")] == ["train.py.saved by 0"]
     assert summary.startswith(
@@ -89,21 +90,23 @@ def test_exec_awaits_ranks_that_outlive_the_command(tmp_path):
         """,
     )
     result = instep_command("exec", "--grace-period=5", sys.executable, script)
-    assert summary_of(result, "exec").endswith("KeyError: 'label'\n")
+    assert summary_of(result.stderr, "exec").endswith("KeyError: 'label'\n")
     assert [path.name for path in tmp_path.glob("*saved*")] == ["train.py.saved by 0"]
 
 
 @pytest.mark.parametrize(("copies", "port"), [(1, "29511"), (2, "os.environ['MASTER_PORT']")])
 def test_run_on_a_script_that_spawns_its_own_ranks_says_to_use_exec(tmp_path, copies, port):
-    script = write(
-        tmp_path,
-        f"""
-        os.environ["MASTER_PORT"] = str({port})
-        torch.multiprocessing.start_processes(train, (3, "raise"), 3, start_method="fork")
-        """,
-    )
-    result = instep_command(*RUN, f"--nproc-per-node={copies}", "--grace-period=600", script)
-    assert result.returncode == 1 and "`instep exec python SCRIPT" in summary_of(result, "run")
+    with Job(tmp_path, None) as job:
+        write(
+            job.folder,
+            f"""
+            os.environ["MASTER_PORT"] = str({port})
+            torch.multiprocessing.start_processes(train, (3, "raise"), 3, start_method="fork")
+            """,
+        )
+        job.add_host(*RUN[1:], f"--nproc-per-node={copies}", "--grace-period=600")
+        assert job.wait() == [1]
+    assert "`instep exec python SCRIPT" in summary_of(job.output(), "run")
 
 
 @pytest.mark.parametrize(
