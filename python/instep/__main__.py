@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,8 @@ environment:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if os.getpid() == 1:  # a container's first process gets only the signals that it handles
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         # What follows `run` is torchrun's and the script's, so argparse must not see it.
         if arguments[:1] == ["run"]:

@@ -63,12 +63,15 @@ class _WorkerStart:
         self.users = users
         self._place = place
         self._rank = os.getpid()
+        # A worker that is spawned unpickles these together with the data set that holds them.
+        self._adopted = list(generators.adopted)
 
     def __call__(self, worker: int) -> None:
         _C.obey_sigterm_only_from(self._rank)
         for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 signal.signal(number, lambda *_: None)  # SIG_IGN would pass to its own programs
+        generators.adopted[:] = self._adopted
         if self.users is not None:
             self.users(worker)
         if self._place is not None and (info := get_worker_info()) is not None:

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import array
-import collections
 import contextlib
 import json
 import random
 import struct
-import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np  # both frameworks need it
 import torch
 
+from instep._state.generators import found_in, seed_one
 from instep._tensors import to_bytes, to_tensor
 
 States = dict[str, bytes]
 
-_MOST_OBJECTS = 2000
-_MOST_LISTED = 32
-_KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_OPAQUE = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.Tensor)
 _NUMPY_TAIL = struct.Struct("<qqd")
 
 
@@ -85,28 +80,19 @@ class Generators:
             "python": random,
             "numpy": np.random,
         }
+        self._roots: dict[str, object] = {}
 
     def add_device(self, device: torch.device) -> None:
         if device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
             self._all[device.type] = device
 
     def add_inside(self, **roots: object) -> None:
-        """Those that the objects hold in their attributes, such as an augmentation's own."""
-        waiting = collections.deque(roots.items())
-        seen: set[int] = set()
-        while waiting and len(seen) < _MOST_OBJECTS:
-            path, item = waiting.popleft()
-            if id(item) in seen or isinstance(item, (*_OPAQUE, random.SystemRandom)):
-                continue
-            if isinstance(item, _KINDS):
-                self._all[f".{path}"] = item
-            elif isinstance(item, (list, tuple)) and len(item) <= _MOST_LISTED:
-                waiting += ((f"{path}.{number}", inner) for number, inner in enumerate(item))
-            elif isinstance(attributes := getattr(item, "__dict__", None), dict):
-                waiting += ((f"{path}.{name}", inner) for name, inner in attributes.items())
-            else:
-                continue
-            seen.add(id(item))
+        """Those that the objects hold in their attributes. It searches the earlier ones again."""
+        self._roots |= roots
+        self._all |= {f".{path}": item for path, item in found_in(self._roots).items()}
+
+    def has(self, name: str) -> bool:
+        return name in self._all
 
     def get(self) -> States:
         return {name: _get(generator) for name, generator in self._all.items()}
@@ -123,10 +109,8 @@ class Generators:
                 continue
             if isinstance(generator, torch.device):
                 torch.get_device_module(generator).manual_seed_all(number)
-            elif isinstance(generator, torch.Generator):
-                generator.manual_seed(number)
             else:
-                generator.seed(number % 2**32)
+                seed_one(generator, number)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:

@@ -5,7 +5,8 @@ Each has one key more than Lightning gives it, with only what ``torch.load`` tak
 
 from __future__ import annotations
 
-import json
+import dis
+import inspect
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -18,9 +19,11 @@ from instep._checkpoints.folder import explained
 from instep._ddp.wrapper import DistributedDataParallel
 from instep._frameworks import catalog
 from instep._frameworks.generators import States
+from instep._frameworks.lightning_metrics import Metrics
 from instep._frameworks.overrides import Overrides
 from instep._frameworks.protection import Protection
 from instep._frameworks.whole import About, Stage, Whole, read
+from instep._logger import list_names
 from instep._state.marks import Copy
 from instep._state.modules import ModulePart
 from instep._state.optimizers import OptimizerPart, without_own_keys
@@ -37,6 +40,7 @@ NEEDED_TO_SAVE = dict.fromkeys(
         "_checkpoint_connector.dump_checkpoint",
         "_checkpoint_connector._get_lightning_module_state_dict",
         "_logger_connector._callback_metrics",
+        "_logger_connector._first_loop_iter",
         "fit_loop.epoch_loop._results",
     ),
     (),
@@ -87,6 +91,7 @@ class Checkpoints:
     def __init__(self, package: Any, trainer: Any) -> None:
         self._trainer = trainer
         self._package = package
+        self._metrics = Metrics(trainer)
         self.settings: dict[str, object] = {}  # that the position in the data depends on
         self.is_dealt = False  # whether the ranks take turns at one order of the samples
         self.stage: Stage | None = None  # of a checkpoint that ModelCheckpoint would write now
@@ -126,35 +131,23 @@ class Checkpoints:
         }
 
     def own_states(self) -> States:
-        """The sums that ``self.log(..., on_epoch=True)`` has gathered in this epoch."""
-        sums = []
-        for metric in self._trainer.fit_loop.epoch_loop._results.values():
-            meta = metric.meta
-            if meta.on_epoch and metric.is_tensor and not metric.has_reset and _is_plain(meta):
-                names = ("fx", "name", "prog_bar", "logger", "on_step", "add_dataloader_idx")
-                options = {name: getattr(meta, name) for name in names}
-                options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": meta.sync.should}
-                options["rank_zero_only"] = meta.sync.rank_zero_only
-                count = metric.cumulated_batch_size.item() if meta.is_mean_reduction else None
-                sums.append([options, metric.value.item(), count])
-        return {"logged": json.dumps(sums).encode()}
+        return self._metrics.states()
 
     def restore(self, saved: Whole, row: States, metrics: Mapping[str, torch.Tensor]) -> None:
         """What Lightning's checkpoints lack, and its schedulers and callbacks decide by."""
         trainer = self._trainer
-        device, results = trainer.strategy.root_device, trainer.fit_loop.epoch_loop._results
+        device = trainer.strategy.root_device
         known = trainer._logger_connector._callback_metrics
         known.update({name: value.to(device) for name, value in metrics.items()})
         for callback in self._callbacks():
             callback._last_global_step_saved = saved.about["last_saved"].get(callback.state_key, 0)
-        is_over = saved.about["stage"] == Stage.EPOCH_END
-        for options, total, count in [] if is_over else json.loads(row["logged"]):
-            value, reduce = torch.zeros((), device=device), trainer.strategy.reduce
-            results.log(**options, value=value, sync_dist_fn=reduce, batch_size=1)
-            metric = results[f"{options['fx']}.{options['name']}"]
-            metric.value = torch.full_like(metric.value, total)
-            if count is not None:
-                metric.cumulated_batch_size = torch.full_like(metric.cumulated_batch_size, count)
+        if saved.about["stage"] != Stage.EPOCH_END:
+            self._metrics.restore_logged(row)
+        if names := self._metrics.restore_objects(row):
+            self._protection.say(
+                f"{list_names(names)} had gathered too much to keep in every step, and will cover "
+                "only the batches from here on."
+            )
 
     def read(self, checkpoint: Mapping[str, Any], keeps_folders: bool) -> Whole | None:
         """A logger's next version would give the callbacks new folders, with no best in them."""
@@ -224,6 +217,15 @@ class Checkpoints:
         epoch_loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
         for callback in self._callbacks():
             callback.on_train_batch_end(trainer, module, None, None, epoch_loop.batch_idx)
+        if _reads_batch(module.on_train_batch_end):
+            self._protection.say(
+                "ModelCheckpoint saved before the module's on_train_batch_end, which needs the "
+                "batch or its outputs, and so is not called for that batch."
+            )
+        else:
+            self._package.trainer.call._call_lightning_module_hook(
+                trainer, "on_train_batch_end", None, None, epoch_loop.batch_idx
+            )
         epoch_loop.batch_progress.increment_completed()
         self.stage = None
 
@@ -282,5 +284,12 @@ def _is_same(one: object, other: object) -> bool:
     return are_tensors and one.data_ptr() == other.data_ptr()  # type: ignore[attr-defined]
 
 
-def _is_plain(meta: Any) -> bool:
-    return not meta.enable_graph and meta.sync.group is None and meta.dataloader_idx is None
+def _reads_batch(hook: Callable[..., Any]) -> bool:
+    """Whether an ``on_train_batch_end`` looks at its ``outputs`` or its ``batch``."""
+    code = inspect.unwrap(hook).__code__
+    names = {*code.co_varnames[1 : min(3, code.co_argcount)]}
+    if code.co_argcount < 3:  # they are in *args
+        names.add(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+    loads = (i.argval for i in dis.get_instructions(code) if "LOAD_FAST" in i.opname)
+    used = {name for load in loads for name in (load if isinstance(load, tuple) else [load])}
+    return not names.isdisjoint({*used, *code.co_cellvars})

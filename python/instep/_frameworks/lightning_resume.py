@@ -49,6 +49,7 @@ class Resume:
         self._stage = Stage(saved.about["stage"])
         self._row = protection.resuming.own_row(saved)
         self._metrics = rewind(checkpoint)
+        self._weights = {"state_dict": checkpoint["state_dict"]}  # until `arrive`
         self._is_pending = False
         protection.loading.note_alive(self._row)
 
@@ -59,6 +60,7 @@ class Resume:
         if not self._protection.resuming.fits(
             self._saved, {"loader": self._checkpoints.settings["loader"]}
         ):
+            self._weights.clear()
             return
         self._is_pending, self._loader = True, loader
         for each in (loop, epoch_loop, epoch_loop.val_loop):
@@ -98,6 +100,7 @@ class Resume:
         """Where the undisturbed run was when it was saved."""
         if self._is_pending:
             self._is_pending = False
+            self._weights.clear()
             self._checkpoints.restore(self._saved, self._row, self._metrics)
             self._protection.resuming.restore_generators(self._saved)
 
@@ -111,11 +114,12 @@ class Resume:
             self._protection.loading.resume(self._row, None)
             original()
         else:
-            # The epoch's hooks run again for what they set up. Their steps must not count twice.
+            # The epoch's hooks run again for what they set up. Their writes must not count twice.
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
             states = [scheduler.state_dict() for scheduler in schedulers]
             groups = [(g, dict(g)) for each in trainer.optimizers for g in each.param_groups]
             original()
+            trainer.strategy.load_model_state_dict(self._weights, strict=False)
             trainer.fit_loop._last_train_dl_reload_epoch = self._saved.about["loader_epoch"]
             for scheduler, state in zip(schedulers, states, strict=True):
                 scheduler.load_state_dict(state)

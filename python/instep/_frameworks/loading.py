@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import itertools
 import json
 import pickle
@@ -51,6 +52,16 @@ def describe(loader: Loader) -> str:
 
 def _has_live_workers(loader: Loader) -> bool:
     return loader._iterator is not None
+
+
+def _meet_collator(
+    generators: Generators, collate: Callable[[Any], Any], samples: Callable[[], Any]
+) -> None:
+    """transformers' collators make their generator at their first call in each process."""
+    generators.add_inside(collate_fn=collate)
+    with generators.isolated(), contextlib.suppress(Exception):
+        collate(samples())
+    generators.add_inside()
 
 
 class _Plan(NamedTuple):
@@ -109,6 +120,13 @@ class Loading:
             names = ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")
             self.generators.add_inside(**{name: getattr(loader, name) for name in names})
         return loader
+
+    def set_generators(self, states: States) -> None:
+        loader = self.adopt()
+        is_missing = (n.startswith(".collate_fn") and not self.generators.has(n) for n in states)
+        if loader is not None and any(is_missing):
+            _meet_collator(self.generators, loader.collate_fn, lambda: [loader.dataset[0]])
+        self.generators.set(states)
 
     def end_pass(self) -> None:
         self._pass = self._plan = None
@@ -226,6 +244,8 @@ class _Pass:
         loading = self.loading
         before = loading.generators.get() if loading.loads_ahead and not self.workers else {}
         batch = next(self._batches)
+        if self.taken == 0:
+            loading.generators.add_inside()
         self.digests.pop(self.taken - 1, None)
         self.taken, self.before, self.workers_before = self.taken + 1, before, loading.workers
         if self.workers:
@@ -301,6 +321,7 @@ class _WithStates(NamedTuple):
 
 
 _of_worker: list[Generators] = []
+_owed_to_worker: States = {}  # for the generators of its collate_fn, which it meets later
 
 
 def _workers_generators() -> Generators:
@@ -313,13 +334,24 @@ def _workers_generators() -> Generators:
 
 def _set_in_worker(indices: Any, states: States) -> Any:
     _workers_generators().set(states)
+    _owed_to_worker.update({k: s for k, s in states.items() if k.startswith(".collate_fn")})
     return indices
 
 
-class _CollateWithStates(NamedTuple):
-    collate: Callable[[Any], Any]
+class _CollateWithStates:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+        self._is_first = True
 
     def __call__(self, samples: Any) -> tuple[Any, int, bytes]:
-        batch = self.collate(samples)
+        generators = _workers_generators()
+        if _owed_to_worker:
+            _meet_collator(generators, self._collate, lambda: copy.deepcopy(samples))
+            generators.set(_owed_to_worker)
+            _owed_to_worker.clear()
+        batch = self._collate(samples)
+        if self._is_first:
+            self._is_first = False
+            generators.add_inside(collate_fn=self._collate)
         info: Any = get_worker_info()
-        return batch, info.id, pickle.dumps(_workers_generators().get())
+        return batch, info.id, pickle.dumps(generators.get())

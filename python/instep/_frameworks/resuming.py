@@ -83,8 +83,7 @@ class Resuming:
 
     def restore_generators(self, saved: Whole) -> None:
         """Generators that were alike stay so, and the others stay apart."""
-        self._loading.adopt()
-        self._loading.generators.set(own := part("now", self.own_row(saved)))
+        self._loading.set_generators(own := part("now", self.own_row(saved)))
         if self._rank >= len(saved.rows):
             rows = [part("now", row) for row in saved.rows]
             apart = {name: None for name in own if len({row.get(name) for row in rows}) > 1}

@@ -6,6 +6,7 @@ import argparse
 import hashlib
 import os
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch.distributed.elastic.multiprocessing import api as processes
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.launcher.api import LaunchConfig
 
+from instep._checkpoints.folder import is_checkpoint
 from instep._launch import agent, allocator, guardian, launch, own_ranks
 from instep._launch.rendezvous import LOOPBACK, DynamicRendezvous, Rendezvous, StaticRendezvous
 from instep._launch.verdict import DEFAULT_RESTARTS, Rules
@@ -42,8 +44,9 @@ def start(options: argparse.Namespace) -> int:
         ) as folder,
         guardian.guarding(folder, options.grace_period) as guard,
     ):
+        private = Path(folder, "checkpoints")
         if options.elastic:
-            os.environ[progress.PRIVATE_FOLDER] = os.path.join(folder, "checkpoints")
+            os.environ[progress.PRIVATE_FOLDER] = str(private)
         config, program, arguments = torchrun.config_from_args(options)
         assert isinstance(program, str)
         rendezvous = _rendezvous(options, config)
@@ -64,7 +67,22 @@ def start(options: argparse.Namespace) -> int:
         status = launcher.run(config, program, arguments)
         if status == 0:
             launch.report_success("instep run", folder, launcher.world_size > 1)
+        else:
+            _keep_checkpoints(private)
     return status
+
+
+def _keep_checkpoints(private: Path) -> None:
+    """Of the runs that named no folder. The job's own folder is about to be removed."""
+    runs = [run for run in sorted(private.glob("*")) if any(map(is_checkpoint, run.rglob("*")))]
+    if not runs:
+        return
+    kept = Path(tempfile.mkdtemp("", "instep-checkpoints-", private.parents[1]))
+    for run in runs:
+        agent.say(
+            f"the script named no checkpoint folder. To resume, pass "
+            f'checkpoint="{run.rename(kept / run.name)}" to its Run. Otherwise delete that folder.'
+        )
 
 
 def _choose_endpoint(options: argparse.Namespace, is_alone: bool) -> None:

@@ -69,7 +69,12 @@ class Session:
         own.run += 1
         stack.enter_context(self._signals.caught())
         self.bases: generators.Bases = generators.draw_bases(self._device)
-        stream = self._cursor.loader if self._cursor.stream else None
+        loader = self._cursor.loader
+        stream = loader if self._cursor.stream else None
+        if stream is None:  # a stream's generators decide its order, and are part of its state
+            stack.enter_context(generators.adopting(data=loader.dataset, collate=loader.collate_fn))
+            if generators.adopted:
+                loader._iterator = None  # persistent workers from before would not seed them
         stack.enter_context(workers.protected(stream, lambda: (self.bases, self.position.epoch)))
         stack.enter_context(self._resuming)
         self.rounds.require_equal(self._describe(is_whole=False))

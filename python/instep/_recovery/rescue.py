@@ -18,6 +18,7 @@ from instep._recovery.saving import Saver
 from instep._state.marks import ChangedError, TooLargeError
 from instep._state.snapshot import Snapshot
 from instep._state.state import STREAM, TrainingState
+from instep._tensors import is_plain, local
 
 
 class Whole(NamedTuple):
@@ -26,6 +27,30 @@ class Whole(NamedTuple):
     snapshot: Snapshot
     position: Position
     about: dict[str, Any]
+
+
+class _FirstWrites:
+    """A tensor that training leaves alone for a while, such as a queue, may then differ."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._unwritten: dict[tuple[str, int], tuple[torch.Tensor, int]] = {}
+        self._known: dict[str, int] = {}  # how many tensors of each part
+
+    def find(self, snapshot: Snapshot) -> bool:
+        """Whether any is new, or has had its first write, since the last call."""
+        unread, before = snapshot.unread(), self.count
+        for (name, index), (was, version) in list(self._unwritten.items()):
+            now = local(unread[name][index]) if index < len(unread.get(name, ())) else was
+            if not is_plain(now) or (now.data_ptr(), now._version) != (was.data_ptr(), version):
+                del self._unwritten[name, index]
+                self.count += 1
+        for name, tensors in unread.items():
+            for index in range(self._known.get(name, 0), len(tensors)):
+                self._known[name], self.count = index + 1, self.count + 1
+                if is_plain(tensor := local(tensors[index])) and not tensor.is_inference():
+                    self._unwritten[name, index] = tensor, tensor._version
+        return self.count != before
 
 
 class Rescuer(BaseRescuer):
@@ -45,7 +70,9 @@ class Rescuer(BaseRescuer):
             self.obstacle = "each rank has its own position in its stream"
         self._is_too_large = False
         self._has_compared = False
+        self._may_differ = False  # the newest snapshot, after a first write
         self._steps = 0
+        self._first_writes = _FirstWrites()
         self._last_reason = UPDATING
         self._wholes: tuple[Whole, ...] = ()  # newest first
 
@@ -60,7 +87,12 @@ class Rescuer(BaseRescuer):
         compares = self._steps & (self._steps - 1) == 0 and not self._is_too_large
         try:
             snapshot = None if is_thorough else Snapshot(self._state, pending)
-            return Snapshot(self._state, pending, True) if is_thorough or compares else snapshot
+            self._may_differ = snapshot is not None and self._first_writes.find(snapshot)
+            if is_thorough or compares or self._may_differ:
+                snapshot = Snapshot(self._state, pending, True)
+            assert snapshot is not None
+            snapshot.digest ^= self._first_writes.count  # so that all ranks compare, or none
+            return snapshot
         except TooLargeError:
             self._is_too_large = True
             return None
@@ -70,7 +102,7 @@ class Rescuer(BaseRescuer):
 
     def offer(self, whole: Whole) -> None:
         """Before the round, in which a loss usually shows. So far the ranks' states were equal."""
-        if self._has_compared:
+        if self._has_compared and not self._may_differ:
             self._keep(whole)
 
     def confirm(self, whole: Whole | None, differs: bool) -> None:

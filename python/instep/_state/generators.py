@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import hashlib
 import random
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +18,65 @@ Bases = Sequence[int]
 
 _BITS = 62
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so that no two steps share the 32 bits that some generators use
+_MOST_OBJECTS = 2000
+_MOST_LISTED = 32
+_OPAQUE = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.Tensor)
+
+# The generator objects that this process seeds with the global ones, each with its base.
+adopted: list[tuple[Any, int]] = []
 
 
 def _numpy() -> Any:
     return sys.modules.get("numpy")
+
+
+def found_in(roots: Mapping[str, object]) -> dict[str, Any]:
+    """By path, the generators that the objects hold in their attributes, as augmentations do."""
+    kinds: tuple[type, ...] = torch.Generator, random.Random
+    if (module := sys.modules.get("numpy.random")) is not None:
+        kinds += module.Generator, module.RandomState
+    waiting, found = collections.deque(roots.items()), {}
+    seen: set[int] = set()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, item = waiting.popleft()
+        if id(item) in seen or isinstance(item, (*_OPAQUE, random.SystemRandom)):
+            continue
+        if isinstance(item, kinds):
+            found[path] = item
+        elif isinstance(item, (list, tuple)) and len(item) <= _MOST_LISTED:
+            waiting += ((f"{path}.{number}", inner) for number, inner in enumerate(item))
+        elif isinstance(attributes := getattr(item, "__dict__", None), dict):
+            waiting += ((f"{path}.{name}", inner) for name, inner in attributes.items())
+        else:
+            continue
+        seen.add(id(item))
+    return found
+
+
+@contextlib.contextmanager
+def adopting(**roots: object) -> Iterator[None]:
+    """Meanwhile ``seed`` covers the generators in the roots. Each gives its own base."""
+    before = list(adopted)
+    adopted[:] = [(generator, _draw(generator)) for generator in found_in(roots).values()]
+    try:
+        yield
+    finally:
+        adopted[:] = before
+
+
+def _draw(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return int(torch.randint(2**_BITS, (), generator=generator, device=generator.device))
+    return int(generator.random() * 2**53)
+
+
+def seed_one(generator: Any, number: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(number % 2**64)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = type(generator.bit_generator)(number).state
+    else:
+        generator.seed(number % 2**32)
 
 
 def draw_bases(device: torch.device) -> list[int]:
@@ -51,6 +109,8 @@ def seed(bases: Bases, number: int, device: torch.device | None = None) -> None:
     if (numpy := _numpy()) is not None:
         numpy.random.seed((bases[2] + offset) % 2**32)
     random.seed((bases[3] + offset) % 2**64)
+    for generator, base in adopted:
+        seed_one(generator, base + offset)
 
 
 def cpu_states() -> list[Any]:

@@ -79,6 +79,7 @@ class Copy:
         self.digest = zlib.crc32(self._pickle)
         self._stamp = None
         large = []
+        self.unread = [t for t in self._tensors if not t.is_cpu or t.numel() > MOST_COPIED_ELEMENTS]
         for number, tensor in enumerate(self._tensors):
             if tensor.numel() > MOST_COPIED_ELEMENTS:
                 large.append(tensor)

@@ -128,10 +128,13 @@ class _ModuleMark(Mark):
         self._roots: _RootsBuffers | None = None
         self._extra: Copy | None = None
         large = self._params = part.params
+        self.unread = unread = list(large) if part.wrapper is None else []
         if part.buffers:
             synced, large = part.synced_buffers(), list(large)
             for key, module, name in part.buffers:
                 buffer = module._buffers.get(name)
+                if key not in synced and buffer is not None:
+                    unread.append(buffer)
                 if buffer is not None and buffer.numel() > MOST_COPIED_ELEMENTS:
                     large.append(buffer)
                     continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ class Mark:
     """A part's state at one moment."""
 
     digest = 0  # equal on ranks whose small values are equal
+    unread: Sequence[torch.Tensor] = ()  # that it leaves out, and that no wrapper keeps equal
 
     def check(self, what: str) -> None:
         """Raises ``ChangedError`` unless ``state()`` is still that moment's."""

@@ -48,6 +48,10 @@ class Snapshot:
         if is_thorough:
             self.digests = _digests_of(self._pack())
 
+    def unread(self) -> dict[str, Sequence[torch.Tensor]]:
+        """By part, the tensors that may differ between ranks although ``digest`` does not."""
+        return {name: mark.unread for name, mark in self._marks.items() if mark.unread}
+
     @property
     def has_gradients(self) -> bool:
         return bool(self._grads)

@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 import types
 
@@ -62,3 +64,13 @@ def test_an_unknown_command_is_refused_with_the_known_ones(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["biuld"])
     assert "build" in capsys.readouterr().err
+
+
+def test_a_containers_first_process_obeys_sigterm_while_it_imports_torch(tmp_path):
+    as_first = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if subprocess.run([*as_first, "true"]).returncode != 0:
+        pytest.skip("needs the right to make a process namespace")
+    (tmp_path / "torch.py").write_text("import os\nos.kill(os.getpid(), 15)\nraise SystemExit(7)")
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{instep.__path__[0]}/.."}
+    command = [*as_first, sys.executable, "-m", "instep", "run", "train.py"]
+    assert subprocess.run(command, env=environment, timeout=60).returncode == 143

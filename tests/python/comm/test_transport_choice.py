@@ -9,7 +9,7 @@ from torch import nn
 
 import instep
 from oracle import check, check_steps, events, mlp, ordinary, wrap
-from ranks import EVERY, gathered, on_ranks
+from ranks import EVERY, gathered, in_soak, on_ranks
 
 
 def shared_bytes():
@@ -55,7 +55,7 @@ def test_all_fall_back_together_and_say_why_once(rank, monkeypatch):
 
 
 @on_ranks(7, transports=["auto"])
-@pytest.mark.parametrize("hosts", ["aaabbbb", "abcabca", "aaaaaab"])
+@pytest.mark.parametrize("hosts", [in_soak("aaabbbb"), "abcabca", in_soak("aaaaaab")])
 def test_hosts_may_hold_unequal_and_interleaved_ranks(rank, hosts):
     os.environ["INSTEP_HOST"] = hosts[rank]
     torch.manual_seed(rank)

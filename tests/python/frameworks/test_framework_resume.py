@@ -26,13 +26,13 @@ def steps_up_to(last):
 
 # Step 5 ends the first epoch.
 LOSSES = {
-    "trainer": ("trainer", {}),
+    "trainer": ("trainer", {"masks": True}),
     "lora with workers": (
         "trainer",
-        {"lora": True, "dataloader_num_workers": 2, "eval_strategy": "epoch"},
+        {"lora": True, "masks": True, "dataloader_num_workers": 2, "eval_strategy": "epoch"},
     ),
     "sft": ("sft", {}),
-    "lightning": ("fit", {"val_check_interval": 4}),
+    "lightning": ("fit", {"kind": "Hooked", "val_check_interval": 4}),
     "lightning with persistent workers": ("fit", {"loader": WORKERS, "saving": {}}),
 }
 
@@ -125,7 +125,12 @@ BEST = {"load_best_model_at_end": True, "save_total_limit": 1, "patience": 2, **
 PERIODIC = {
     "trainer, stopping early at its best": ("trainer", BEST, 6, 3),
     "trainer, at each epoch's end": ("trainer", {"save_strategy": "epoch"}, 10, 5),
-    "lightning, after a step": ("fit", {"saving": {"every_n_train_steps": 3}}, 6, 3),
+    "lightning, after a step": (
+        "fit",
+        {"kind": "Hooked", "saving": {"every_n_train_steps": 3}},
+        6,
+        3,
+    ),
     "lightning, at each epoch's end": ("fit", {"saving": {"monitor": "held_out"}}, 10, 5),
     "lightning, after validation": (
         "fit",

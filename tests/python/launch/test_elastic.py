@@ -175,6 +175,20 @@ def test_sigterm_in_a_long_evaluation_saves_within_the_grace_period(tmp_path):
     assert_same_bits(resumed, expected)
 
 
+def test_a_stopped_job_that_named_no_folder_keeps_its_checkpoint(tmp_path):
+    with Job(tmp_path, lambda: train(on_step=slowly)) as job:
+        launcher = job.add_host("--elastic", "--nproc-per-node=2")
+        job.await_note("waiting")
+        launcher.terminate()
+        wait_until(lambda: has_caught(job))
+        (job.folder / "go").touch()
+        assert job.wait() == [143]
+        (kept,) = re.findall(r'pass checkpoint="(.*)"', job.output())
+        resumed, status = run_job(tmp_path, lambda: train(on_step=once(-1, die), checkpoint=kept))
+    assert (status, steps_of(resumed)[0]) == (0, steps_of(job)[-1] + 1)
+    assert_undisturbed(resumed.results())
+
+
 def test_ranks_that_outlast_the_grace_period_are_no_clean_stop(tmp_path):
     def script():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import instep
-from ranks import python
+from ranks import instep_command
 from scripts import output_of
 
 ROOT = Path(__file__).parents[3]
@@ -37,7 +37,7 @@ def test_each_script_of_the_tutorial_prints_the_same_loss_even_through_a_kill(tm
     header = f"import os\nos.chdir({str(tmp_path)!r})\n"
     header += "KILLS = os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'\n"
     paths[-1].write_text(header + lines)
-    done = python("-m", "instep", "run", "--elastic", "--nproc-per-node=2", paths[-1])
+    done = instep_command("run", "--elastic", "--nproc-per-node=2", paths[-1])
     assert done.returncode == 0 and "resuming after step 30" in done.stderr, done.stderr
     assert {output.splitlines()[-1] for output in [*outputs, done.stdout]} == {
         re.findall(r"^final loss .*", TUTORIAL.read_text(), re.MULTILINE)[0]

@@ -119,4 +119,5 @@ def updates(*launches):
 
 def assert_same(outcome, expected):
     torch.testing.assert_close(outcome["weights"], expected["weights"], rtol=0, atol=0)
-    assert outcome | {"weights": None} == expected | {"weights": None}
+    rest = [{k: v for k, v in one.items() if k != "weights"} for one in (outcome, expected)]
+    assert rest[0] == rest[1], rest

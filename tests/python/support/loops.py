@@ -22,7 +22,7 @@ STEPS = 5 * EPOCHS
 class Kinds:
     dropout: bool = False
     batch_norm: bool = False
-    augments: bool = False  # with the generators of torch, NumPy and Python
+    augments: bool = False  # with the generators of torch, NumPy and Python, and the data's own
     workers: int = 0
     persistent: bool = False
     accumulates: int = 1
@@ -55,12 +55,14 @@ class Samples(Dataset):
     def __init__(self, augments):
         self.x = torch.randn(SAMPLES, 4, generator=torch.Generator().manual_seed(1))
         self.augments = augments
+        self.own = [np.random.default_rng(1), random.Random(2)]
 
     def __len__(self):
         return SAMPLES
 
     def __getitem__(self, index):
-        noise = torch.rand(()) + np.random.rand() + random.random() if self.augments else 0
+        noise = torch.rand(()) + sum(own.random() for own in (np.random, random, *self.own))
+        noise *= self.augments
         return self.x[index] + 0.1 * noise, self.x[index].sum().sin().unsqueeze(0)
 
 

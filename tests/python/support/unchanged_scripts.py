@@ -4,6 +4,7 @@ None mentions instep. Each calls ``at(place, step)`` wherever a test may want a 
 what an undisturbed run would have to give too.
 """
 
+import multiprocessing
 import os
 import random
 import time
@@ -13,6 +14,7 @@ import lightning
 import numpy as np
 import pyarrow
 import torch
+import torchmetrics
 import transformers
 import trl
 from datasets import Dataset
@@ -108,9 +110,28 @@ def _outcome(trainer):
     }
 
 
+def _tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="w0", pad_token="w0", mask_token="w2"
+    )
+
+
 def trainer(
-    folder, at=nothing, lora=False, data="augmented", named=None, patience=0, calls=1, **options
+    folder,
+    at=nothing,
+    lora=False,
+    data="augmented",
+    named=None,
+    patience=0,
+    calls=1,
+    masks=False,
+    **options,
 ):
+    # It makes its generator at its first batch, and takes any child process for a loader's worker.
+    multiprocessing.current_process().name = "MainProcess"
+    masking = transformers.DataCollatorForLanguageModeling(_tokenizer(), True, False, 0.5, seed=3)
     model = language_model(0.1 * (data != "plain"))
     model = with_lora(model) if lora else model
     samples = {
@@ -125,6 +146,7 @@ def trainer(
             _arguments(folder, **options),
             train_dataset=samples,
             eval_dataset=sentences(5),
+            data_collator=masking if masks else None,
             callbacks=[_Probe(at), *stopping],
         )
         found.train(named)
@@ -134,11 +156,6 @@ def trainer(
 
 
 def sft(folder, at=nothing, **options):
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w1"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="w0", pad_token="w0"
-    )
     rows = [
         {"input_ids": s["input_ids"].tolist()[: 4 + n % 4]} for n, s in enumerate(sentences(41))
     ]
@@ -147,7 +164,7 @@ def sft(folder, at=nothing, **options):
         _arguments(folder, trl.SFTConfig, max_length=16, **options),
         train_dataset=Dataset(pyarrow.Table.from_pylist(rows[:36]), fingerprint="train"),
         eval_dataset=Dataset(pyarrow.Table.from_pylist(rows[36:]), fingerprint="eval"),
-        processing_class=tokenizer,
+        processing_class=_tokenizer(),
         callbacks=[_Probe(at)],
     )
     found.train()
@@ -201,6 +218,32 @@ class Automatic(lightning.LightningModule):
             {"scheduler": schedules.ExponentialLR(optimizer, 0.95), "interval": "step"},
             {"scheduler": plateau, "monitor": "loss_epoch"},
         ]
+
+
+class Hooked(Automatic):
+    """Its hooks write to the model, and one goes by a metric of the whole epoch."""
+
+    def __init__(self, at, is_plain):
+        super().__init__(at, is_plain)
+        self.register_buffer("average", torch.zeros(WIDTH))
+        self.mean = torchmetrics.MeanMetric(sync_on_compute=False)
+
+    def training_step(self, inputs):
+        self.mean.update((loss := self.loss(inputs)).detach())
+        return loss
+
+    @torch.no_grad()
+    def on_train_epoch_start(self):
+        self.net[0].weight.mul_(0.9)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.average.lerp_(self.net[0].bias, 1 / (2 + batch_idx))
+
+    @torch.no_grad()
+    def on_train_epoch_end(self):
+        self.average += self.mean.compute()
+        self.mean.reset()
 
 
 class Manual(Automatic):
@@ -262,7 +305,7 @@ def fit(
         "plain": lambda: batch(0, rows=80).cpu(),
         "stream": lambda: Stream(batch(0, rows=36).cpu()),
     }[data]()
-    options = {"accumulate_grad_batches": 2 if kind == "Automatic" else 1} | options
+    options = {"accumulate_grad_batches": 1 if kind == "Manual" else 2} | options
     if devices.here().type == "sim":
         options |= {"accelerator": _Simulated(), "strategy": _OnSimulated()}
     for _ in range(calls):
@@ -286,6 +329,7 @@ def fit(
         "weights": module.state_dict(),
         "step": found.global_step,
         "rate": found.optimizers[0].param_groups[0]["lr"],
+        "best loss": [getattr(c.scheduler, "best", 0) for c in found.lr_scheduler_configs],
         "best": os.path.basename(best or ""),
         "random": torch.rand(()).item(),
     }
