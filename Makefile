@@ -19,6 +19,8 @@ demo: $(VENV)/.extra-demo build
 
 test: $(VENV)/.extra-test build-tests
 	ctest --test-dir $(BUILD) --output-on-failure --timeout 300
+	@# Where Python is told to write no bytecode, each of thousands of ranks would compile it.
+	python -m compileall -q python tests/python/support tests/simulator
 	pytest -n 3 --dist worksteal
 
 bench: $(VENV)/.extra-demo $(VENV)/.extra-frameworks build

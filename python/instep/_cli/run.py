@@ -64,6 +64,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--min-ranks", type=int, help="with --elastic, the fewest that go on")
     add_shared(parser)
     parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"), grace_period=None)
+    # Older torches default to one port, which two jobs on a host could not share.
+    parser.set_defaults(master_port=os.environ.get("PET_MASTER_PORT"))
     if not arguments:
         parser.error("name the script to run.")
     options = parser.parse_args(arguments)

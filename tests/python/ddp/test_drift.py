@@ -76,7 +76,7 @@ def test_one_rank_that_is_not_strict_lets_the_job_go_on(rank):
 def test_rounding_that_differs_in_every_step_is_no_error(rank, dtype):
     def round_at_random(step):
         for param in ddp.parameters():
-            toward = torch.randn_like(param) * math.inf
+            toward = torch.full_like(param, math.inf).copysign(torch.randn_like(param))
             is_moved = torch.rand(param.shape) < 0.3
             param.data.copy_(torch.where(is_moved, param.nextafter(toward), param))
 
