@@ -38,7 +38,13 @@ def loads(
 
     Raises ``pickle.UnpicklingError`` for anything else.
     """
-    unpickler = _Unpickler(io.BytesIO(data))
+    return _load(io.BytesIO(data), trusted, persistent_load)
+
+
+def _load(
+    file: io.BytesIO, trusted: Callable[[], object], persistent_load: Callable[[Any], Any] | None
+) -> Any:
+    unpickler = _Unpickler(file)
     unpickler.trusted = functools.cache(lambda: _globals_in(trusted()))
     if persistent_load is not None:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
@@ -55,7 +61,7 @@ class _Unpickler(pickle._Unpickler):
         if path in _PLAIN_DATA:
             return getattr(importlib.import_module(module), name)
         if path == "torch.storage._load_from_bytes":  # torch's own unpickles freely
-            return lambda data: torch.load(io.BytesIO(data), weights_only=True)
+            return _storage_in
         torchs: Any = weights_only
         for table in (torchs._get_allowed_globals, torchs._get_user_allowed_globals, self.trusted):
             if path in (allowed := table()):
@@ -71,6 +77,20 @@ class _Unpickler(pickle._Unpickler):
         _OPCODES[pickle.BUILD[0]](self)
 
     dispatch = _OPCODES | {pickle.BUILD[0]: _build}
+
+
+def _storage_in(data: bytes) -> Any:
+    """A pickled storage is in ``torch.save``'s old format, which newer torches do not load safely.
+
+    That is five pickles, of which the fourth describes the storage, then its length and its bytes.
+    """
+    file = io.BytesIO(data)
+    pickles = [_load(file, tuple, lambda described: described) for _ in range(5)]
+    _, kind, _, location, *_ = pickles[3]
+    values = torch.UntypedStorage.from_buffer(file.read()[8:], dtype=torch.uint8)
+    dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+    placed = torch.serialization.default_restore_location(values, location)
+    return torch.storage.TypedStorage(wrap_storage=placed, dtype=dtype, _internal=True)
 
 
 def _globals_in(value: object) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import functools
 import multiprocessing.util
@@ -24,6 +25,7 @@ from instep._comm.stack_sampler import StackSampler
 # In a group of up to this many ranks, each rank's monitor is linked to every other's.
 MOST_FULLY_LINKED = 8
 _MOST_ERROR_CHARACTERS = 300
+_MONITORING_TOOL = 4  # one that Python leaves unassigned
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,6 +68,22 @@ def _close_all_at_exit(pid: int) -> None:
     atexit.register(_close_all)
     if multiprocessing.parent_process() is not None:  # which may skip atexit
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+        _keep_childs_exception()
+
+
+def _keep_childs_exception() -> None:
+    """From Python 3.12.4 on, multiprocessing drops it before any exit function runs."""
+
+    def on_line(*_: object) -> None:
+        if (error := sys.exc_info()[1]) is not None:
+            sys.last_value = error
+
+    if (monitoring := getattr(sys, "monitoring", None)) is not None:
+        catches = vars(multiprocessing.process.BaseProcess)["_bootstrap"].__code__
+        with contextlib.suppress(ValueError):  # the tool's number is taken, as it is in a fork
+            monitoring.use_tool_id(_MONITORING_TOOL, "instep")
+            monitoring.register_callback(_MONITORING_TOOL, monitoring.events.LINE, on_line)
+            monitoring.set_local_events(_MONITORING_TOOL, catches, monitoring.events.LINE)
 
 
 def cause_of_exit(error: BaseException | None) -> BaseException | None:

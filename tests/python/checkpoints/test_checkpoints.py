@@ -161,7 +161,10 @@ def test_only_plain_data_and_the_live_states_classes_are_unpickled(tmp_path):
     ]
     assert unpack("x", pack("x", plain)) == plain
     assert unpack("x", pack("x", np.arange(3))).tolist() == [0, 1, 2]
-    assert _unpickle.loads(pickle.dumps(torch.ones(2))).tolist() == [1, 1]
+    for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.float8_e5m2):
+        for sent in (torch.arange(6.0).to(dtype)[1::2], torch.ones(0).to(dtype)):
+            received = _unpickle.loads(pickle.dumps(sent))
+            assert (received.dtype, received.tolist()) == (dtype, sent.tolist())
     with pytest.raises(pickle.UnpicklingError, match=r"it names posix\.mkdir"):
         _unpickle.loads(pickle.dumps(Runs(str(tmp_path / "ran"))))
     assert not (tmp_path / "ran").exists()

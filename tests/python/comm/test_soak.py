@@ -115,14 +115,16 @@ def test_a_healthy_run_raises_no_alarm_and_keeps_its_memory_flat(transport, requ
 
     def run(rank):
         ddp = wrap(Ramp(10), bucket_cap_mb=1)
-        for step in range(steps):
-            if step == 1000:
-                (heap, objects), before = allocated(), resident_bytes()
+        readings = []
+        for step in range(1001 + steps):
+            if step in (1000, 1000 + steps // 2, 1000 + steps):
+                readings.append((resident_bytes(), *allocated()))
             checked_step(ddp, rank, 2, step)
-        print(f"rank {rank} grew by {resident_bytes() - before} bytes in {steps} steps")
-        assert resident_bytes() - before < 1 << 20
-        heap_now, objects_now = allocated()
-        assert heap_now - heap < 64 << 10 and objects_now - objects < 500
+        print(f"rank {rank} grew by {readings[2][0] - readings[0][0]} bytes in {steps} steps")
+        assert readings[2][0] - readings[0][0] < 1 << 20
+        # A leak shows in both halves. Python itself grows a table now and then.
+        _, heap, objects = (min(b - a, c - b) for a, b, c in zip(*readings, strict=True))
+        assert heap < 64 << 10 and objects < 500
         assert events(ddp, "warning") + events(ddp, "error") == []
 
     launch(run, 2, transport, deadline=3000)

@@ -117,7 +117,11 @@ def test_run_on_a_script_that_spawns_its_own_ranks_says_to_use_exec(tmp_path, co
         (["sh", "-c", "kill -SEGV $$"], 139, "sh was ended by signal 11"),
         (["no-such-program"], 127, "cannot start no-such-program: No such file"),
         ([__file__], 126, "Permission denied"),
-        ([sys.executable, "-c", "1 / 0"], 1, "raised:\n    File .*\n  ZeroDivisionError"),
+        (
+            [sys.executable, "-c", "1 / 0"],
+            1,
+            "raised:\n    File .*\n(    .*\n)*  ZeroDivisionError",
+        ),
     ],
 )
 def test_exec_has_the_commands_status(command, status, words, capfd):
