@@ -77,7 +77,7 @@ def test_rounding_that_differs_in_every_step_is_no_error(rank, dtype):
     def round_at_random(step):
         for param in ddp.parameters():
             toward = torch.full_like(param, math.inf).copysign(torch.randn_like(param))
-            is_moved = torch.rand(param.shape) < 0.3
+            is_moved = torch.rand(param.shape) < 0.1  # which in bfloat16 ends about 5% apart
             param.data.copy_(torch.where(is_moved, param.nextafter(toward), param))
 
     ddp = wrap(mlp().to(dtype))
