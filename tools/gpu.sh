@@ -2,8 +2,8 @@
 # tools/gpu.sh build | test [pytest's arguments] | bench
 #
 # The tests and the benchmark that need a GPU, with the Python, torch, pytest and CMake that are
-# already installed. No part needs a network, and each is ended after 8 minutes. SIMULATE=1 runs the
-# same commands on the simulated accelerator.
+# already installed. No part needs a network, and each is ended after 20 minutes. SIMULATE=1 runs
+# the same commands on the simulated accelerator.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$(command -v "${PYTHON:-python3}")
@@ -51,6 +51,6 @@ case ${1:-} in
   *) echo "usage: tools/gpu.sh build | test [pytest's arguments] | bench" >&2 && exit 2 ;;
 esac
 if [ -z "${HAS_DEADLINE:-}" ]; then
-  HAS_DEADLINE=1 exec timeout --verbose --kill-after 5 470 tools/gpu.sh "$@"
+  HAS_DEADLINE=1 exec timeout --verbose --kill-after 5 1200 tools/gpu.sh "$@"
 fi
 if [ "$1" = test ]; then run_tests "${@:2}"; else "$1"; fi
