@@ -18,10 +18,10 @@ demo: $(VENV)/.extra-demo build
 	torchrun --standalone --nproc-per-node 2 examples/digits.py --compare
 
 test: $(VENV)/.extra-test build-tests
-	ctest --test-dir $(BUILD) --output-on-failure --timeout 300
+	ctest --test-dir $(BUILD) --output-on-failure --timeout 300 -j $(JOBS)
 	@# Where Python is told to write no bytecode, each of thousands of ranks would compile it.
 	python -m compileall -q python tests/python/support tests/simulator
-	pytest -n 3 --dist worksteal
+	pytest -n 4 --dist worksteal
 
 bench: $(VENV)/.extra-demo $(VENV)/.extra-frameworks build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py
