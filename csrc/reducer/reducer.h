@@ -66,15 +66,16 @@ class Reducer final : public BackwardListener, public std::enable_shared_from_th
   }
   bool is_stepping() const;
 
- private:
-  using Lock = std::scoped_lock<std::recursive_mutex>;
-
+  // For autograd.
   void on_output() override;
   void before_gradient(size_t param, const at::Tensor& incoming) override;
   void after_gradient(size_t param, const at::Tensor& incoming, bool shared_by_wrappers) override;
   void on_backward_end() override;
   void on_backward_failure(bool at_once) noexcept override;
   uint64_t serial() const override { return serial_; }
+
+ private:
+  using Lock = std::scoped_lock<std::recursive_mutex>;
 
   Communicator& comm() const { return *context_.comm; }
   Header header_for(OpKind kind) const;
