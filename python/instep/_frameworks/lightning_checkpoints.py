@@ -145,8 +145,8 @@ class Checkpoints:
             self._metrics.restore_logged(row)
         if names := self._metrics.restore_objects(row):
             self._protection.say(
-                f"{list_names(names)} had gathered too much to keep in every step, and will cover "
-                "only the batches from here on."
+                f"{list_names(names)} had gathered what cannot be kept in every step, and will "
+                "cover only the batches from here on."
             )
 
     def read(self, checkpoint: Mapping[str, Any], keeps_folders: bool) -> Whole | None:

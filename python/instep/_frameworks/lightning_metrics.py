@@ -33,15 +33,18 @@ class Metrics:
         return states | {"logged": json.dumps(self._logged_sums()).encode()}
 
     def _logged_sums(self) -> list[Any]:
-        """Those of ``self.log(..., on_epoch=True)``."""
+        """Those of ``self.log(..., on_epoch=True)``. A torchmetrics object is given by its name."""
         sums = []
         for metric in self._trainer.fit_loop.epoch_loop._results.values():
             meta = metric.meta
-            if meta.on_epoch and metric.is_tensor and not metric.has_reset and _is_plain(meta):
+            if meta.on_epoch and not metric.has_reset and _is_plain(meta):
                 names = ("fx", "name", "prog_bar", "logger", "on_step", "add_dataloader_idx")
                 options = {name: getattr(meta, name) for name in names}
                 options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": meta.sync.should}
                 options["rank_zero_only"] = meta.sync.rank_zero_only
+                if not metric.is_tensor:
+                    sums.append([options, meta.metric_attribute, None])
+                    continue
                 count = metric.cumulated_batch_size.item() if meta.is_mean_reduction else None
                 sums.append([options, metric.value.item(), count])
         return sums
@@ -51,15 +54,21 @@ class Metrics:
         device, results = trainer.strategy.root_device, trainer.fit_loop.epoch_loop._results
         for options, total, count in json.loads(row["logged"]):
             trainer._logger_connector._first_loop_iter = False  # or the next batch would clear them
-            value, reduce = torch.zeros((), device=device), trainer.strategy.reduce
-            results.log(**options, value=value, sync_dist_fn=reduce, batch_size=1)
+            log = functools.partial(
+                results.log, **options, sync_dist_fn=trainer.strategy.reduce, batch_size=1
+            )
+            if not isinstance(total, int | float):
+                if total in self._objects:  # so that Lightning resets it at the epoch's end
+                    log(value=self._objects[total], metric_attribute=total)
+                continue
+            log(value=torch.zeros((), device=device))
             metric = results[f"{options['fx']}.{options['name']}"]
             metric.value = torch.full_like(metric.value, total)
             if count is not None:
                 metric.cumulated_batch_size = torch.full_like(metric.cumulated_batch_size, count)
 
     def restore_objects(self, row: States) -> list[str]:
-        """Returns the names of those that were too large to keep."""
+        """Returns the names of those that could not be kept."""
         device, states = self._trainer.strategy.root_device, part("metric", row)
         for name, item in self._objects.items():
             if states.get(name):
@@ -70,10 +79,10 @@ class Metrics:
 
 
 def _state_of(metric: Any) -> bytes:
-    """Empty if it is too large."""
-    state, size = metric.metric_state, 0
+    """Empty if it is too large, or holds anything but tensors."""
+    state, size = {name: getattr(metric, name) for name in metric._defaults}, 0
     for value in tree_leaves(state):
-        if (size := size + max(getattr(value, "nbytes", 0), 256)) > _MOST_BYTES:
+        if not torch.is_tensor(value) or (size := size + max(value.nbytes, 256)) > _MOST_BYTES:
             return b""
     torch.save(state | {"_update_count": metric._update_count}, file := io.BytesIO())
     return file.getvalue()

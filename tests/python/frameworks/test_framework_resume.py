@@ -33,7 +33,10 @@ LOSSES = {
     ),
     "sft": ("sft", {}),
     "lightning": ("fit", {"kind": "Hooked", "val_check_interval": 4}),
-    "lightning with persistent workers": ("fit", {"loader": WORKERS, "saving": {}}),
+    "lightning with persistent workers": (
+        "fit",
+        {"kind": "Hooked", "loader": WORKERS, "saving": {}},
+    ),
 }
 
 

@@ -227,9 +227,12 @@ class Hooked(Automatic):
         super().__init__(at, is_plain)
         self.register_buffer("average", torch.zeros(WIDTH))
         self.mean = torchmetrics.MeanMetric(sync_on_compute=False)
+        self.total = torchmetrics.SumMetric(sync_on_compute=False)  # which Lightning resets
 
     def training_step(self, inputs):
         self.mean.update((loss := self.loss(inputs)).detach())
+        self.total.update(loss.detach())
+        self.log("total", self.total, on_step=False, on_epoch=True)
         return loss
 
     @torch.no_grad()
@@ -242,7 +245,7 @@ class Hooked(Automatic):
 
     @torch.no_grad()
     def on_train_epoch_end(self):
-        self.average += self.mean.compute()
+        self.average += self.mean.compute() + self.total.compute()
         self.mean.reset()
 
 
