@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch._C import _distributed_autograd
+from torch.distributed import autograd as dist_autograd
 
 from instep._pipeline import payloads, service
 from instep._pipeline.layout import Layer, Placement
@@ -79,7 +81,7 @@ class Stage:
     def _run(
         self, payload: Payload, inputs: list[Tensor], mode: Mode
     ) -> tuple[Payload, list[Tensor]]:
-        with mode.applied(self.placement.device):
+        with mode.applied(self.placement.device), _refusing_gradients_through_rpc():
             # The first layer may work in place.
             value = payload.filled_with([tensor.clone() for tensor in inputs])
             arguments = value if self.placement.index == 0 else (value,)
@@ -143,6 +145,22 @@ def _checked(layer: object) -> nn.Module:
                 "Call it before or after the pipeline."
             )
     return layer
+
+
+@contextlib.contextmanager
+def _refusing_gradients_through_rpc() -> Iterator[None]:
+    """Outside a context, what a layer's RPC returns would be a leaf that swallows its gradient."""
+
+    def refuse(_: object) -> None:
+        raise TypeError(
+            "a layer needs a gradient through an RPC of its own, which a stage's backward cannot "
+            "follow. Make that call before or after the pipeline, or detach its result."
+        )
+
+    with dist_autograd.context():
+        yield
+        for received in _distributed_autograd._current_context()._recv_functions().values():
+            received.register_prehook(refuse)
 
 
 def _has_changed(module: nn.Module, name: str, before: Tensor) -> bool:

@@ -603,6 +603,27 @@ def test_results_that_cannot_travel_name_their_stage():
         MSE(MultiProcessPipe(MLP, [5], on(1))(batch(0)), "a word")
 
 
+def doubled_elsewhere(x):
+    return rpc.rpc_sync(2, torch.mul, (x, 2))
+
+
+def gated_from_elsewhere(x):
+    return x * doubled_elsewhere(x).detach()
+
+
+@pytest.mark.parametrize("checkpoint", ["always", "never"])
+@on_worker0
+def test_a_gradient_through_a_layers_own_rpc_is_refused_and_none_is_lost(checkpoint):
+    def pipe_of(layers):
+        return MultiProcessPipe(layers, [1, 1], on(0, 1), 2, checkpoint=checkpoint)
+
+    with pytest.raises(instep.Error, match=r"(?s)^stage 1.*a gradient through an RPC of its own"):
+        train_once(pipe_of(named(LINEAR, layer(Apply, doubled_elsewhere))), batch(0))
+    pipe, x = pipe_of(named(LINEAR, layer(Apply, gated_from_elsewhere))), batch(0)
+    twin = twin_of(pipe, named(LINEAR, layer(Apply, lambda x: x * 2 * x.detach())))
+    assert_close(train_once(pipe, x), torch.autograd.grad(mse(twin(x), x), list(twin.parameters())))
+
+
 RELEASED = threading.Event()
 
 
