@@ -14,6 +14,8 @@ import torch
 from torch import optim
 from torch.utils._pytree import tree_leaves
 
+from instep._tensors import bytes_of, is_dense, to_bytes
+
 Factory = Callable[..., optim.Optimizer]
 
 # Exactly these classes: a subclass may look at a tensor as a whole.
@@ -81,12 +83,7 @@ def check_independent(factory: Factory, groups: Sequence[Any], defaults: Mapping
     """Refuses an optimizer in which one tensor's update depends on another's gradient."""
     if _is_torchs(factory):
         return
-    is_dependent = False
-    # An optimizer that cannot step tiny tensors, or not repeatably, tells nothing.
-    with contextlib.suppress(Exception):
-        small, large = (_trial(factory, groups, defaults, scale) for scale in (1e-3, 30))
-        is_dependent = small != large and small == _trial(factory, groups, defaults, 1e-3)
-    if is_dependent:
+    if _is_dependent(factory, groups, defaults):
         raise ValueError(
             f"{getattr(_class_of(factory), '__name__', 'this optimizer')} cannot be sharded with "
             "these settings: its update of one parameter depends on the gradients of the others, "
@@ -96,18 +93,33 @@ def check_independent(factory: Factory, groups: Sequence[Any], defaults: Mapping
         )
 
 
+def _is_dependent(factory: Factory, groups: Sequence[Any], defaults: Mapping[str, Any]) -> bool:
+    """An optimizer that steps in neither trial, or not repeatably, tells nothing."""
+    for is_tiny in (True, False):  # one that works in blocks may need a parameter's real shape
+        trial = functools.partial(_trial, factory, groups, defaults, is_tiny)
+        with contextlib.suppress(Exception):
+            small = trial(1e-3)
+            return small != trial(30) and small == trial(1e-3)
+    return False
+
+
 def _trial(
-    factory: Factory, groups: Sequence[Any], defaults: Mapping[str, Any], scale: float
-) -> str:
-    """Steps two tiny tensors a group, and describes the first. The second's gradient is scaled."""
+    factory: Factory,
+    groups: Sequence[Any],
+    defaults: Mapping[str, Any],
+    is_tiny: bool,
+    scale: float,
+) -> list[object]:
+    """Steps two tensors a group, and describes the first. The second's gradient is scaled."""
 
-    def tiny(like: torch.Tensor, phase: float) -> torch.Tensor:
-        values = torch.arange(2 ** like.dim(), device="cpu").add(phase).cos()
-        return values.view([2] * like.dim()).to(like.device, like.dtype)
+    def make(like: torch.Tensor, phase: float) -> torch.Tensor:
+        shape = torch.Size([2] * like.dim()) if is_tiny else like.shape
+        values = torch.arange(shape.numel(), device="cpu").add(phase).cos()
+        return values.view(shape).to(like.device, like.dtype)
 
-    firsts = [(settings_of(group), group["params"][0]) for group in groups if group["params"]]
-    pairs = [[torch.nn.Parameter(tiny(first, phase)) for phase in (0, 1)] for _, first in firsts]
-    devices = {first.device for _, first in firsts if not first.is_cpu}
+    likes = [(settings_of(group), group["params"][0]) for group in groups if group["params"]]
+    pairs = [[torch.nn.Parameter(make(like, phase)) for phase in (0, 1)] for _, like in likes]
+    devices = {like.device for _, like in likes if not like.is_cpu}
     kind = next((device.type for device in devices), "cpu")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([d.index for d in devices], device_type=kind))
@@ -115,21 +127,20 @@ def _trial(
         trial = factory(
             [
                 {**copy.deepcopy(own), "params": pair}
-                for (own, _), pair in zip(firsts, pairs, strict=True)
+                for (own, _), pair in zip(likes, pairs, strict=True)
             ],
             **copy.deepcopy(defaults),
         )
+        getattr(trial, "train", bool)()  # which a schedule-free optimizer asks for
         for step in range(1, 4):
             for watched, other in pairs:
-                watched.grad, other.grad = (
-                    tiny(watched, step) / 100,
-                    tiny(other, -step) * scale**step,
-                )
+                watched.grad = make(watched, step) / 100
+                other.grad = make(other, -step) * scale**step
             trial.step()
     found = [[watched, trial.state.get(watched)] for watched, _ in pairs]
     leaves = tree_leaves([found, list(map(settings_of, trial.param_groups))])
-    numbers = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor | float))
-    return repr([leaf if isinstance(leaf, float) else leaf.tolist() for leaf in numbers])
+    tensors = [to_bytes(bytes_of(leaf).cpu()) for leaf in leaves if is_dense(leaf)]
+    return [*tensors, *(repr(leaf) for leaf in leaves if isinstance(leaf, float))]
 
 
 def state_shapes(

@@ -333,8 +333,23 @@ class Lamb(optim.Optimizer):
             p += group["noise"] * (torch.randn_like(p) + random.random())
 
 
+class FussyLamb(Lamb):
+    """It steps only after train(), and only tensors that fill a block."""
+
+    def train(self):
+        self.is_training = True
+
+    def step(self):
+        assert self.is_training
+        assert all(p.numel() > 4 for group in self.param_groups for p in group["params"])
+        super().step()
+
+
 @on_every_device(2)
 def test_an_optimizer_that_takes_the_norm_of_all_gradients_is_refused_by_name():
+    with pytest.raises(ValueError, match="FussyLamb cannot be sharded"):
+        instep.OSS(mlp().parameters(), FussyLamb, lr=0.02, limit=1)
+    instep.OSS(mlp().parameters(), FussyLamb, lr=0.02)
     for limit in (0.05, 1, 100):
         with pytest.raises(ValueError, match=r"Lamb cannot be sharded.*OSS\.clip_grad_norm"):
             instep.OSS(mlp().parameters(), Lamb, lr=0.02, limit=limit)
