@@ -27,6 +27,7 @@ from instep._frameworks.generators import Generators, States, part, under
 
 Loader = DataLoader[Any]
 _ITER = DataLoader.__iter__
+_DATA, _COLLATE = (".dataset",), (".collate_fn",)  # how their generators' names begin
 
 
 def why_unknown(loader: object) -> str:
@@ -54,14 +55,15 @@ def _has_live_workers(loader: Loader) -> bool:
     return loader._iterator is not None
 
 
-def _meet_collator(
-    generators: Generators, collate: Callable[[Any], Any], samples: Callable[[], Any]
+def _set_all(
+    generators: Generators, states: States, holders: tuple[str, ...], use: Callable[[], object]
 ) -> None:
-    """transformers' collators make their generator at their first call in each process."""
-    generators.add_inside(collate_fn=collate)
-    with generators.isolated(), contextlib.suppress(Exception):
-        collate(samples())
-    generators.add_inside()
+    """``holders`` may make theirs only at their first ``use`` in each process."""
+    if any(name.startswith(holders) and not generators.has(name) for name in states):
+        with generators.isolated(), contextlib.suppress(Exception):
+            use()
+        generators.add_inside()
+    generators.set(states)
 
 
 class _Plan(NamedTuple):
@@ -122,11 +124,13 @@ class Loading:
         return loader
 
     def set_generators(self, states: States) -> None:
-        loader = self.adopt()
-        is_missing = (n.startswith(".collate_fn") and not self.generators.has(n) for n in states)
-        if loader is not None and any(is_missing):
-            _meet_collator(self.generators, loader.collate_fn, lambda: [loader.dataset[0]])
-        self.generators.set(states)
+        loader: Any = self.adopt()
+        _set_all(
+            self.generators,
+            states,
+            _DATA + _COLLATE,
+            lambda: loader.collate_fn([loader.dataset[0]]),
+        )
 
     def end_pass(self) -> None:
         self._pass = self._plan = None
@@ -333,8 +337,10 @@ def _workers_generators() -> Generators:
 
 
 def _set_in_worker(indices: Any, states: States) -> Any:
-    _workers_generators().set(states)
-    _owed_to_worker.update({k: s for k, s in states.items() if k.startswith(".collate_fn")})
+    info: Any = get_worker_info()
+    index = indices[0] if isinstance(indices, list) and indices else indices
+    _set_all(_workers_generators(), states, _DATA, lambda: info.dataset[index])
+    _owed_to_worker.update({k: s for k, s in states.items() if k.startswith(_COLLATE)})
     return indices
 
 
@@ -346,8 +352,10 @@ class _CollateWithStates:
     def __call__(self, samples: Any) -> tuple[Any, int, bytes]:
         generators = _workers_generators()
         if _owed_to_worker:
-            _meet_collator(generators, self._collate, lambda: copy.deepcopy(samples))
-            generators.set(_owed_to_worker)
+            generators.add_inside(collate_fn=self._collate)
+            _set_all(
+                generators, _owed_to_worker, _COLLATE, lambda: self._collate(copy.deepcopy(samples))
+            )
             _owed_to_worker.clear()
         batch = self._collate(samples)
         if self._is_first:

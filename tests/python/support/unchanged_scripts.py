@@ -35,14 +35,15 @@ def nothing(*_, **__):
 class Augmented(torch.utils.data.Dataset):
     """Draws from all three generators and from its own, in a worker or not."""
 
-    def __init__(self, samples, change):
+    def __init__(self, samples, change, is_lazy=False):
         self.samples, self.change = samples, change
-        self.own = np.random.default_rng(5)
+        self.own = None if is_lazy else np.random.default_rng(5)
 
     def __len__(self):
         return len(self.samples)
 
     def __getitem__(self, index):
+        self.own = self.own or np.random.default_rng(5)
         noise = torch.rand(()).item() + random.random() + np.random.rand() + self.own.random()
         return self.change(self.samples[index], noise)
 
@@ -135,7 +136,7 @@ def trainer(
     model = language_model(0.1 * (data != "plain"))
     model = with_lora(model) if lora else model
     samples = {
-        "augmented": lambda: Augmented(sentences(36), _swap_a_word),
+        "augmented": lambda: Augmented(sentences(36), _swap_a_word, is_lazy=masks),
         "plain": lambda: sentences(40),
         "stream": lambda: Stream(sentences(36)),
     }[data]()
