@@ -14,6 +14,8 @@ from torch.utils.data import Subset
 from instep import _C
 from instep._comm.peers import Peers
 from instep._data import sampler as sampling
+from instep._data import seeding
+from instep._data.epoch import share_of
 from instep._data.sampler import GlobalBatchSampler
 from instep._data.shares import MicroBatch, Sharing, deal
 from instep._data.weighting import Share
@@ -66,7 +68,8 @@ class Cursor:
 
     def state_dict(self) -> dict[str, Any]:
         flags = {"is_in_stream": self.is_in_stream, "has_ended": self._has_ended}
-        return {"loader": self.loader.state_dict(), **flags}
+        with seeding.collating(self.loader, is_stream=True):  # torchdata's may begin its pass here
+            return {"loader": self.loader.state_dict(), **flags}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state["loader"])
@@ -97,8 +100,12 @@ class Cursor:
     def prepare(self, position: Position, bases: Bases, cuts: bool) -> bool:
         """Before each fetch, which ``cuts`` or not. Returns whether it drew random numbers."""
         if is_new := self._batches is None and not self._has_ended:
-            self._batches = iter(self.loader)
+            self._begin_pass()
         return is_new
+
+    def _begin_pass(self) -> None:
+        with seeding.collating(self.loader, is_stream=self.stream is not None):
+            self._batches = iter(self.loader)
 
     def fetch(self, position: Position, peers: Peers) -> Batch | None:
         """Collective. A rank whose stream has ended gets another's batch, with no weight."""
@@ -169,7 +176,7 @@ class SamplerCursor(Cursor):
         self._unfetched: list[MicroBatch] = []  # of the last cut, and not yet fetched
 
     def start(self) -> tuple[int, int]:
-        return self.sampler._placed
+        return self.sampler._passes.placed
 
     def settings(self) -> dict[str, Any]:
         settings, dataset, subset = sampling.settings_of(self.sampler), self.sampler.dataset, 0
@@ -197,11 +204,10 @@ class SamplerCursor(Cursor):
         return [f"the batch size {sizes}. The epoch goes on with the samples that are left."]
 
     def steps_left(self, position: Position) -> int:
-        end = sampling.end_of_epoch(self.sampler, position.seen)
-        return max(0, -((position.seen - end) // self.sampler.batch_size))
+        return sampling.epoch_of(self.sampler).steps_after(position.seen)
 
     def _samples(self, position: Position) -> int:
-        return min(self.sampler.batch_size, len(self.sampler.dataset) - position.seen)
+        return sampling.epoch_of(self.sampler).batch_after(position.seen)
 
     def _sharing(self) -> Sharing:
         counts = None if self.is_tied else self._counts
@@ -212,14 +218,14 @@ class SamplerCursor(Cursor):
         return sampling.place_of(self.sampler)
 
     def indices(self, position: Position) -> list[int]:
-        order, seen = self.sampler._order(position.epoch), position.seen
+        order, seen = sampling.order_of(self.sampler, position.epoch), position.seen
         mine = deal(self._samples(position), self._sharing())[self._place[0]]
         return [index for own in mine for index in order.between(seen + own.start, seen + own.stop)]
 
     def prepare(self, position: Position, bases: Bases, cuts: bool) -> bool:
         asked = bases, self._sharing(), not cuts
         # A look at a loader with persistent workers restarts the one iterator that it has.
-        is_undisturbed = self._passes == self.sampler._passes
+        is_undisturbed = self._passes == self.sampler._passes.count
         if self._batches is not None and asked == self._asked and is_undisturbed:
             for _ in self._unfetched:  # the script has skipped the last step's loop
                 self._next()
@@ -227,20 +233,20 @@ class SamplerCursor(Cursor):
             return has_drawn
         self._asked, self._unfetched = sampling.Pass(*asked), []
         sampling.move(self.sampler, position.epoch, position.seen, self._asked)
-        self._batches = iter(self.loader)
+        self._begin_pass()
         # A loader without workers begins its pass only at the first fetch.
-        self._passes = self.sampler._passes
+        self._passes = self.sampler._passes.count
         return True
 
     def _next(self) -> Any:
         assert self._batches is not None
         data = next(self._batches)
-        self._passes = self.sampler._passes
+        self._passes = self.sampler._passes.count
         return data
 
     def fetch(self, position: Position, peers: Peers) -> Batch:
         samples = self._samples(position)
-        return Batch(self._next(), samples, sampling.share_of(samples, *self._place))
+        return Batch(self._next(), samples, share_of(samples, *self._place))
 
     def fetch_cut(self, position: Position, peers: Peers) -> Cut:
         assert self._asked is not None
@@ -253,7 +259,7 @@ class SamplerCursor(Cursor):
 
     def next_micro_batch(self) -> Any:
         assert self._asked is not None
-        if self._passes != self.sampler._passes:
+        if self._passes != self.sampler._passes.count:
             raise _C.Error("Run's loader was read in the middle of a step. Read it between steps.")
         start = self._position.seen + self._unfetched.pop(0).start
         if not self.loader.num_workers:  # as a worker would be seeded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import operator
 import sys
 import zlib
@@ -16,9 +17,10 @@ from torch.utils.data import IterableDataset, Sampler
 from instep._comm import groups
 from instep._compat.data_loader import follow_deliveries
 from instep._data import order
-from instep._data.shares import MicroBatch, Sharing, deal
-from instep._data.weighting import Share, WeightingWithoutRun
-from instep._data.workers import SeededIndices
+from instep._data.epoch import Epoch, Portion
+from instep._data.seeding import SeededIndices, note_loading
+from instep._data.shares import Sharing
+from instep._data.weighting import WeightingWithoutRun
 from instep._logger import Logger
 from instep._state.generators import Bases, number_for
 from instep._tensors import to_bytes
@@ -30,6 +32,22 @@ class Pass(NamedTuple):
     bases: Bases  # for the workers' generators
     sharing: Sharing
     fills_empty_shares: bool  # with a sample of another rank's
+
+
+@dataclasses.dataclass
+class Passes:
+    """Where a sampler's next pass starts, and how far its newest has come."""
+
+    start: int = 0  # the samples that the next one skips
+    asked: Pass | None = None  # of the next one
+    seen: int = 0  # after the batches that the loop has got
+    placed: tuple[int, int] = (0, 0)  # the epoch and the samples seen, which reading does not move
+    count: int = 0  # so that an older pass can tell that it is
+
+    def begin(self) -> tuple[int, Pass | None]:
+        first, asked, self.start, self.asked = self.start, self.asked, 0, None
+        self.count, self.seen = self.count + 1, first
+        return first, asked
 
 
 class GlobalBatchSampler(Sampler[list[int]]):
@@ -71,84 +89,57 @@ class GlobalBatchSampler(Sampler[list[int]]):
         self.epoch = 0
         self._totals = None if weights is None else _totals_of(weights, len(dataset))
         self._order_kind = order.KEYED
-        self._start = 0  # the samples that the next pass skips
-        self._seen = 0  # after the batches that the loop has got
-        self._placed = (0, 0)  # the epoch and the samples seen, which reading does not move
-        self._passes = 0
-        self._pass: Pass | None = None
+        self._passes = Passes()
 
     def __len__(self) -> int:
-        return -(-end_of_epoch(self) // self.batch_size)
+        return epoch_of(self).steps_after(0)
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a loader may ask for an iterator that it never uses.
-        first, asked, self._start, self._pass = self._start, self._pass, 0, None
-        self._passes, self._seen = self._passes + 1, first
-        this, group = self._passes, self.process_group or dist.group.WORLD
+        passes, epoch, (rank, size) = self._passes, epoch_of(self), place_of(self)
+        first, asked = passes.begin()
+        this, group = passes.count, self.process_group or dist.group.WORLD
+        sharing = asked.sharing if asked else Sharing(size, self.micro_batch_size)
+        fills = asked is not None and asked.fills_empty_shares
+        if not (fills or epoch.has_portions(first, sharing, rank)):
+            passes.seen = epoch.end(first)
         is_weighted = asked is None and group is not None and self.micro_batch_size is None
         weighting = WeightingWithoutRun(group) if group and is_weighted else None
-        on_the_way: collections.deque[tuple[int, Share | None]] = collections.deque()
+        on_the_way: collections.deque[Portion] = collections.deque()
 
         def deliver() -> None:
-            seen, share = on_the_way.popleft()
-            if self._passes == this:
-                self._seen = seen
+            portion = on_the_way.popleft()
+            if passes.count == this:
+                passes.seen = portion.seen
             if weighting is not None:
-                weighting.set(share)
+                weighting.set(portion.share)
 
         close = weighting.close if weighting else bool
         has_workers = follow_deliveries(sys._getframe(1), deliver, close)
         number = number_for("samples", self.epoch)
         try:
-            for indices, start, seen, share in self._shares(first, asked):
-                on_the_way.append((seen, share))
+            for portion in epoch.portions(order_of(self, self.epoch), first, sharing, rank, fills):
+                on_the_way.append(portion)
+                indices = portion.indices
                 if not has_workers:
                     deliver()
+                    note_loading(indices)
                 elif asked is not None:
                     indices = SeededIndices(indices)
-                    indices.bases, indices.number = asked.bases, number + start
+                    indices.bases, indices.number = asked.bases, number + portion.start
                 yield indices
         finally:
             if not has_workers:
                 close()
 
-    def _shares(
-        self, first: int, asked: Pass | None
-    ) -> Iterator[tuple[list[int], int, int, Share | None]]:
-        """Each with its place in the epoch, and the samples that are seen once it is used."""
-        (rank, size), end, width = place_of(self), end_of_epoch(self, first), self.batch_size
-        sharing = asked.sharing if asked else Sharing(size, self.micro_batch_size)
-        samples, fills = self._order(self.epoch), asked and asked.fills_empty_shares
-        last = first + (end - first - 1) // width * width
-        has_last = end > first and deal(end - last, sharing)[rank]
-        if not (fills or deal(min(width, max(1, end - first)), sharing)[rank]):
-            self._seen = end  # this rank gets nothing at all
-        for begin in range(first, end, width):
-            count = min(width, end - begin)
-            mine = deal(count, sharing)[rank] or [MicroBatch(0, 0, 1)] * bool(fills)
-            # The rank's own batches may end before the epoch's do.
-            after = end if begin + width == last and not has_last else begin + count
-            for own in mine:
-                indices = samples.between(begin + own.start, begin + own.stop)
-                seen = after if own is mine[-1] else begin
-                yield indices, begin + own.start, seen, share_of(count, rank, size)
-
-    def _order(self, epoch: int) -> order.Order:
-        seed = self.seed if self.shuffle or self._totals is not None else None
-        return order.Order(len(self.dataset), seed, epoch, self._order_kind, self._totals)
-
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. A position that was loaded holds if it is in this epoch."""
         epoch = whole_number("epoch", epoch, least=0)
-        self._move(epoch, self._start if epoch == self.epoch else 0)
-
-    def _move(self, epoch: int, seen: int) -> None:
-        self.epoch, self._start, self._seen, self._placed = epoch, seen, seen, (epoch, seen)
-        self._passes += 1
+        move(self, epoch, self._passes.start if epoch == self.epoch else 0)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the loop has got. It suits any number of ranks."""
-        return {**settings_of(self), "epoch": self.epoch, "seen": self._seen}
+        return {**settings_of(self), "epoch": self.epoch, "seen": self._passes.seen}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next pass starts at that position."""
@@ -159,7 +150,7 @@ class GlobalBatchSampler(Sampler[list[int]]):
             )
         adopt(self, state_dict, "batch_size")
         epoch, seen = (whole_number(name, state_dict[name], least=0) for name in ("epoch", "seen"))
-        self._move(epoch, seen)
+        move(self, epoch, seen)
 
 
 def _totals_of(weights: Sequence[float] | torch.Tensor, length: int) -> torch.Tensor:
@@ -206,16 +197,13 @@ def adopt(sampler: GlobalBatchSampler, saved: Mapping[str, Any], *also: str) -> 
     sampler._order_kind = kind
 
 
-def share_of(samples: int, rank: int, size: int) -> Share | None:
-    """None if all ranks' shares of so many samples are equal."""
-    each, extra = divmod(samples, size)
-    return Share(each + (rank < extra), samples / min(samples, size), not each) if extra else None
+def epoch_of(sampler: GlobalBatchSampler) -> Epoch:
+    return Epoch(len(sampler.dataset), sampler.batch_size, sampler.drop_last)
 
 
-def end_of_epoch(sampler: GlobalBatchSampler, seen: int = 0) -> int:
-    """The samples seen after the last batch, for a pass that begins after ``seen``."""
-    samples = len(sampler.dataset)
-    return samples - (samples - seen) % sampler.batch_size * sampler.drop_last
+def order_of(sampler: GlobalBatchSampler, epoch: int) -> order.Order:
+    seed = sampler.seed if sampler.shuffle or sampler._totals is not None else None
+    return order.Order(len(sampler.dataset), seed, epoch, sampler._order_kind, sampler._totals)
 
 
 def place_of(sampler: GlobalBatchSampler) -> tuple[int, int]:
@@ -225,5 +213,6 @@ def place_of(sampler: GlobalBatchSampler) -> tuple[int, int]:
 
 
 def move(sampler: GlobalBatchSampler, epoch: int, seen: int, asked: Pass | None = None) -> None:
-    sampler._move(epoch, seen)
-    sampler._pass = asked
+    sampler.epoch, passes = epoch, sampler._passes
+    passes.start = passes.seen = seen
+    passes.placed, passes.asked, passes.count = (epoch, seen), asked, passes.count + 1

@@ -95,6 +95,11 @@ class ReducerAdapter:
             return []
         return self.tracker.wrapped(ddp.module)
 
+    @property
+    def keeps_replicas_equal(self) -> bool:
+        """Whether a job whose averaged parameters came apart would be stopped."""
+        return self.options.is_strict and self.options.checks_drift
+
     def let_replicas_differ(self) -> None:
         """The script has asked for that, as local SGD does. It holds on any later group too."""
         self._may_replicas_differ, self.options.is_strict = True, False

@@ -12,7 +12,7 @@ from torch import nn
 
 from instep import _C
 from instep._compat import backward
-from instep._data.cursor import Cursor, Cut
+from instep._data.cursor import Cut
 from instep._data.weighting import CollectiveCount, has_collective
 from instep._logger import raise_logged
 from instep._loops.balance import Balance
@@ -20,7 +20,6 @@ from instep._loops.buffers import Buffers
 from instep._loops.ordered_sum import OrderedSum
 from instep._loops.session import Session
 from instep._state import generators
-from instep._state.state import TrainingState
 
 # As a rank's weight, it adds nothing to a mean, and yet keeps gradients from before the loop.
 _NEXT_TO_NOTHING = 1e-30
@@ -29,7 +28,8 @@ _NEXT_TO_NOTHING = 1e-30
 class MicroBatching:
     """What lasts from step to step."""
 
-    def __init__(self, state: TrainingState, cursor: Cursor, session: Session) -> None:
+    def __init__(self, session: Session) -> None:
+        state, cursor = session.state, session.cursor
         self.wrappers = state.wrappers
         self.adapters = [wrapper._adapter for wrapper in state.wrappers]
         self.cursor = cursor
@@ -116,7 +116,7 @@ class _Loop:
                     before.put_back()
                 data = self._fetch(index)
                 self._begin(index, own.stop - own.start)
-                session.seed_micro_batch(self._seed + own.number)
+                session.seeds.for_micro_batch(self._seed + own.number)
                 yield data
                 self._has_collective |= shared.collectives() != self._count
                 self._end(index)
@@ -133,7 +133,7 @@ class _Loop:
         elif is_timed and (counts := shared.balance.update(cut.counts, seconds)):
             shared.cursor.set_counts(counts)
             session.say("run", f"the ranks now take {list(counts)} micro-batches.", "shares")
-        session.seed_micro_batch(self._seed - 1)
+        session.seeds.for_micro_batch(self._seed - 1)
 
     def _can_balance(self) -> bool:
         shared, cut = self._shared, self._cut

@@ -75,6 +75,10 @@ class Progress:
         """The first of the rank's indices in the suspect step, and how many it has."""
         return self._words[_FIELDS:][: self._samples].tolist(), self._samples
 
+    def suspects(self, step: int) -> bool:
+        """Whether attempts keep failing after that step of this run."""
+        return self.suspect_run == self.run and self.suspect_step == step
+
     def note_samples(self, indices: Sequence[int]) -> None:
         for place, index in enumerate(indices[:_MOST_SAMPLES], _FIELDS):
             self._words[place] = index

@@ -13,12 +13,11 @@ from instep._checkpoints.folder import explained
 from instep._data.cursor import Position
 from instep._recovery import progress
 from instep._recovery.rescue_thread import UPDATING, BaseRescuer
-from instep._recovery.rounds import Rounds
 from instep._recovery.saving import Saver
+from instep._state.checksums import Checksums
 from instep._state.marks import ChangedError, TooLargeError
 from instep._state.snapshot import Snapshot
-from instep._state.state import STREAM, TrainingState
-from instep._tensors import is_plain, local
+from instep._state.state import STREAM
 
 
 class Whole(NamedTuple):
@@ -29,38 +28,14 @@ class Whole(NamedTuple):
     about: dict[str, Any]
 
 
-class _FirstWrites:
-    """A tensor that training leaves alone for a while, such as a queue, may then differ."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._unwritten: dict[tuple[str, int], tuple[torch.Tensor, int]] = {}
-        self._known: dict[str, int] = {}  # how many tensors of each part
-
-    def find(self, snapshot: Snapshot) -> bool:
-        """Whether any is new, or has had its first write, since the last call."""
-        unread, before = snapshot.unread(), self.count
-        for (name, index), (was, version) in list(self._unwritten.items()):
-            now = local(unread[name][index]) if index < len(unread.get(name, ())) else was
-            if not is_plain(now) or (now.data_ptr(), now._version) != (was.data_ptr(), version):
-                del self._unwritten[name, index]
-                self.count += 1
-        for name, tensors in unread.items():
-            for index in range(self._known.get(name, 0), len(tensors)):
-                self._known[name], self.count = index + 1, self.count + 1
-                if is_plain(tensor := local(tensors[index])) and not tensor.is_inference():
-                    self._unwritten[name, index] = tensor, tensor._version
-        return self.count != before
-
-
 class Rescuer(BaseRescuer):
     """Keeps the last whole state. One rank's stands for all only while theirs are equal."""
 
-    def __init__(self, state: TrainingState, saver: Saver, rounds: Rounds) -> None:
+    def __init__(self, saver: Saver) -> None:
         super().__init__()
-        self._state = state
+        self._state = state = saver.state
         self._saver = saver
-        self._rounds = rounds
+        self._rounds = saver.rounds
         self.devices = [
             d for d in {p.device for p in state.named_params().values()} if d.type != "cpu"
         ]
@@ -70,9 +45,11 @@ class Rescuer(BaseRescuer):
             self.obstacle = "each rank has its own position in its stream"
         self._is_too_large = False
         self._has_compared = False
-        self._may_differ = False  # the newest snapshot, after a first write
         self._steps = 0
-        self._first_writes = _FirstWrites()
+        self._checksums = Checksums()
+        self._sums: dict[str, int] = {}  # of the newest snapshot, by part
+        self._changing: set[str] = set()  # the parts that training has changed so far
+        self._has_new_change = False
         self._last_reason = UPDATING
         self._wholes: tuple[Whole, ...] = ()  # newest first
 
@@ -83,26 +60,34 @@ class Rescuer(BaseRescuer):
         if self.obstacle or (self._is_too_large and not is_thorough):
             return None
         self._steps += 1
-        # Large tensors that differ between the ranks show only in a thorough one.
+        # Only a thorough one reads what the wrappers and optimizers should be keeping equal.
         compares = self._steps & (self._steps - 1) == 0 and not self._is_too_large
         try:
-            snapshot = None if is_thorough else Snapshot(self._state, pending)
-            self._may_differ = snapshot is not None and self._first_writes.find(snapshot)
-            if is_thorough or compares or self._may_differ:
-                snapshot = Snapshot(self._state, pending, True)
-            assert snapshot is not None
-            snapshot.digest ^= self._first_writes.count  # so that all ranks compare, or none
-            return snapshot
+            snapshot = Snapshot(self._state, pending, is_thorough or compares)
+            before, self._sums = self._sums, snapshot.checksums(self._checksums)
         except TooLargeError:
             self._is_too_large = True
             return None
         except Exception as error:
             self.obstacle = f"the state cannot be copied ({type(error).__name__}: {error})"
             return None
+        changed = {name for name, was in before.items() if self._sums.get(name) != was}
+        self._has_new_change = not changed <= self._changing
+        self._changing |= changed
+        return snapshot
+
+    @property
+    def digest(self) -> int:
+        """Of the newest snapshot. It is never 0, and equal on ranks whose states are."""
+        return hash(tuple(self._sums.values())) & 0xFFFFFFFF | 1
 
     def offer(self, whole: Whole) -> None:
-        """Before the round, in which a loss usually shows. So far the ranks' states were equal."""
-        if self._has_compared and not self._may_differ:
+        """Before the round, in which a loss usually shows.
+
+        So far the ranks' states were equal. That says nothing of a part that has just changed for
+        the first time, such as a queue after a warm-up.
+        """
+        if self._has_compared and not self._has_new_change:
             self._keep(whole)
 
     def confirm(self, whole: Whole | None, differs: bool) -> None:

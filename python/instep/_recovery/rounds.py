@@ -28,6 +28,17 @@ _PLACES = (
 EPOCH_START, STEP_END, EPOCH_END, NAMED_SAVE, EXIT = range(len(_PLACES))
 
 
+class Report(NamedTuple):
+    """What a rank that saves has to say."""
+
+    digest: int = 0  # of its whole state, if it has one
+    wants_save: bool = False
+    problem: str = ""  # of its last write
+
+
+NO_REPORT = Report()
+
+
 class Verdict(NamedTuple):
     stop: int  # a signal's number, RESTART or 0
     saves: bool
@@ -62,9 +73,10 @@ class Rounds:
         return [] if self._is_alone else self.peers.exchange(mine)
 
     def meet(
-        self, position: Position, place: int, digest: int, stop: int, saves: bool, problem: str
+        self, position: Position, place: int, stop: int = 0, report: Report = NO_REPORT
     ) -> Verdict | None:
         """None after one round if no rank has anything to say, as after most steps."""
+        digest, saves, problem = report
         flags = saves | bool(problem) << 1
         mine = _STATUS.pack(*position, place, digest, stop, flags)
         messages = self.peers.exchange(mine)

@@ -38,8 +38,8 @@ class Saver:
         self.about: dict[str, Any] = {}
         self.is_writer = False  # one rank is, of those that see the same folder
         self.problem = ""  # of a write, for the next round
-        self._state = state
-        self._rounds = rounds
+        self.state = state
+        self.rounds = rounds
         self._every = save_every
         self._thread: threading.Thread | None = None
         self._stall = 0.0
@@ -54,7 +54,7 @@ class Saver:
 
     def open(self) -> None:
         """Collective."""
-        rounds, folder = self._rounds, self.folder
+        rounds, folder = self.rounds, self.folder
         token = rounds.gather(os.urandom(6).hex())[0]
         markers = [folder.path / f".rank-{token}-{rank}" for rank in range(rounds.rank + 1)]
 
@@ -94,7 +94,7 @@ class Saver:
     def is_due(self, step: int) -> bool:
         if self._every is not None:
             return step // self._every > self._since_step // self._every
-        if self._rounds.rank != 0 or step == self._since_step:
+        if self.rounds.rank != 0 or step == self._since_step:
             return False
         seconds, interval = self.seconds_unsaved(), interval_for(self._stall)
         if seconds < interval or self.folder.path == self.folder.root:
@@ -106,10 +106,10 @@ class Saver:
     def pack(self, without: Callable[[Collection[str]], Packed]) -> Packed:
         """Collective. It packs ``without`` a sharded optimizer's state, except on rank 0."""
         with contextlib.ExitStack() as stack:
-            for part in self._state.sharded.values():
+            for part in self.state.sharded.values():
                 stack.enter_context(part.gathered())
-            elsewhere = self._state.sharded if self._rounds.rank else ()
-            return self._rounds.attempt(lambda: without(elsewhere))
+            elsewhere = self.state.sharded if self.rounds.rank else ()
+            return self.rounds.attempt(lambda: without(elsewhere))
 
     def save(
         self,
@@ -122,9 +122,9 @@ class Saver:
         began = time.monotonic()
         self.wait()  # for one copy at a time
         packed, differing = self._with_every_ranks_own(pack())
-        writes = self.is_writer and not (self._state.sharded and self._rounds.rank)
+        writes = self.is_writer and not (self.state.sharded and self.rounds.rank)
         if writes:
-            sharded = self._state.sharded
+            sharded = self.state.sharded
             copies = {key for key in packed if part_of(key) in sharded or key.startswith("rank")}
             staged = staging.stage(packed, copies)
             about |= {"differing": differing}
@@ -138,11 +138,11 @@ class Saver:
 
     def _with_every_ranks_own(self, packed: Packed) -> tuple[Packed, dict[int, list[str]]]:
         """Rank 0's state, and under ``rank<number>/`` whatever differs from it."""
-        rounds, sharded = self._rounds, self._state.sharded
+        rounds, sharded = self.rounds, self.state.sharded
         if rounds.size == 1:
             return packed, {}
         own = {key: digest(tensor) for key, tensor in packed.items() if part_of(key) not in sharded}
-        digests, shared = rounds.gather(own), self._state.keys_of_rank_0()
+        digests, shared = rounds.gather(own), self.state.keys_of_rank_0()
         apart = [
             [key for key, value in theirs.items() if digests[0].get(key) != value]
             for theirs in digests
@@ -187,7 +187,7 @@ class Saver:
 
     def _non_finite(self, staged: Packed) -> list[str]:
         """In a meter or a scaled gradient that is no harm, and some optimizers hold infinity."""
-        state, found = self._state, []
+        state, found = self.state, []
         for key, tensor in staged.items():
             own = key.partition("/")[2] if key.startswith("rank") else key
             name = part_of(own)
@@ -207,4 +207,4 @@ class Saver:
         """Collective. Afterwards the last save is on the disk."""
         self.wait()
         problem, self.problem = self.problem, ""
-        self._rounds.raise_any(problem)
+        self.rounds.raise_any(problem)

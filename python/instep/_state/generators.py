@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import hashlib
 import random
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 
@@ -22,21 +21,18 @@ _MOST_OBJECTS = 2000
 _MOST_LISTED = 32
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.Tensor)
 
-# The generator objects that this process seeds with the global ones, each with its base.
-adopted: list[tuple[Any, int]] = []
-
 
 def _numpy() -> Any:
     return sys.modules.get("numpy")
 
 
-def found_in(roots: Mapping[str, object]) -> dict[str, Any]:
+def found_in(roots: Mapping[str, object], without: object = None) -> dict[str, Any]:
     """By path, the generators that the objects hold in their attributes, as augmentations do."""
     kinds: tuple[type, ...] = torch.Generator, random.Random
     if (module := sys.modules.get("numpy.random")) is not None:
         kinds += module.Generator, module.RandomState
     waiting, found = collections.deque(roots.items()), {}
-    seen: set[int] = set()
+    seen = {id(without)}
     while waiting and len(seen) < _MOST_OBJECTS:
         path, item = waiting.popleft()
         if id(item) in seen or isinstance(item, (*_OPAQUE, random.SystemRandom)):
@@ -53,15 +49,31 @@ def found_in(roots: Mapping[str, object]) -> dict[str, Any]:
     return found
 
 
-@contextlib.contextmanager
-def adopting(**roots: object) -> Iterator[None]:
-    """Meanwhile ``seed`` covers the generators in the roots. Each gives its own base."""
-    before = list(adopted)
-    adopted[:] = [(generator, _draw(generator)) for generator in found_in(roots).values()]
-    try:
-        yield
-    finally:
-        adopted[:] = before
+class Adoption:
+    """The generator objects inside ``roots``, and not inside ``without``.
+
+    They go by their paths, so one that replaces another has its base. One that is there at first
+    gives its own base, and a later one gets it from its path and ``salt``.
+    """
+
+    current: ClassVar[Adoption | None] = None  # which ``seed`` covers, in this process
+
+    def __init__(self, roots: Mapping[str, object], without: object, salt: int) -> None:
+        self._roots, self._without, self._salt = roots, without, salt
+        self.found = found_in(roots, without)
+        self._bases = {path: _draw(generator) for path, generator in self.found.items()}
+        self.last: tuple[Any, ...] = ()  # the arguments of the last ``seed``
+
+    def find_again(self) -> bool:
+        """Returns whether any is new."""
+        before, self.found = self.found, found_in(self._roots, self._without)
+        for path in self.found:
+            self._bases.setdefault(path, number_for(path, self._salt))
+        return any(before.get(path) is not generator for path, generator in self.found.items())
+
+    def seed(self, offset: int) -> None:
+        for path, generator in self.found.items():
+            seed_one(generator, self._bases[path] + offset)
 
 
 def _draw(generator: Any) -> int:
@@ -109,8 +121,9 @@ def seed(bases: Bases, number: int, device: torch.device | None = None) -> None:
     if (numpy := _numpy()) is not None:
         numpy.random.seed((bases[2] + offset) % 2**32)
     random.seed((bases[3] + offset) % 2**64)
-    for generator, base in adopted:
-        seed_one(generator, base + offset)
+    if Adoption.current is not None:
+        Adoption.current.seed(offset)
+        Adoption.current.last = bases, number, device
 
 
 def cpu_states() -> list[Any]:

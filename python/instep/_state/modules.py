@@ -112,6 +112,10 @@ class ModulePart(Part):
         if (found := _C.fingerprint(self.item)) != self._print:
             self._print = found
             self.params = list(self.named_params().values())
+            wrapper = self.wrapper
+            named = [] if wrapper is None else wrapper._adapter.tracker.wrapped(wrapper.module)
+            averaged = {id(param) for _, param in named}
+            self._unaveraged = [param for param in self.params if id(param) not in averaged]
             self.buffers = list(self._buffer_slots())
             self.with_extra_state = {
                 f"{path}._extra_state".lstrip("."): module
@@ -119,6 +123,12 @@ class ModulePart(Part):
                 if type(module).get_extra_state is not nn.Module.get_extra_state
             }
         return _ModuleMark(self)
+
+    def own_params(self) -> list[torch.Tensor]:
+        """After ``mark``: those that nothing keeps equal on all ranks."""
+        if self.wrapper is None or not self.wrapper._adapter.keeps_replicas_equal:
+            return list(self.params)
+        return [param for param in self._unaveraged if param.requires_grad]
 
 
 class _ModuleMark(Mark):
@@ -128,24 +138,28 @@ class _ModuleMark(Mark):
         self._roots: _RootsBuffers | None = None
         self._extra: Copy | None = None
         large = self._params = part.params
-        self.unread = unread = list(large) if part.wrapper is None else []
+        self.unread = unread = part.own_params()
         if part.buffers:
             synced, large = part.synced_buffers(), list(large)
             for key, module, name in part.buffers:
                 buffer = module._buffers.get(name)
-                if key not in synced and buffer is not None:
-                    unread.append(buffer)
-                if buffer is not None and buffer.numel() > MOST_COPIED_ELEMENTS:
-                    large.append(buffer)
+                if buffer is None:
+                    self._copies[key] = None
                     continue
-                self._copies[key] = copy = None if buffer is None else buffer.detach().clone()
-                if key not in synced and copy is not None and copy.is_cpu and is_dense(copy):
-                    self.digest = zlib.crc32(to_bytes(bytes_of(copy)), self.digest)
+                if is_large := buffer.numel() > MOST_COPIED_ELEMENTS:
+                    large.append(buffer)
+                else:
+                    self._copies[key] = buffer.detach().clone()
+                if key not in synced and (is_large or not buffer.is_cpu):
+                    unread.append(buffer)
+                elif key not in synced and is_dense(buffer):
+                    self.digest = zlib.crc32(to_bytes(bytes_of(local(buffer))), self.digest)
             if synced and part.wrapper is not None and part.wrapper.process_group.rank() != 0:
                 self._roots = _RootsBuffers(part.wrapper, synced)
         if part.with_extra_state:
             self._extra = Copy({k: m.get_extra_state() for k, m in part.with_extra_state.items()})
             self.digest ^= self._extra.digest
+            unread += self._extra.unread
         self._stamp = Stamp(large, part.params[:1] + part.params[-1:])
 
     def check(self, what: str) -> None:

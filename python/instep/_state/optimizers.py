@@ -149,6 +149,7 @@ class _OptimizerMark(Mark):
         groups = part.item.param_groups
         self._groups = list(map(dict.copy, groups))
         self._stamp = Stamp((part.item.state, part.own_params))
+        self.unread = part.own_params
         is_plain = not isinstance(groups[0].get("lr"), torch.Tensor)
         rates = tuple([group.get("lr") or 0 for group in groups]) if is_plain else ()
         # A scheduler writes into a rate that is a tensor.

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from instep import _C
+from instep._state.checksums import Checksums
 from instep._state.marks import ChangedError, TooLargeError
 from instep._state.packing import Packed, digest
 from instep._state.state import TrainingState
@@ -31,15 +32,12 @@ class Snapshot:
         self._state = state
         self._pending = pending
         self._marks = {}
-        self.digest = 0
         for name, part in state.marked.items():
             try:
-                self._marks[name] = mark = part.mark()
+                self._marks[name] = part.mark()
             except TooLargeError:
                 if not is_thorough:
                     raise
-            else:
-                self.digest = (self.digest * 31 + mark.digest) & 0xFFFFFFFF
         grads = [param.grad for param in pending]
         self._grads = [(p, weakref.ref(p.grad)) for p in pending if p.grad is not None]
         self._grads_stamp = _C.stamp(grads)
@@ -48,9 +46,12 @@ class Snapshot:
         if is_thorough:
             self.digests = _digests_of(self._pack())
 
-    def unread(self) -> dict[str, Sequence[torch.Tensor]]:
-        """By part, the tensors that may differ between ranks although ``digest`` does not."""
-        return {name: mark.unread for name, mark in self._marks.items() if mark.unread}
+    def checksums(self, known: Checksums) -> dict[str, int]:
+        """By part, of all in it that could come to differ between the ranks."""
+        return {
+            name: mark.digest ^ known.of(name, mark.unread) if mark.unread else mark.digest
+            for name, mark in self._marks.items()
+        }
 
     @property
     def has_gradients(self) -> bool:
