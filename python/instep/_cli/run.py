@@ -66,6 +66,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"), grace_period=None)
     # Older torches default to one port, which two jobs on a host could not share.
     parser.set_defaults(master_port=os.environ.get("PET_MASTER_PORT"))
+    parser.set_defaults(node_rank=os.environ.get("PET_NODE_RANK"))  # None if it is not given
     if not arguments:
         parser.error("name the script to run.")
     options = parser.parse_args(arguments)

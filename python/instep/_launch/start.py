@@ -33,8 +33,9 @@ def start(options: argparse.Namespace) -> int:
     forgives = options.max_restarts is None
     if forgives:
         options.max_restarts = DEFAULT_RESTARTS * options.elastic
-    node_rank = options.node_rank
+    node_rank = options.node_rank or 0
     _choose_endpoint(options, is_alone)
+    options.node_rank = node_rank if options.rdzv_backend == "static" else 0
     if options.run_path:  # a process of its own does the same, and can be started warm
         options.run_path = options.no_python = options.module = False
     own_ranks.tell_workers(processes)
@@ -97,9 +98,9 @@ def _choose_endpoint(options: argparse.Namespace, is_alone: bool) -> None:
         options.rdzv_endpoint = options.rdzv_endpoint or f"{options.master_addr}:{port}"
         if options.elastic and not is_alone:  # a static rendezvous cannot lose a host
             options.rdzv_backend = "c10d"
-            if options.node_rank:
-                options.rdzv_conf = ",".join(filter(None, ["is_host=0", options.rdzv_conf]))
-            options.node_rank = 0
+            if options.node_rank is not None:  # as there, host 0 keeps the store under any name
+                is_host = f"is_host={int(options.node_rank == 0)}"
+                options.rdzv_conf = ",".join(filter(None, [is_host, options.rdzv_conf]))
 
 
 def _rendezvous(options: argparse.Namespace, config: LaunchConfig) -> Rendezvous:

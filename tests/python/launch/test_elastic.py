@@ -358,6 +358,16 @@ def test_static_hosts_restart_together_and_end_with_one_status(tmp_path):
     assert_undisturbed(job.results())
 
 
+def test_node_rank_0_keeps_the_endpoint_although_it_goes_by_another_name(tmp_path, monkeypatch):
+    backend = "torch.distributed.elastic.rendezvous.c10d_rendezvous_backend"
+    monkeypatch.setattr(f"{backend}._matches_machine_hostname", lambda _: False)
+    options = hosts_options(free_port())
+    with Job(tmp_path, dist.get_world_size) as job:
+        for rank in range(2):
+            job.add_host(*options, f"--node-rank={rank}")
+        assert (job.wait(), job.results()) == ([0, 0], [2, 2])
+
+
 def test_a_port_that_another_job_has_is_refused_at_once(tmp_path):
     port = f"--master-port={free_port()}"
     with Job(tmp_path, lambda: train(on_step=slowly)) as job:
