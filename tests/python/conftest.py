@@ -11,7 +11,7 @@ for name in [name for name in os.environ if name.startswith("INSTEP_")]:
 gc.disable()  # until the tests are collected: imports make many objects, and little garbage
 
 import pytest  # noqa: E402
-import torch._dynamo  # noqa: E402  # or every rank's first optimizer would import it
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("devices", "oracle", "ranks", "sharded")
 
@@ -19,6 +19,7 @@ import devices  # noqa: E402
 import forks  # noqa: E402
 import in_frameworks  # noqa: E402
 import network  # noqa: E402
+import repeats  # noqa: E402
 from ranks import SharedRanks  # noqa: E402
 
 
@@ -50,8 +51,9 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full-soak"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("soak")])
-        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+        left_out = repeats.of(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     # Idle workers steal from the end of a queue, so only one has to import the frameworks.
     items.sort(key=lambda item: item.path.parent.name != "frameworks")
 

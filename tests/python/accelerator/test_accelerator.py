@@ -39,7 +39,8 @@ class Zoo(nn.Module):
 
     def __init__(self, dtype):
         super().__init__()
-        lengths = [0, 1, 3, 1027, *[5] * (1300 if here().type == "cuda" else 3), 2_200_001]
+        large = 2_200_000 // (1 + dtype.is_complex) + 1
+        lengths = [0, 1, 3, 1027, *[5] * (1300 if here().type == "cuda" else 3), large]
         self.params = nn.ParameterList(torch.randn(n, dtype=dtype) for n in lengths)
 
     def forward(self, factor):

@@ -7,7 +7,7 @@ from torch import nn
 
 import instep
 from devices import here
-from ranks import on_simulator
+from ranks import in_soak, on_simulator
 
 MIB = 2**18  # in float32 values
 
@@ -32,7 +32,7 @@ def calls_in_a_steady_step(model, optimizer=None):
 
 
 @on_simulator(2)
-@pytest.mark.parametrize("views", [False, True])
+@pytest.mark.parametrize("views", [False, in_soak(True)])
 def test_the_cap_sets_the_number_of_calls_which_is_at_most_torchs(views):
     def calls(wrapper, cap):
         module = Weights([9 * MIB, 1000, 2 * MIB, 1000] * 3)

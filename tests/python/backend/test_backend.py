@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 import devices
 import instep
 from oracle import batch, check_steps, descend, mlp, ordinary, wrap
-from ranks import ALL_SIZES, EVERY, launch, on_ranks, python
+from ranks import ALL_SIZES, EVERY, launch, on_ranks, python, script_in_a_fork
 
 pytestmark = pytest.mark.shares_ranks
 
@@ -251,5 +251,5 @@ if __name__ == "__main__":
 
 def test_tensors_shared_between_spawned_processes(tmp_path):
     (tmp_path / "job.py").write_text(SPAWNED)
-    result = python(tmp_path / "job.py", tmp_path / "store")
+    result = script_in_a_fork(tmp_path / "job.py", tmp_path / "store")
     assert (result.stdout, result.stderr) == ("[[3.0], [3.0], [2.0]]\n", "")

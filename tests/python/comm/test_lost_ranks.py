@@ -27,7 +27,7 @@ from ranks import (
     meet,
     on_every_device,
     on_ranks,
-    python,
+    script_in_a_fork,
     torchrun,
     wait_until,
 )
@@ -177,10 +177,11 @@ def test_a_forked_child_does_not_hide_its_parents_death(transport):
 
 
 SCRIPT = """
-import sys, torch, torch.distributed as dist, instep
+import os, sys, torch, torch.distributed as dist, instep
 
 def train(rank, store, crash):
-    dist.init_process_group("gloo", store, rank=rank, world_size=2)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store, rank=rank, world_size=2)
     ddp = instep.DistributedDataParallel(torch.nn.Linear(2, 2))
     for step in range(3):
         if crash and (rank, step) == (1, 2):
@@ -195,20 +196,22 @@ if __name__ == "__main__":
         [rank.start() for rank in ranks]
         [rank.join() for rank in ranks]
     else:
-        kept = train(int(__import__("os").environ["RANK"]), None, False)
+        kept = []
+        for os.environ["INSTEP_TRANSPORT"] in ("shm", "c10d"):
+            kept.append(train(int(os.environ["RANK"]), None, False))
+        assert [ddp.stats()["transport"] for ddp in kept] == ["shm", "c10d"]
 """
 
 
-@pytest.mark.parametrize("transport", ["shm", "c10d"])
-def test_a_healthy_job_ends_in_silence(transport, tmp_path):
+def test_a_healthy_job_ends_in_silence_on_either_transport(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
-    result = torchrun(tmp_path / "job.py", INSTEP_TRANSPORT=transport)
+    result = torchrun(tmp_path / "job.py")
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
 def test_an_uncaught_exception_is_quoted_to_the_others(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
-    result = python(tmp_path / "job.py", f"file://{tmp_path}/store")
+    result = script_in_a_fork(tmp_path / "job.py", f"file://{tmp_path}/store")
     assert "instep.PeerLostError: lost rank 1 in step 3" in result.stderr
     assert "then crashed with KeyError: 'label'" in result.stderr
 

@@ -16,7 +16,7 @@ import instep
 from devices import ACCELERATORS, case
 from oracle import events, wrap
 from ramp import Ramp, checked_step
-from ranks import gathered, launch
+from ranks import gathered, in_soak, launch
 
 FAULTS = ("kill", "stop", "delay", "leave", "raise")
 LENGTH = 400_000  # so that a step is mostly exchange, and faults land in the middle of one
@@ -109,7 +109,7 @@ def allocated():
     return heap.used + heap.mapped, sys.getallocatedblocks()
 
 
-@pytest.mark.parametrize("transport", ["shm", "c10d"])
+@pytest.mark.parametrize("transport", ["shm", in_soak("c10d")])
 def test_a_healthy_run_raises_no_alarm_and_keeps_its_memory_flat(transport, request):
     steps = 100_000 if request.config.getoption("--full-soak") else 2000
 

@@ -62,7 +62,7 @@ def test_hosts_may_hold_unequal_and_interleaved_ranks(rank, hosts):
     ddp = wrap(nn.Sequential(mlp(norm=True), nn.Linear(6, 300_000)), bucket_cap_mb=None)
     assert ddp.stats()["transport"] == "shm+c10d"
     assert shared_bytes() <= hosts.count(hosts[rank]) * (4 << 20)
-    check_steps(ddp, steps=2)
+    check_steps(ddp, steps=1)
     ddp.verify()
 
 

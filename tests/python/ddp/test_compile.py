@@ -6,6 +6,8 @@ from torch import nn
 from oracle import assert_gradients, check_steps, mean_gradients, mlp, ordinary, wrap
 from ranks import on_every_device, on_ranks
 
+pytestmark = pytest.mark.shares_ranks
+
 
 class Model(nn.Module):
     """dynamo does not start compiling at one of torch's own modules."""
@@ -44,6 +46,7 @@ def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, device,
             output.register_hook(lambda _: dist.barrier())
         output.sum().backward()
 
+    torch._dynamo.reset()
     graphs = []
 
     def backend(graph, inputs):
@@ -62,7 +65,7 @@ def test_the_graph_is_split_so_that_buckets_overlap_backward(rank, size, device,
     assert ddp.stats()["buckets_started_early"] >= (9 if device.type == "cpu" else 6)
 
 
-@on_ranks(2, transports=["auto"])
+@on_ranks(2, transports=["auto"], fresh=True)
 def test_compiled_autograd_needs_the_python_reducer_as_under_torch(rank, size):
     torch._dynamo.config.compiled_autograd = True
     with pytest.raises(RuntimeError, match="python_reducer"):

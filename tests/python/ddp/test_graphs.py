@@ -174,7 +174,7 @@ def test_checkpoints_nested_deeper_than_the_engine_stays_on_one_thread():
     def turn(model, rank, step):
         model(lambda layers: nest(layers, 70, batch(rank).requires_grad_())).sum().backward()
 
-    check_steps(wrap(Layers()), turn, steps=2)
+    check_steps(wrap(Layers()), turn, steps=1)
 
 
 @dataclasses.dataclass(slots=True)

@@ -250,7 +250,7 @@ class Program:
 
 @on_every_device(2, 3, transports=["shm", "c10d"], deadline=600)
 def test_random_programs_give_torchs_results(size, transport, request):
-    count = 200 if request.config.getoption("--full-soak") else 5
+    count = 200 if request.config.getoption("--full-soak") else 3
     first = 1000 * size + {"shm": 0, "c10d": 300}.get(transport, 600)
     warnings.simplefilter("ignore")
     for seed in range(first, first + count):

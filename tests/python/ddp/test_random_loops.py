@@ -106,7 +106,7 @@ def fail_in_backward(ddp, rng):
 @on_every_device(2, 3, transports=EVERY)
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_loops(rank, size, monkeypatch, request):
-    count = 100 if request.config.getoption("--full-soak") else 4
+    count = 100 if request.config.getoption("--full-soak") else 3
     for seed in range(1000 * size, 1000 * size + count):
         print("seed", seed)
         rng = random.Random(seed)

@@ -153,7 +153,7 @@ def test_the_example_has_the_losses_of_one_process_under_any_flags(tmp_path):
     run = example(tmp_path, dropout=0)
     alone, _ = run("alone", "--torch-ddp", "--batch-size=4", size=1)
     assert alone[-1] < alone[0] - 0.5
-    for flags in FLAGS:
+    for flags in FLAGS[::3]:  # and the other two below
         losses, _ = run("".join(["two", *flags]), *flags)
         torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
     # A checkpoint suits other flags, and another number of ranks.

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import jobs
-from ranks import wait_until
+from ranks import in_soak, wait_until
 from training import STEPS, train
 
 PAGE = Path(__file__).parents[3] / "docs" / "clusters.md"
@@ -202,7 +202,7 @@ def undisturbed(tmp_path_factory):
     return weights
 
 
-@pytest.mark.parametrize("nodes", [1, int(sbatch_options()["nodes"])])
+@pytest.mark.parametrize("nodes", [in_soak(1), int(sbatch_options()["nodes"])])
 def test_the_slurm_job_requeues_itself_and_ends_with_the_same_bits(nodes, undisturbed, tmp_path):
     with cluster_for(tmp_path, {3: warn_of_time_limit, 10: preempt}) as cluster:
         assert sbatch(cluster, nodes) == [143, 143, 0]

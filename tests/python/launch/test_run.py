@@ -50,12 +50,12 @@ def script(tmp_path):
     return write
 
 
-def run(*arguments, ranks=2, **env):
-    return python("-m", "instep", "run", *LOCAL, f"--nproc-per-node={ranks}", *arguments, **env)
+def run(*arguments):
+    return python("-m", "instep", "run", *LOCAL, "--nproc-per-node=2", *arguments)
 
 
-def run_in_a_fork(*arguments):
-    return instep_command("run", *LOCAL, "--nproc-per-node=2", *arguments)
+def run_in_a_fork(*arguments, ranks=2):
+    return instep_command("run", *LOCAL, f"--nproc-per-node={ranks}", *arguments)
 
 
 def as_a_worker(*arguments, also=(), **env):
@@ -113,7 +113,7 @@ def test_several_ranks_that_never_wrap_get_one_warning(script):
 
 
 def test_one_rank_gets_no_warning_and_run_path_is_patched_too(script):
-    result = run("--run-path", "--start-method=fork", script(IS_PATCHED), ranks=1)
+    result = run_in_a_fork("--run-path", "--start-method=fork", script(IS_PATCHED), ranks=1)
     assert result.returncode == 0, result.stderr
     assert "patched: True" in result.stdout and WARNING not in result.stderr
 
@@ -210,18 +210,17 @@ def test_a_process_whose_torch_is_too_old_says_so_and_goes_on(script, tmp_path):
     assert "went on" in result.stdout and "needs torch 2.11 or later" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("ending", "may_have_wrapped"),
-    [("fork(int)", False), ("fork(wrap)", True), ("wrap(); os._exit(0)", True)],
-)
-def test_wrappers_count_in_forks_and_before_an_abrupt_exit(ending, may_have_wrapped, tmp_path):
+def test_wrappers_count_in_forks_and_before_an_abrupt_exit(tmp_path):
     code = f"""{WRAP}
 import multiprocessing, os, torch
+from instep._launch import job, worker
 def fork(target):
     child = multiprocessing.get_context("fork").Process(target=target)
     child.start()
     child.join()
     assert child.exitcode == 0
-{ending}"""
+fork(int)
+assert not job.is_claimed(worker.WRAPPED)
+fork(lambda: (wrap(), os._exit(0)))"""
     as_a_worker("-c", code, **{job.FOLDER: str(tmp_path)})
-    assert job.is_claimed(worker.WRAPPED, tmp_path) == may_have_wrapped
+    assert job.is_claimed(worker.WRAPPED, tmp_path)

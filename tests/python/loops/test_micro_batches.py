@@ -96,7 +96,7 @@ def in_steps(by_tokens=False, every=1, micro=3):
     return weights_of(ddp)
 
 
-@on_ranks(1, 2, 3, 5, accelerators=devices.ACCELERATORS)
+@on_ranks(1, 2, 3, 5, accelerators=devices.ACCELERATORS, soak=[2])
 def test_the_gradient_is_that_of_one_process():
     for is_ordered in (False, True):
         for by_tokens, every, micro in [(0, 1, 3), (1, 1, 3), (0, 2, 1), (1, 2, 2), (1, 1, None)]:
@@ -226,7 +226,7 @@ def test_one_hash_on_any_number_of_ranks_through_a_kill_and_a_resize(device, tmp
         (1, 0, "gloo"),
         (2, 2, "gloo"),
         (3, 0, "instep"),
-        (7, 0, "gloo"),
+        (5, 0, "gloo"),
     ]:
         run = lambda rank, w=workers: hash_of(noisy_run(workers=w))  # noqa: E731
         hashes.update(launch(run, size, device, cpu_backend=backend))

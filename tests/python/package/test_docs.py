@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import instep
-from ranks import instep_command
+from jobs import Job
 from scripts import output_of
 
 ROOT = Path(__file__).parents[3]
@@ -36,10 +36,12 @@ def test_each_script_of_the_tutorial_prints_the_same_loss_even_through_a_kill(tm
     lines = re.sub(r"( +)optimizer.zero_grad", rf"\1{crash}\n\g<0>", paths[-1].read_text())
     header = f"import os\nos.chdir({str(tmp_path)!r})\n"
     header += "KILLS = os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'\n"
-    paths[-1].write_text(header + lines)
-    done = instep_command("run", "--elastic", "--nproc-per-node=2", paths[-1])
-    assert done.returncode == 0 and "resuming after step 30" in done.stderr, done.stderr
-    assert {output.splitlines()[-1] for output in [*outputs, done.stdout]} == {
+    with Job(tmp_path, None) as job:
+        (job.folder / "train.py").write_text(header + lines)
+        job.add_host("--elastic", "--nproc-per-node=2")
+        assert job.wait() == [0] and "resuming after step 30" in job.output()
+    (last,) = set(re.findall(r"^final loss .*", job.output(), re.MULTILINE))
+    assert {last, *(output.splitlines()[-1] for output in outputs)} == {
         re.findall(r"^final loss .*", TUTORIAL.read_text(), re.MULTILINE)[0]
     }
 

@@ -18,11 +18,18 @@ from scripts import output_of, output_of_example
 ROOT = pathlib.Path(__file__).parents[3]
 
 
-def test_the_demo_learns_the_digits():
+@pytest.mark.soak
+def test_the_demo_learns_the_digits_under_torchrun():
     result = torchrun(ROOT / "examples" / "digits.py", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
-    assert "transport: shm" in result.stdout
     assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) >= 97
+
+
+def test_the_demo_learns_the_digits(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output = output_of_example("digits.py", "--epochs=3")
+    assert "transport: shm" in output
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) >= 95
 
 
 @pytest.mark.sim
@@ -32,6 +39,7 @@ def test_the_demo_learns_them_on_an_accelerator():
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) >= 95
 
 
+@pytest.mark.soak
 @pytest.mark.sim
 def test_the_gpu_benchmark_runs_to_its_end():
     options = ["--models=small", "--rounds=1", "--steps=1"]

@@ -41,7 +41,7 @@ class Normalised(optim.SGD):
                     param.sub_(param.grad / param.grad.norm(), alpha=boost * group["lr"])
 
 
-@on_ranks(2, 3, 4, transports=["shm", "c10d"], soak=[4])
+@on_ranks(2, 3, 4, transports=["shm", "c10d"], soak=[2, 4])
 def test_twenty_steps_equal_plain_ddp_with_the_plain_optimizer(rank):
     cases = [
         (optim.SGD, nn.Module.parameters, {"momentum": 0.9}, 1e-5),

@@ -13,6 +13,7 @@ from instep._binary.sources import package_digest
 
 def prepare():
     """Call it after all other imports."""
+    importlib.import_module("torch._dynamo")  # or every rank's first optimizer would
     if not CARDS:  # it may start CUDA, which no fork could then use
         importlib.import_module("torch._inductor.compile_fx")  # for torch.compile, with any backend
     importlib.import_module("torch.distributed.tensor")

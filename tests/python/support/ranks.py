@@ -12,6 +12,7 @@ import multiprocessing.connection
 import os
 import pathlib
 import pickle
+import runpy
 import signal
 import subprocess
 import sys
@@ -218,9 +219,9 @@ def on_ranks(
 ):
     """Makes a test run on every rank.
 
-    It may ask for ``rank``, ``size``, ``transport`` and ``device``. On each of ``accelerators`` it
-    runs once more, with the largest of the sizes up to 3. The sizes in ``soak`` are left to the
-    soak. It may call ``pytest.skip``.
+    It may ask for ``rank``, ``size``, ``transport`` and ``device``. The largest of the sizes up to
+    3 gets every transport and each of ``accelerators``. Outside the soak, the other sizes get one
+    transport each, and those in ``soak`` none. It may call ``pytest.skip``.
 
     In a file marked ``shares_ranks``, tests run one after another on the same ranks. A test gets
     ranks of its own on a card, with ``dying``, ``deadline`` or a filter of warnings, or if it asks
@@ -228,12 +229,14 @@ def on_ranks(
     on what a process does only once.
     """
     cases = []
+    most = max((size for size in sizes if size <= 3), default=sizes[0])
     for size in sizes:
         every = TRANSPORTS + ("hosts",) * (size > 2)
         chosen = every if transports is EVERY else transports
-        marks = [pytest.mark.soak] * (size in soak)
-        cases += [pytest.param(size, transport, marks=marks) for transport in chosen]
-    most = max((size for size in sizes if size <= 3), default=sizes[0])
+        for number, transport in enumerate(chosen):
+            has_turn = size == most or (number + size) % len(chosen) == 0
+            make = pytest.param if has_turn and size not in soak else in_soak
+            cases.append(make(size, transport))
     cases += [devices.case(most, kind, kind=kind) for kind in accelerators]
 
     def decorate(body):
@@ -349,12 +352,22 @@ def command(module, *arguments, **env):
 
     The processes that it starts are fresh interpreters.
     """
+    main = lambda: importlib.import_module(module).main(sys.argv[1:])  # noqa: E731
+    return _in_a_fork(main, module, arguments, env)
 
+
+def script_in_a_fork(path, *arguments, **env):
+    """Likewise, for a script whose subject is the processes that it spawns."""
+    main = lambda: runpy.run_path(str(path), run_name="__main__") and 0  # noqa: E731
+    return _in_a_fork(main, str(path), arguments, env)
+
+
+def _in_a_fork(main, name, arguments, env):
     def run():
         os.environ.update(env)
         write_to(out, err)
-        sys.argv = [module, *map(str, arguments)]
-        sys.exit(importlib.import_module(module).main(sys.argv[1:]))
+        sys.argv = [name, *map(str, arguments)]
+        sys.exit(main())
 
     with tempfile.TemporaryDirectory() as folder:
         out, err = pathlib.Path(folder, "out"), pathlib.Path(folder, "err")

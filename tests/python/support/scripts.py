@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
 import pathlib
+import re
 import runpy
 import sys
 import tempfile
@@ -44,6 +46,8 @@ def _run(command, rank, size, port, folder, is_simulated):
 
 
 def output_of_example(name, *arguments, **options):
+    for module in re.findall(r"^from (sklearn\S+)", (_EXAMPLES / name).read_text(), re.M):
+        importlib.import_module(module)  # once, and not on each rank
     return output_of(_EXAMPLES / name, *arguments, **options)
 
 
