@@ -19,9 +19,8 @@ demo: $(VENV)/.extra-demo build
 
 test: $(VENV)/.extra-test build-tests
 	ctest --test-dir $(BUILD) --output-on-failure --timeout 300 -j $(JOBS)
-	@# Where Python is told to write no bytecode, each of thousands of ranks would compile it.
-	python -m compileall -q python tests/python/support tests/simulator
-	pytest -n 4 --dist worksteal
+	@# Without bytecode, each of thousands of ranks would compile what it imports.
+	PYTHONDONTWRITEBYTECODE= pytest -n 4 --dist worksteal
 
 bench: $(VENV)/.extra-demo $(VENV)/.extra-frameworks build
 	torchrun --standalone --nproc-per-node 2 benchmarks/step_time.py

@@ -23,6 +23,13 @@ import repeats  # noqa: E402
 from ranks import SharedRanks  # noqa: E402
 
 
+def pytest_configure(config):
+    # With more ranks than cores, Gloo's thread pre-empts the one whose lock it needs, and spins.
+    # The soak keeps those pre-emptions, since they find races.
+    if not config.getoption("--full-soak"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def pytest_collection_finish():
     forks.prepare()
     gc.enable()

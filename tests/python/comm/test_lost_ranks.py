@@ -245,6 +245,17 @@ def test_a_rank_that_ends_while_gloo_connects_is_named(transport, nth, is_killed
     launch(run, size, transport, dying=[1] * is_killed, **FAR)
 
 
+@pytest.mark.sim
+def test_on_nccl_alone_a_rank_that_freezes_while_gloo_connects_is_named_at_the_timeout():
+    def run(rank):
+        if rank == 1:
+            GlooFactory.make = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(instep.PeerLostError, match="rank 1 did not take part"):
+            wrap(mlp())
+
+    launch(run, 2, "sim", dying=[1], timeout=2)
+
+
 @pytest.mark.parametrize("during", ["backward", "update"])
 @on_ranks(2, dying=[1], **FAR)
 def test_under_oss_the_error_says_what_is_gone(rank, during):

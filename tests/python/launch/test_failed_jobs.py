@@ -51,14 +51,15 @@ def summary_of(output, command):
 
 
 def test_survivors_save_and_the_summary_blames_the_rank_that_raised(tmp_path):
-    script = write(tmp_path, 'train(int(os.environ["RANK"]), 2, "raise")')
-    result = instep_command(*RUN, "--nproc-per-node=2", script)
-    summary = summary_of(result.stderr, "run")
-    assert result.returncode == 1 and (tmp_path / "train.py.saved by 0").exists()
+    with Job(tmp_path, None) as job:
+        write(job.folder, 'train(int(os.environ["RANK"]), 2, "raise")')
+        job.add_host(*RUN[1:], "--nproc-per-node=2")
+        assert job.wait() == [1] and (job.folder / "train.py.saved by 0").exists()
+    summary = summary_of(output := job.output(), "run")
     assert summary.startswith(" because of rank 1.\n") and summary.count("lost rank 1") == 1
     assert "in load_batch" in summary and summary.endswith("\n  KeyError: 'label'\n")
-    assert result.stderr.count("is active on 2 ranks; transport: shm") == 1
-    assert "local_rank: 0" not in result.stderr
+    assert output.count("is active on 2 ranks; transport: shm") == 1
+    assert "local_rank: 0" not in output
 
 
 def test_exec_patches_spawned_ranks_and_ends_those_that_outstay_the_grace_period(tmp_path):

@@ -174,7 +174,7 @@ def by_name(pair):
     ("kind", "style"),
     [
         (optim.AdamW, "stateful"),
-        (optim.AdamW, "by name"),
+        in_soak(optim.AdamW, "by name"),
         (optim.AdamW, "async"),
         in_soak(optim.Adafactor, "stateful"),
         (optim.Adafactor, "by name"),

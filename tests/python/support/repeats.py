@@ -35,5 +35,5 @@ def _crossed(cases):
     others = [place for place in places if place != main]
     for number, place in enumerate(others):
         here = [case for case in cases if place_of[case] == place]
-        turns = min(len(others), len(here))
+        turns = min(max(len(others), 2), len(here))
         yield from (case for own, case in enumerate(here) if (own - number) % turns)
