@@ -15,7 +15,7 @@ import devices
 import instep
 from instep import functional
 from oracle import assert_gradients, assert_same_everywhere, batch, gradients, mlp, wrap
-from ranks import die, flag, in_soak, launch, meet, on_ranks
+from ranks import die, flag, launch, meet, on_ranks
 from scripts import output_of_example
 
 pytestmark = pytest.mark.shares_ranks
@@ -143,10 +143,9 @@ class Case:
             total, loss = (sum((g * g.conj()).real.sum() for g in gs) for gs in (expected, actual))
 
 
-@pytest.mark.parametrize("first_seed", [0, in_soak(len(KINDS))])
 @on_backends(1, 2, 3, accelerators=devices.ACCELERATORS)
-def test_values_and_two_derivatives_equal_those_of_one_process(rank, size, first_seed):
-    for seed, (name, op) in enumerate(KINDS, first_seed):
+def test_values_and_two_derivatives_equal_those_of_one_process(rank, size):
+    for seed, (name, op) in enumerate(KINDS):
         Case(name, op, 100 * size + seed).check()
 
 

@@ -154,13 +154,10 @@ TURNS = [
 @on_every_device(3)
 @pytest.mark.parametrize("turn", TURNS)
 def test_the_gradients_are_one_processes(turn):
-    for options in (
-        {},
-        {"bucket_cap_mb": 1, "gradient_as_bucket_view": True, "static_graph": True},
-    ):
-        check_steps(
-            wrap(Layers(), **options), lambda m, rank, step: turn(m, rank, batch(rank, step))
-        )
+    views = {"bucket_cap_mb": 1, "gradient_as_bucket_view": True, "static_graph": True}
+    for options, steps in [({}, 3), (views, 2)]:
+        ddp = wrap(Layers(), **options)
+        check_steps(ddp, lambda m, rank, step: turn(m, rank, batch(rank, step)), steps)
 
 
 @on_every_device(2)

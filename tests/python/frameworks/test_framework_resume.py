@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from in_frameworks import needs_frameworks, with_frameworks
+from ranks import in_soak
 
 pytestmark = needs_frameworks
 RESTARTS = ("--max-restarts", 9)
@@ -40,7 +41,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("case", LOSSES)
+@pytest.mark.parametrize("case", [in_soak(c) if c == "sft" else c for c in LOSSES])
 @with_frameworks
 def test_a_lost_rank_costs_no_step_and_no_bit(case, tmp_path):
     script, options = LOSSES[case]
@@ -91,7 +92,7 @@ def test_a_preempted_job_goes_on_with_the_same_command(script, tmp_path):
     assert_same(again.results()[0], undisturbed(script))
 
 
-@pytest.mark.parametrize("script", ["trainer", "fit"])
+@pytest.mark.parametrize("script", [in_soak("trainer"), "fit"])
 @with_frameworks
 def test_sigterm_to_one_rank_after_the_last_step_costs_no_step(script, tmp_path):
     late = preempt("end", 10)._replace(rank=1)
@@ -184,7 +185,7 @@ def test_checkpoints_stored_in_format_1_go_on_where_they_were(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("script", ["trainer", "fit"])
+@pytest.mark.parametrize("script", [in_soak("trainer"), "fit"])
 @with_frameworks
 def test_each_of_two_calls_resumes_from_its_own(script, tmp_path):
     job, status = run(script, tmp_path / "run", [kill(1, "step", 14)], RESTARTS, calls=2)
@@ -217,7 +218,7 @@ def test_other_numbers_of_ranks_keep_the_global_batch_or_are_refused(script, tmp
     torch.testing.assert_close(last.results()[0]["weights"], expected, rtol=0, atol=2e-4)
 
 
-@pytest.mark.parametrize("script", ["trainer", "fit"])
+@pytest.mark.parametrize("script", ["trainer", in_soak("fit")])
 @with_frameworks
 def test_a_stream_keeps_its_weights_and_one_line_says_what_it_lacks(script, tmp_path):
     options = {"data": "stream", "max_steps": 4}

@@ -163,6 +163,7 @@ def test_the_example_has_the_losses_of_one_process_under_any_flags(tmp_path):
     torch.testing.assert_close(losses, alone, atol=1e-4, rtol=0)
 
 
+@pytest.mark.soak
 @with_frameworks
 def test_the_example_has_the_same_bits_on_any_number_of_ranks(tmp_path):
     run, flags = example(tmp_path), ("--deterministic", "--global-batch-size=6", "--steps=6")

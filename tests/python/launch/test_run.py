@@ -50,10 +50,6 @@ def script(tmp_path):
     return write
 
 
-def run(*arguments):
-    return python("-m", "instep", "run", *LOCAL, "--nproc-per-node=2", *arguments)
-
-
 def run_in_a_fork(*arguments, ranks=2):
     return instep_command("run", *LOCAL, f"--nproc-per-node={ranks}", *arguments)
 
@@ -86,7 +82,7 @@ def test_an_unchanged_script_trains_on_insteps_reducer_and_sees_what_torchrun_sh
             json.dump(seen, file)
     """)
     arguments = ["--help", "--no-allocator-tuning", "two words"]
-    result = run(path, *arguments)
+    result = run_in_a_fork(path, *arguments)
     assert result.returncode == 0, result.stderr
     assert WARNING not in result.stderr
     start = ["__main__", str(path), [str(path), *arguments], str(path.parent), False]

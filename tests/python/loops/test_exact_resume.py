@@ -77,8 +77,7 @@ def test_any_loop_disturbed_anywhere_on_an_accelerator(seed, device, tmp_path):
     disturb_and_compare(1000 + seed, device, tmp_path, scaler=False, workers=0)
 
 
-@pytest.mark.parametrize("device", EVERY_DEVICE)
-@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize(("lost", "device"), devices.in_turn([1], [0]))
 def test_a_survivor_saves_rank_0s_buffers_and_the_step_before_the_loss(lost, device, tmp_path):
     kinds = Kinds(dropout=True, batch_norm=True, augments=True, average=True, evaluates=True)
     expected = launch(lambda rank: loops.train(kinds, None), 2, device)

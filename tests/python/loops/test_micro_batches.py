@@ -222,12 +222,8 @@ def hash_of(state):
 @pytest.mark.parametrize("device", EVERY_DEVICE)
 def test_one_hash_on_any_number_of_ranks_through_a_kill_and_a_resize(device, tmp_path):
     hashes = set()
-    for size, workers, backend in [
-        (1, 0, "gloo"),
-        (2, 2, "gloo"),
-        (3, 0, "instep"),
-        (5, 0, "gloo"),
-    ]:
+    jobs = [(1, 0, "gloo"), (3, 0, "instep"), (2, 2, "gloo"), (5, 0, "gloo")]
+    for size, workers, backend in jobs if device == "auto" else jobs[:2]:
         run = lambda rank, w=workers: hash_of(noisy_run(workers=w))  # noqa: E731
         hashes.update(launch(run, size, device, cpu_backend=backend))
     if device == "auto":

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import instep
-from devices import ACCELERATORS, case, here
+from devices import here, in_turn
 from oracle import batch, mlp, wrap
 from ranks import die, in_soak, launch, on_ranks
 
@@ -139,8 +139,9 @@ def test_the_collator_of_a_stream_goes_on_with_its_random_numbers(workers, tmp_p
     assert len(assert_resumes(make_loader, tmp_path)) == 6
 
 
-@pytest.mark.parametrize("what", ["queue", "ignored parameter", "local step"])
-@pytest.mark.parametrize("device", [case(kind, kind=kind) for kind in ("auto", *ACCELERATORS)])
+@pytest.mark.parametrize(
+    ("what", "device"), in_turn(["ignored parameter"], ["queue"], ["local step"])
+)
 def test_no_rank_saves_for_all_a_tensor_that_began_to_differ_late(device, what, tmp_path):
     """Each is written alike in every step but one. The queues then differ in place alone."""
 

@@ -22,8 +22,6 @@ from instep._recovery.rescue import Rescuer
 from ranks import die, launch, on_ranks, wait_until, warned
 from training import accumulating, adversarial, assert_undisturbed, ordinary, scaled, train
 
-EVERY_DEVICE = [devices.case(kind, kind=kind) for kind in ("auto", *devices.ACCELERATORS)]
-
 
 def saved(folder):
     return sorted(path.name for path in folder.glob("step-*"))
@@ -72,8 +70,7 @@ def test_a_rank_without_a_share_counts_for_nothing_whatever_the_loop_does(body):
     assert_undisturbed(launch(lambda rank: train(body), 3))
 
 
-@pytest.mark.parametrize("device", EVERY_DEVICE)
-@pytest.mark.parametrize("body", [ordinary, accumulating])
+@pytest.mark.parametrize(("body", "device"), devices.in_turn([accumulating], [ordinary]))
 def test_sigterm_to_one_rank_stops_all_and_they_resume_on_another_number(body, device, tmp_path):
     options = {"body": body, "checkpoint": tmp_path}
     launch(stopped(on_step=at(3, sigterm, rank=1), **options), 3, device)
@@ -109,8 +106,9 @@ def test_a_sharded_optimizer_saves_and_resumes_beside_a_plain_one(tmp_path):
     assert_undisturbed(results)
 
 
-@pytest.mark.parametrize("device", EVERY_DEVICE)
-@pytest.mark.parametrize(("lost", "body"), [(0, ordinary), (2, accumulating)])
+@pytest.mark.parametrize(
+    ("lost", "body", "device"), devices.in_turn((0, ordinary), (2, accumulating))
+)
 def test_the_survivors_save_before_they_raise(lost, body, device, tmp_path):
     def run(rank):
         with pytest.raises(instep.PeerLostError, match=f"lost rank {lost}"):

@@ -17,10 +17,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils._pytree import tree_map_only
 
 import instep
-from devices import ACCELERATORS, case, synchronize
+from devices import in_turn, synchronize
 from instep._sharded.scattered import boxes
 from oracle import WIDTH, mlp, ordinary
-from ranks import gathered, in_soak, launch, on_every_device, on_ranks
+from ranks import gathered, launch, on_every_device, on_ranks
 from scripts import output_of_example
 from sharded import Pair, plain
 
@@ -171,17 +171,14 @@ def by_name(pair):
 
 
 @pytest.mark.parametrize(
-    ("kind", "style"),
-    [
+    ("kind", "style", "where"),
+    in_turn(
+        (optim.AdamW, "by name"),
         (optim.AdamW, "stateful"),
-        in_soak(optim.AdamW, "by name"),
-        (optim.AdamW, "async"),
-        in_soak(optim.Adafactor, "stateful"),
+        (optim.Adafactor, "async"),
         (optim.Adafactor, "by name"),
-        in_soak(optim.Adafactor, "async"),
-    ],
+    ),
 )
-@pytest.mark.parametrize("where", [case(kind, kind=kind) for kind in ("auto", *ACCELERATORS)])
 def test_torchs_distributed_checkpoint_reshards_without_gathering(tmp_path, kind, style, where):
     def save(rank):
         pair = Pair(transposed(), kind)

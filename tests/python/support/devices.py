@@ -15,6 +15,7 @@ _BACKENDS = {
     "sim": {"nccl": "simnccl", "gloo": "simgloo", "cpu:gloo,nccl": "cpu:gloo,sim:simnccl"},
     "cuda": {"cpu:gloo,nccl": "cpu:gloo,cuda:nccl"},
 }
+_RESTING = ("sim", "auto")
 _CYCLES_PER_SECOND = 1.5e9
 _device = torch.device("cpu")
 
@@ -29,6 +30,19 @@ def case(*values, kind):
     if kind == "cuda" and not CARDS:
         marks.append(pytest.mark.skip(reason="needs a CUDA device"))
     return pytest.param(*values, marks=marks)
+
+
+def in_turn(*cases):
+    """Each case's parameters, with the CPU and with each accelerator as the last.
+
+    Outside the soak the CPU and the simulator take turns. A card gets them all.
+    """
+    found = []
+    for number, values in enumerate(cases):
+        for kind in ("auto", *ACCELERATORS):
+            marks = [*case(kind=kind).marks, *[pytest.mark.soak] * (kind == _RESTING[number % 2])]
+            found.append(pytest.param(*values, kind, marks=marks))
+    return found
 
 
 def register_simulator():

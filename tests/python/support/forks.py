@@ -7,6 +7,7 @@ import importlib.util
 
 import torch
 
+import instep
 from devices import CARDS
 from instep._binary.sources import package_digest
 
@@ -17,6 +18,8 @@ def prepare():
     if not CARDS:  # it may start CUDA, which no fork could then use
         importlib.import_module("torch._inductor.compile_fx")  # for torch.compile, with any backend
     importlib.import_module("torch.distributed.tensor")
+    for name in ("OSS", "Run", "ShardedDataParallel"):  # which are imported on first use
+        getattr(instep, name)
     package_digest()  # which reads the sources
     if spec := importlib.util.find_spec("_simulator"):
         ctypes.CDLL(spec.origin)  # its kernels rewrite torch's table of operators; no device yet
