@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import instep
 import jobs
 from in_frameworks import needs_frameworks, with_frameworks
-from ranks import die, python, wait_until
+from ranks import die, in_soak, instep_command, wait_until
 
 pytestmark = needs_frameworks
 PAGE = Path(__file__).parents[3] / "docs" / "frameworks.md"
@@ -115,7 +115,7 @@ def test_sigterm_to_exec_ends_in_143_and_the_same_command_goes_on(name, tmp_path
     if name in ("lightning", "trainer"):
         assert "on SIGTERM, and saved" in output
         Path("slow").unlink()
-        done = python(*command)
+        done = instep_command(*command[2:])
         assert done.returncode == 0, done.stderr
         assert steps(0) == steps(1) == list(range(16))
 
@@ -141,7 +141,7 @@ def recipe(number, folder, dying_step):
     return [param.detach() for param in names["model"].parameters()]
 
 
-@pytest.mark.parametrize("number", [0, 1], ids=["accelerate", "fabric"])
+@pytest.mark.parametrize("number", [0, in_soak(1)], ids=["accelerate", "fabric"])
 @with_frameworks
 def test_a_recipe_ends_with_the_same_bits_after_a_kill(number, tmp_path):
     (whole, _), (killed, status) = (

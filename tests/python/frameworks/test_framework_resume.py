@@ -75,7 +75,7 @@ def test_a_lost_rank_costs_no_step_on_an_accelerator(tmp_path):
     assert_same(job.results()[0], expected.results()[0])
 
 
-@pytest.mark.parametrize("script", ["trainer", "fit"])
+@pytest.mark.parametrize("script", ["trainer", in_soak("fit")])
 @with_frameworks
 def test_a_preempted_job_goes_on_with_the_same_command(script, tmp_path):
     folder, launches = tmp_path / "run", []
@@ -146,7 +146,7 @@ PERIODIC = {
 }
 
 
-@pytest.mark.parametrize("case", PERIODIC)
+@pytest.mark.parametrize("case", [in_soak(c) if "trainer, at" in c else c for c in PERIODIC])
 @with_frameworks
 def test_a_host_killed_in_a_save_goes_on_exactly_from_the_checkpoint_before(case, tmp_path):
     script, options, torn, whole = PERIODIC[case]
