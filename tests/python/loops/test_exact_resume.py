@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import signal
+import threading
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ import devices
 import instep
 import loops
 from devices import here
+from instep import _logger
 from loops import Kinds, assert_same_bits
 from ranks import die, launch, on_ranks, warned
 
@@ -34,6 +36,13 @@ def pytest_generate_tests(metafunc):
 
 def sigterm():
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def end_soon_after_an_error(_, event):
+    """As a launcher would. With nothing to save, a rank may be left waiting for its device."""
+    if event.kind == "error":
+        (timer := threading.Timer(5, os._exit, [0])).daemon = True
+        timer.start()
 
 
 def disturb_and_compare(seed, device, folder, **fixed):
@@ -57,6 +66,8 @@ def disturb_and_compare(seed, device, folder, **fixed):
                     action()
 
             os.environ["_INSTEP_JOB_ID"] = "one job"
+            if device != "auto":
+                _logger.listeners.append(end_soon_after_an_error)
             with contextlib.suppress(RuntimeError, SystemExit):
                 loops.train(kinds, folder, tick, save_every)
 
