@@ -26,13 +26,13 @@ def _numpy() -> Any:
     return sys.modules.get("numpy")
 
 
-def found_in(roots: Mapping[str, object], without: object = None) -> dict[str, Any]:
+def found_in(roots: Mapping[str, object]) -> dict[str, Any]:
     """By path, the generators that the objects hold in their attributes, as augmentations do."""
     kinds: tuple[type, ...] = torch.Generator, random.Random
     if (module := sys.modules.get("numpy.random")) is not None:
         kinds += module.Generator, module.RandomState
     waiting, found = collections.deque(roots.items()), {}
-    seen = {id(without)}
+    seen: set[int] = set()
     while waiting and len(seen) < _MOST_OBJECTS:
         path, item = waiting.popleft()
         if id(item) in seen or isinstance(item, (*_OPAQUE, random.SystemRandom)):
@@ -60,13 +60,17 @@ class Adoption:
 
     def __init__(self, roots: Mapping[str, object], without: object, salt: int) -> None:
         self._roots, self._without, self._salt = roots, without, salt
-        self.found = found_in(roots, without)
+        self.found = self._find()
         self._bases = {path: _draw(generator) for path, generator in self.found.items()}
         self.last: tuple[Any, ...] = ()  # the arguments of the last ``seed``
 
+    def _find(self) -> dict[str, Any]:
+        others = set(map(id, found_in({"": self._without}).values()))
+        return {path: own for path, own in found_in(self._roots).items() if id(own) not in others}
+
     def find_again(self) -> bool:
         """Returns whether any is new."""
-        before, self.found = self.found, found_in(self._roots, self._without)
+        before, self.found = self.found, self._find()
         for path in self.found:
             self._bases.setdefault(path, number_for(path, self._salt))
         return any(before.get(path) is not generator for path, generator in self.found.items())

@@ -139,6 +139,24 @@ def test_the_collator_of_a_stream_goes_on_with_its_random_numbers(workers, tmp_p
     assert len(assert_resumes(make_loader, tmp_path)) == 6
 
 
+class Shuffled(NoisyStream):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return ({"x": torch.tensor([self.generator.random()])} for _ in range(12))
+
+
+@on_ranks(1)
+def test_a_stream_keeps_its_order_although_its_collator_holds_its_generator():
+    def make_loader():
+        data, collate = Shuffled(), LateMasks()
+        collate.generator = data.generator
+        return StatefulDataLoader(data, 2, collate_fn=collate)
+
+    assert [*batches_of(make_loader).values()] == [rows.tolist() for rows in make_loader()]
+
+
 @pytest.mark.parametrize(
     ("what", "device"), in_turn(["ignored parameter"], ["queue"], ["local step"])
 )
