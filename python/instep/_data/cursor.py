@@ -68,7 +68,7 @@ class Cursor:
 
     def state_dict(self) -> dict[str, Any]:
         flags = {"is_in_stream": self.is_in_stream, "has_ended": self._has_ended}
-        with seeding.collating(self.loader, is_stream=True):  # torchdata's may begin its pass here
+        with seeding.collating(self.loader, knows_indices=False):  # torchdata's may begin a pass
             return {"loader": self.loader.state_dict(), **flags}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -103,8 +103,8 @@ class Cursor:
             self._begin_pass()
         return is_new
 
-    def _begin_pass(self) -> None:
-        with seeding.collating(self.loader, is_stream=self.stream is not None):
+    def _begin_pass(self, knows_indices: bool = False) -> None:
+        with seeding.collating(self.loader, knows_indices):
             self._batches = iter(self.loader)
 
     def fetch(self, position: Position, peers: Peers) -> Batch | None:
@@ -233,7 +233,8 @@ class SamplerCursor(Cursor):
             return has_drawn
         self._asked, self._unfetched = sampling.Pass(*asked), []
         sampling.move(self.sampler, position.epoch, position.seen, self._asked)
-        self._begin_pass()
+        # A subclass may hand the loader other indices than the sampler's.
+        self._begin_pass(type(self.sampler).__iter__ is GlobalBatchSampler.__iter__)
         # A loader without workers begins its pass only at the first fetch.
         self._passes = self.sampler._passes.count
         return True

@@ -57,14 +57,14 @@ def adopting(loader: Any, is_stream: bool, salt: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def collating(loader: Any, is_stream: bool) -> Iterator[None]:
-    """Around a call that may make the loader's iterator."""
+def collating(loader: Any, knows_indices: bool) -> Iterator[None]:
+    """Around a call that may make the loader's iterator. Without indices, it counts as a stream."""
     if Adoption.current is None or not isinstance(loader, DataLoader):
         yield
         return
     Adoption.current.find_again()  # set_epoch() may have replaced some
     users = loader.collate_fn
-    loader.collate_fn = _Collate(users, None if is_stream else loader.dataset)
+    loader.collate_fn = _Collate(users, loader.dataset if knows_indices else None)
     try:
         yield
     finally:

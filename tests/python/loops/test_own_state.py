@@ -139,6 +139,21 @@ def test_the_collator_of_a_stream_goes_on_with_its_random_numbers(workers, tmp_p
     assert len(assert_resumes(make_loader, tmp_path)) == 6
 
 
+class Mirrored(instep.GlobalBatchSampler):
+    def __iter__(self):
+        return ([11 - index for index in indices] for indices in super().__iter__())
+
+
+@on_ranks(1)
+def test_a_batch_that_is_made_again_has_the_indices_of_the_samplers_subclass():
+    def make_loader():
+        data = [{"x": torch.tensor([index])} for index in range(12)]
+        return DataLoader(data, batch_sampler=Mirrored(data, 2, False), collate_fn=LateMasks())
+
+    rows = torch.tensor([*batches_of(make_loader).values()])
+    assert rows.flatten().int().tolist() == list(range(12))[::-1]
+
+
 class Shuffled(NoisyStream):
     def __init__(self):
         self.generator = np.random.default_rng(0)
